@@ -1,0 +1,1 @@
+"""The converter: ONNX file -> immutable program -> one interpretation per trace. Nothing here is public."""

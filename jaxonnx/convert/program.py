@@ -1,0 +1,174 @@
+"""The static half of a model: everything in its file but the weights."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+
+from jaxonnx.convert import protos, weights
+from jaxonnx.convert.building import Built, build
+from jaxonnx.convert.graph import Graph, ValueType
+from jaxonnx.convert.lookup import Custom
+from jaxonnx.convert.reading import Source, read_model
+from jaxonnx.convert.statics import find_statics
+from jaxonnx.errors import InvalidError, UnsupportedError, printable
+from jaxonnx.ops._checks import require
+from jaxonnx.ops._dtypes import canonical
+from jaxonnx.ops._values import narrowed
+
+Weights = dict[str, jax.Array]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a program's skeleton decodes to."""
+
+    graph: Graph
+    constants: dict[str, np.ndarray]
+    input_types: dict[str, ValueType]
+    weight_types: dict[str, ValueType]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Compares and hashes by content, so that two loads of one file share a user's compiled functions."""
+
+    skeleton: bytes = field(repr=False)  # the ModelProto, less the data of its weights
+    param_names: tuple[str, ...]
+    buffer_names: tuple[str, ...]
+    copies: tuple[tuple[str, str], ...]  # a weight that the file stores as an Identity, and its source
+    operators: tuple[tuple[str, Any], ...]
+    max_loop_iterations: int | None
+
+    @functools.cached_property
+    def contents(self) -> Contents:
+        return self._decode(*self.rebuild())
+
+    @functools.cached_property
+    def plans(self) -> dict[Any, Any]:
+        """The compiled ways to run this program, by what is fed and what is asked for."""
+        return {}
+
+    @functools.cached_property
+    def input_names(self) -> tuple[str, ...]:
+        """The inputs that no initializer backs."""
+        stored = self.contents.constants.keys() | self.contents.weight_types.keys()
+        return tuple(name for name in self.contents.graph.inputs if name not in stored)
+
+    def rebuild(self) -> tuple[onnx.ModelProto, Built]:
+        proto = onnx.load_model_from_string(self.skeleton)
+        return proto, build(proto, dict(self.operators))
+
+    def _decode(self, proto: onnx.ModelProto, built: Built) -> Contents:
+        copies = dict(self.copies)
+        tensors = built.tensors | {copy: built.tensors[source] for copy, source in copies.items()}
+        weight_types = {
+            name: ValueType((), protos.element_type(tensors[name].data_type), tuple(tensors[name].dims))
+            for name in (*self.param_names, *self.buffer_names)
+        }
+        constants = {name: protos.decode_tensor(t) for name, t in tensors.items() if name not in weight_types}
+        nodes = tuple(node for node in built.graph.nodes if copies.keys().isdisjoint(node.outputs))
+        input_types = {value.name: protos.decode_type(value.type) for value in proto.graph.input}
+        return Contents(
+            replace(built.graph, nodes=nodes), constants | built.literals, input_types, weight_types
+        )
+
+    @functools.cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        return (hashlib.sha256(self.skeleton).digest(), *self.__reduce__()[1][1:])
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._identity[:3])
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Program) and self._identity == other._identity)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, tuple(getattr(self, entry.name) for entry in fields(self))
+
+
+def load_program(
+    source: Source,
+    trainable: Iterable[str],
+    frozen: Iterable[str],
+    operators: Custom,
+    max_loop_iterations: int | None,
+) -> tuple[Program, Weights, Weights]:
+    """Split a model into its program, parameters and buffers."""
+    limit = max_loop_iterations
+    valid = limit is None or (isinstance(limit, int | np.integer) and 0 < limit < 2**31)
+    require(valid, f"max_loop_iterations={limit!r}", "None or a positive 32-bit integer")
+    for name, function in operators.items():
+        require(isinstance(name, str) and callable(function), f"operators[{name!r}]", "a name and a function")
+    program, arrays = _split(read_model(source), trainable, frozen, operators, limit)
+
+    def to_device(names: tuple[str, ...]) -> Weights:
+        # The parsed file is gone by now, and each host copy goes as its device copy arrives.
+        with jax.ensure_compile_time_eval():
+            return {
+                n: jax.device_put(narrowed(arrays.pop(n), f"tensor {n!r}")).block_until_ready() for n in names
+            }
+
+    return program, to_device(program.param_names), to_device(program.buffer_names)
+
+
+def sort_tensors(
+    proto: onnx.ModelProto, built: Built
+) -> tuple[dict[str, np.ndarray], dict[str, weights.Kind], dict[str, str], frozenset[str]]:
+    """A model's tensors, their kinds, which are merged copies, and which values decide shapes."""
+    arrays = {name: protos.decode_tensor(tensor) for name, tensor in built.tensors.items()}
+    copies = weights.merged_copies(built.graph, arrays.keys() - built.from_constant_nodes, proto)
+    arrays |= {copy: arrays[source] for copy, source in copies.items()}
+    apart = tuple(node for node in built.graph.nodes if copies.keys().isdisjoint(node.outputs))
+    graph = replace(built.graph, nodes=apart)
+    static = find_statics(graph, [*arrays, *built.literals]).needed
+    return arrays, weights.classify(proto, graph, arrays, built.from_constant_nodes, static), copies, static
+
+
+def _split(
+    proto: onnx.ModelProto,
+    trainable: Iterable[str],
+    frozen: Iterable[str],
+    operators: Custom,
+    limit: int | None,
+) -> tuple[Program, dict[str, np.ndarray]]:
+    built = build(proto, operators)
+    require_supported(built.unsupported)
+    if not built.graph.outputs:
+        raise InvalidError("the model's graph has no outputs")
+    arrays, kinds, copies, static = sort_tensors(proto, built)
+    weights.override(kinds, arrays, static, trainable, frozen)
+    shared_with_constant = {source for copy, source in copies.items() if kinds[copy] == "constant"}
+    for name, tensor in built.tensors.items():
+        # A float64 weight narrows in JAX's 32-bit mode; the original stays, to be saved if unchanged.
+        narrows = canonical(arrays[name].dtype) != arrays[name].dtype if kinds[name] != "constant" else True
+        if not narrows and name not in shared_with_constant:
+            protos.clear_data(tensor)
+    program = Program(
+        proto.SerializeToString(deterministic=True),
+        tuple(name for name, kind in kinds.items() if kind == "param"),
+        tuple(name for name, kind in kinds.items() if kind == "buffer"),
+        tuple(copies.items()),
+        tuple(sorted(operators.items(), key=lambda item: item[0])),
+        limit,
+    )
+    vars(program)["contents"] = program._decode(proto, built)  # spares a second build
+    return program, {name: array for name, array in arrays.items() if kinds[name] != "constant"}
+
+
+def require_supported(unsupported: Mapping[str, int]) -> None:
+    if unsupported:
+        names = ", ".join(f"{printable(name)} x{count}" for name, count in sorted(unsupported.items()))
+        raise UnsupportedError(
+            f"the model uses operators that jaxonnx does not have: {names}. "
+            "Give each a function with load(..., operators={'domain::Name': function})"
+        )

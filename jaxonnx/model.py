@@ -1,0 +1,159 @@
+"""The model that users hold: a frozen pytree of parameters, buffers and a static program."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxonnx.convert import saving
+from jaxonnx.convert.inputs import check_weights
+from jaxonnx.convert.plan import plan_for
+from jaxonnx.convert.program import Program, load_program
+from jaxonnx.convert.reading import Source
+from jaxonnx.errors import InvalidError, listing
+from jaxonnx.ops._values import as_data, describe
+
+
+def load(
+    source: Source,
+    *,
+    trainable: Iterable[str] = (),
+    frozen: Iterable[str] = (),
+    operators: Mapping[str, Callable[..., Any]] | None = None,
+    max_loop_iterations: int | None = None,
+) -> "Model":
+    """Turn an ONNX model into a JAX one. It needs no sample input.
+
+    Args:
+        source: A path, bytes, a file opened for binary reading, or an `onnx.ModelProto`.
+        trainable: Names or glob patterns of float tensors to put in `params`.
+        frozen: Names or glob patterns of parameters to move to `buffers`. Where both lists match a
+            name, the more specific entry wins.
+        operators: Functions by "Name" or "domain::Name", which add or replace operators. Each gets a
+            node's inputs by position and its attributes by keyword, in snake case.
+        max_loop_iterations: The most iterations of a Loop whose trip count is not known while
+            tracing. Reverse-mode gradients of such a loop need it.
+    """
+    program, params, buffers = load_program(source, trainable, frozen, operators or {}, max_loop_iterations)
+    return Model(params, buffers, program)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """An ONNX model as a JAX function. `jaxonnx.load` makes one.
+
+    Attributes:
+        params: The trainable float tensors, by their names in the file.
+        buffers: Running statistics, quantised weights and whatever was frozen.
+    """
+
+    params: dict[str, jax.Array]
+    buffers: dict[str, jax.Array]
+    _program: Program = field(metadata={"static": True})
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """The positional inputs, in order. Inputs that an initializer backs are left out."""
+        return self._program.input_names
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """The outputs, in order."""
+        return self._program.contents.graph.outputs
+
+    def __call__(self, *inputs: Any, key: jax.Array | None = None) -> Any:
+        """Run the compiled model on its own weights. Gives the one output, or a tuple of several."""
+        return self.apply(self.params, *inputs, key=key)
+
+    def apply(self, params: Mapping[str, Any], *inputs: Any, key: jax.Array | None = None) -> Any:
+        """Run the model with `params`. Pure, so it goes inside `jit`, `grad`, `vmap` and the rest."""
+        feeds = self._by_name(inputs)
+        plan = plan_for(self._program, tuple(feeds), self.output_names)
+        return _one_or_tuple(plan.run(self._weights(params, self.buffers), feeds, key))
+
+    def apply_training(
+        self,
+        params: Mapping[str, Any],
+        buffers: Mapping[str, Any],
+        *inputs: Any,
+        key: jax.Array | None = None,
+    ) -> tuple[Any, dict[str, jax.Array]]:
+        """Like `apply`, but BatchNormalization uses the batch's statistics and Dropout drops.
+
+        Returns the outputs, and the buffers with updated running statistics. Pass a new `key` at
+        each step: without one, every step drops the same elements.
+        """
+        feeds, count = self._by_name(inputs), len(self.output_names)
+        plan = plan_for(self._program, tuple(feeds), self.output_names, training=True)
+        results = plan.run(self._weights(params, buffers), feeds, key)
+        updates = {name: new.astype(buffers[name].dtype) for name, new in zip(plan.updated, results[count:])}
+        return _one_or_tuple(results[:count]), {**buffers, **updates}
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Sequence[str] | None = None,
+        params: Mapping[str, Any] | None = None,
+        key: jax.Array | None = None,
+    ) -> dict[str, Any]:
+        """Run the model by name. Pure and differentiable, like `apply`.
+
+        Args:
+            inputs: Values by name. An intermediate's name replaces what the graph would compute
+                there, which gives gradients with respect to it. Only what is needed must be fed.
+            outputs: Names of outputs or intermediates; by default the graph's outputs.
+            params: Parameters to use in place of the model's own.
+            key: The random key for random operators.
+        """
+        if not isinstance(inputs, Mapping):
+            raise InvalidError(f"found {describe(inputs)}, expected a dict of inputs by name")
+        names = self.output_names if outputs is None else _names(outputs)
+        weights = self._weights(self.params if params is None else params, self.buffers)
+        plan = plan_for(self._program, tuple(sorted(inputs, key=str)), names)
+        return dict(zip(names, plan.run(weights, inputs, key)))
+
+    def replace(
+        self, *, params: Mapping[str, Any] | None = None, buffers: Mapping[str, Any] | None = None
+    ) -> "Model":
+        """A model with other parameters or buffers, of the same names and shapes."""
+        params = self.params if params is None else params
+        weights = self._weights(params, self.buffers if buffers is None else buffers)
+        program = self._program
+        new = [
+            {n: as_data(weights[n], repr(n)) for n in names}
+            for names in (program.param_names, program.buffer_names)
+        ]
+        return Model(new[0], new[1], program)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the ONNX file that was loaded, with this model's weights.
+
+        The file is replaced in one step, so an interrupted save leaves the old one whole. Past 2 GB
+        the weights go in a data file beside it.
+        """
+        saving.save(self._program, self._weights(self.params, self.buffers), Path(path))
+
+    def _weights(self, params: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
+        program = self._program
+        check_weights(params, program.param_names, program.contents.weight_types, "params")
+        check_weights(buffers, program.buffer_names, program.contents.weight_types, "buffers")
+        return {**params, **buffers}
+
+    def _by_name(self, inputs: tuple[Any, ...]) -> dict[str, Any]:
+        names = self.input_names
+        if len(inputs) > len(names):
+            raise InvalidError(f"found {len(inputs)} inputs, expected {len(names)}: {listing(list(names))}")
+        return dict(zip(names, inputs))
+
+
+def _names(names: Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _one_or_tuple(results: list[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)

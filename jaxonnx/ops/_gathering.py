@@ -1,0 +1,120 @@
+"""Operators that read at indices.
+
+An index out of range is an error where it is known on the host. Where it is data, it reads NaN
+(an integer type's extreme value), so that the fault shows.
+"""
+
+import builtins
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxonnx.ops._checks import axes_of, axis_of, check_bounds, ints, require, require_integers
+from jaxonnx.ops._registry import operator
+from jaxonnx.ops._values import Array, Ints, Tensor, namespace
+
+
+def _check_gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> None:
+    check_bounds(indices, np.shape(data)[axis_of(axis, np.ndim(data))])
+
+
+@operator("Gather", folds=True, check=_check_gather)
+def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Array:
+    """Take the slices of `data` along `axis` that `indices` names. Negative indices count from the end."""
+    require_integers(indices)
+    return namespace(data, indices).take(data, signed(indices), axis)
+
+
+def signed(indices: Tensor) -> Tensor:
+    """Widen narrow indices, in which counting from the end of a long axis would overflow."""
+    return indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
+
+
+def _check_gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> None:
+    shape, outer = np.shape(data), np.shape(indices)
+    most = min(len(shape), len(outer)) - 1
+    require(most >= 0, f"shapes {shape} and {outer}", "data and indices of rank 1 or more")
+    require(0 <= batch_dims <= most, f"batch_dims={batch_dims}", f"0 to {most}")
+    require(
+        1 <= outer[-1] <= len(shape) - batch_dims,
+        f"index tuples of length {outer[-1]}",
+        f"1 to {len(shape) - batch_dims} for data of shape {shape}",
+    )
+    batch = shape[:batch_dims]
+    require(outer[:batch_dims] == batch, f"indices of shape {outer}", f"the batch axes {batch} of data")
+    check_bounds(indices, shape[batch_dims : batch_dims + outer[-1]])
+
+
+@operator("GatherND", since=11, folds=True, check=_check_gather_nd)
+def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Array:
+    """Take the slices of `data` that the tuples along the last axis of `indices` name.
+
+    The first `batch_dims` axes are shared by both. The result has the shape
+    `indices.shape[:-1] + data.shape[batch_dims + indices.shape[-1]:]`.
+
+    >>> gather_nd(np.array([[1, 2], [3, 4]]), np.array([[-1], [0]]), batch_dims=1).tolist()
+    [2, 3]
+    """
+    require_integers(indices)
+    depth = indices.shape[-1]
+    xp = namespace(data, indices)
+    shape = indices.shape[:-1] + data.shape[batch_dims + depth :]
+    if math.prod(shape) == 0:
+        return xp.zeros(shape, data.dtype)
+    if xp is np:
+        batch = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+        return data[(*batch, *np.moveaxis(indices, -1, 0))]
+
+    def read(item: Array, tuples: Array) -> Array:
+        return item.at[tuple(tuples[..., i] for i in range(depth))].get(mode="fill")
+
+    # vmap keeps the batch a batching dimension of the gather, which sharding needs.
+    batched: Any = read
+    for _ in range(batch_dims):
+        batched = jax.vmap(batched)
+    return batched(data, signed(indices))
+
+
+@operator("Slice", static=("starts", "ends", "axes", "steps"), folds=True)
+def slice(
+    data: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> Array:
+    """Cut `data` from `starts` up to `ends` in `steps`, along `axes`.
+
+    Negative bounds count from the end, and bounds past either end are clamped, so INT64_MAX and
+    INT64_MIN mean "all the way" in JAX's 32-bit mode too.
+
+    >>> slice(np.arange(5), [-1], [-(2**63)], [0], [-2]).tolist()
+    [4, 2, 0]
+    """
+    first, last = ints(starts, "starts"), ints(ends, "ends")
+    cut, strides = slice_layout(data.ndim, len(first), len(last), axes, steps)
+    index = [builtins.slice(None)] * data.ndim
+    for axis, start, end, step in zip(cut, first, last, strides):
+        index[axis] = _clamped(data.shape[axis], start, end, step)
+    return data[tuple(index)]
+
+
+def slice_layout(
+    rank: int, start_count: int, end_count: int, axes: Ints | None, steps: Ints | None
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Slice's axes and steps, checked and with their defaults."""
+    cut = axes_of(np.arange(start_count) if axes is None else axes, rank)
+    strides = (1,) * start_count if steps is None else ints(steps, "steps")
+    lengths = [start_count, end_count, len(cut), len(strides)]
+    require(len(set(lengths)) == 1, f"starts, ends, axes and steps of lengths {lengths}", "equal lengths")
+    require(all(strides), f"steps={list(strides)}", "no step of 0")
+    return cut, strides
+
+
+def _clamped(size: int, start: int, end: int, step: int) -> builtins.slice:
+    start, end = (bound + size if bound < 0 else bound for bound in (start, end))
+    backwards = step < 0
+    start = min(max(start, 0), size - backwards)
+    end = min(max(end, -backwards), size - backwards)
+    count = len(range(start, end, step))
+    if count <= 1:
+        return builtins.slice(max(start, 0), max(start, 0) + count)  # a huge step must not reach XLA
+    return builtins.slice(start, end if end >= 0 else None, step)

@@ -1,0 +1,99 @@
+"""The spatial transformer's two halves: AffineGrid and GridSample."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx.ops._checks import flag, ints, one_of, require, require_rank
+from jaxonnx.ops._dtypes import is_float, working_type
+from jaxonnx.ops._registry import operator
+from jaxonnx.ops._sampler import Sampling, interpolate
+from jaxonnx.ops._values import Array, Ints, Tensor
+
+# Opset 16 has the longer names.
+_MODES = {
+    "linear": "linear",
+    "nearest": "nearest",
+    "cubic": "cubic",
+    "bilinear": "linear",
+    "bicubic": "cubic",
+}
+
+
+@operator("GridSample", since=16)
+def grid_sample(
+    x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
+) -> Array:
+    """Read `x` at the positions in `grid`, which run from -1 to 1 across the image.
+
+    Args:
+        x: (N, C, *spatial), with any number of spatial axes. Integers are interpolated as floats
+            and cast at the end.
+        grid: (N, *output, rank). The last axis is ordered (x, y, ...): innermost spatial axis first.
+        mode: "linear", "nearest" or "cubic"; "bilinear" and "bicubic" mean the same.
+        padding_mode: "zeros", "border" or "reflection".
+        align_corners: -1 and 1 are the centres of the outer pixels, not their outer edges.
+
+    Returns:
+        (N, C, *output), in the type of `x`.
+
+    >>> grid_sample(np.array([[[0.0, 10.0]]]), np.array([[[0.0], [0.5]]])).tolist()
+    [[[5.0, 10.0]]]
+    """
+    one_of(mode, "mode", _MODES)
+    one_of(padding_mode, "padding_mode", ("zeros", "border", "reflection"))
+    aligned = flag(align_corners, "align_corners")
+    require_rank(x, "x", 3, or_more=True)
+    rank = x.ndim - 2
+    require(
+        grid.ndim == x.ndim and grid.shape[0] == len(x) and grid.shape[-1] == rank,
+        f"a grid of shape {grid.shape}",
+        f"({len(x)}, {'*, ' * rank}{rank}) for x of shape {x.shape}",
+    )
+    require(is_float(grid.dtype), f"a grid of type {grid.dtype}", "floats")
+    grid = grid.astype(working_type(x.dtype, grid.dtype))
+    coordinates = [_to_pixels(grid[..., rank - 1 - i], size, aligned) for i, size in enumerate(x.shape[2:])]
+    return interpolate(x, coordinates, Sampling(_MODES[mode], padding_mode, aligned))
+
+
+def _to_pixels(c: Array, size: int, aligned: bool) -> Array:
+    if not aligned:
+        return (c + 1) * (size / 2) - 0.5
+    # On an axis of one pixel every position is that pixel; infinity times 0 would be NaN.
+    return (c + 1) * ((size - 1) / 2) if size > 1 else jnp.where(jnp.isnan(c), c, 0)
+
+
+@operator("AffineGrid", since=20, static=("size",))
+def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
+    """The grid that makes `grid_sample` apply the affine maps `theta`.
+
+    Args:
+        theta: (N, 2, 3) or (N, 3, 4), mapping output positions to input positions.
+        size: The output image's shape, (N, C, H, W) or (N, C, D, H, W).
+        align_corners: As for `grid_sample`; give both the same.
+
+    Returns:
+        (N, H, W, 2) or (N, D, H, W, 3), in the type of `theta`.
+
+    >>> affine_grid(np.eye(2, 3)[None], [1, 1, 1, 2]).tolist()
+    [[[[-0.5, 0.0], [0.5, 0.0]]]]
+    """
+    shape = ints(size, "size")
+    require(
+        len(shape) in (4, 5) and min(shape) >= 0, f"size={list(shape)}", "(N, C, H, W) or (N, C, D, H, W)"
+    )
+    rank = len(shape) - 2
+    expected = (shape[0], rank, rank + 1)
+    require(theta.shape == expected, f"theta of shape {theta.shape}", f"{expected} for size={list(shape)}")
+    require(is_float(theta.dtype), f"theta of type {theta.dtype}", "floats")
+    aligned = flag(align_corners, "align_corners")
+    matrix = theta.astype(working_type(theta.dtype)).reshape(len(theta), *[1] * rank, rank, rank + 1)
+    # Products and sums, not a matmul, which GPUs and TPUs round to fewer bits than a pixel needs.
+    grid = matrix[..., rank]
+    for axis, count in enumerate(shape[2:]):
+        centres = _centres(count, aligned).astype(matrix.dtype).reshape(count, *[1] * (rank - axis))
+        grid = grid + matrix[..., rank - 1 - axis] * centres
+    return grid.astype(theta.dtype)
+
+
+def _centres(count: int, aligned: bool) -> np.ndarray:
+    return (2 * np.arange(count) - (count - 1)) / max(count - aligned, 1)
