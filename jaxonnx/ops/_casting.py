@@ -42,7 +42,9 @@ def cast(x: Tensor, *, to: Any, saturate: int = 1, round_mode: str = "up") -> Ar
             return _power_of_two(x, saturates, round_mode)
         return _small_float(x, dtype, saturates)
     if is_integer(dtype) and bit_width(dtype) < 32:
-        x = x.astype(np.int32)  # floats wrap through int32 in other runtimes, where XLA would saturate
+        # XLA would saturate floats, and anything on its way to fewer than 8 bits. Other runtimes wrap.
+        low = int(jnp.iinfo(dtype).min)
+        x = ((x.astype(np.int32) - low) & (2 ** bit_width(dtype) - 1)) + low
     return converted(x, dtype)
 
 
