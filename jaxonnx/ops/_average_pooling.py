@@ -1,0 +1,129 @@
+"""Pooling by sums, and pooling over the whole image."""
+
+import functools
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx.ops._checks import flag, require, require_rank
+from jaxonnx.ops._dtypes import working_type
+from jaxonnx.ops._registry import operator
+from jaxonnx.ops._values import Array, Ints, Tensor
+from jaxonnx.ops._windows import Window, sliding_window
+
+# Longer kernels would make long programs.
+_MOST_SLICES = 8
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    strides: Ints | None = None,
+    pads: Ints | None = None,
+    dilations: Ints | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+) -> Array:
+    """The mean of each window of `x`, which is (N, C, *spatial).
+
+    Padding counts only with `count_include_pad`. What `ceil_mode` adds beyond it never counts.
+
+    >>> average_pool(np.array([[[1.0, 3.0, 8.0]]]), kernel_shape=[2], strides=[2], ceil_mode=True).tolist()
+    [[[2.0, 8.0]]]
+    """
+    require_rank(x, "x", 3, or_more=True)
+    window = sliding_window(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
+    counts_padding = flag(count_include_pad, "count_include_pad")
+    y = _window_sum(_floats(x), window)
+    count = jnp.ones((), y.dtype)
+    for axis, size in enumerate(window.size):
+        before, after = window.pads[axis] if counts_padding else (0, 0)
+        positions = window.positions(axis)
+        counted = ((positions >= -before) & (positions < size + after)).sum(1)
+        count = count[..., None] * np.maximum(counted, 1).astype(y.dtype)
+    return (y / count[None, None]).astype(x.dtype)
+
+
+@operator("LpPool", since=2)
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    strides: Ints | None = None,
+    pads: Ints | None = None,
+    dilations: Ints | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    p: int = 2,
+) -> Array:
+    """`sum(abs(x) ** p) ** (1 / p)` over each window of `x`, (N, C, *spatial). The slope at 0 is 0."""
+    require_rank(x, "x", 3, or_more=True)
+    window = sliding_window(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
+    return _root(_window_sum(_powers(x, p), window), p).astype(x.dtype)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Array:
+    """The mean of each channel of `x`: (N, C, *spatial) becomes (N, C, 1, ..., 1)."""
+    return _pooled(_planes(_floats(x)).mean(2), x)
+
+
+@operator("GlobalLpPool", since=2)
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Array:
+    """The `p`-norm of each channel of `x`: (N, C, *spatial) becomes (N, C, 1, ..., 1)."""
+    return _pooled(_root(_planes(_powers(x, p)).sum(2), p), x)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Array:
+    """The maximum of each channel of `x`: (N, C, *spatial) becomes (N, C, 1, ..., 1).
+
+    The first of tied maxima takes the whole gradient.
+    """
+    require(0 not in x.shape[2:], f"x of shape {x.shape}", "at least one pixel")
+    planes = _planes(x)
+    return _pooled(jnp.take_along_axis(planes, planes.argmax(2, keepdims=True), 2), x)
+
+
+def _floats(x: Array) -> Array:
+    return x.astype(working_type(x.dtype))
+
+
+def _planes(x: Array) -> Array:
+    require_rank(x, "x", 2, or_more=True)
+    return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+
+
+def _pooled(y: Array, x: Array) -> Array:
+    return y.reshape(x.shape[:2] + (1,) * (x.ndim - 2)).astype(x.dtype)
+
+
+def _powers(x: Array, p: int) -> Array:
+    require(p > 0, f"p={p}", "a positive number")
+    x = _floats(x)
+    return x**p if p % 2 == 0 else (x * jnp.sign(x)) ** p
+
+
+def _root(total: Array, p: int) -> Array:
+    safe = jnp.where(total == 0, 1, total)
+    return jnp.where(total == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
+
+
+def _window_sum(x: Array, window: Window) -> Array:
+    if 0 in (*x.shape, *window.output):
+        return jnp.zeros(x.shape[:2] + window.output, x.dtype)
+    x = window.pad(x, 0)
+    for axis, taps in enumerate(window.kernel):
+        # reduce_window cannot be differentiated with a dilation.
+        if taps <= _MOST_SLICES or window.dilations[axis] > 1:
+            x = functools.reduce(jnp.add, (window.shifted(x, axis, tap) for tap in range(taps)))
+        else:
+            kernel, strides = [1] * x.ndim, [1] * x.ndim
+            kernel[2 + axis], strides[2 + axis] = taps, window.strides[axis]
+            x = lax.reduce_window(x, 0.0, lax.add, kernel, strides, "VALID")
+    return x

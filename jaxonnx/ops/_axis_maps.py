@@ -1,0 +1,91 @@
+"""Sparse linear maps along one axis, worked out on the host, that only ever read.
+
+The gradient of a read is a scatter, which XLA runs slowly on a CPU. But the transposed map is known
+too, so the gradient can read through that.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx.ops._values import Array
+
+# With more taps than this, one read and one sum make a shorter program.
+_MOST_UNROLLED = 16
+
+
+@dataclass(frozen=True, eq=False)
+class AxisMap:
+    """`y[i] = sum(weight[i] * x[index[i]])` for an `x` of length `size`. A weight of 0 reads nothing."""
+
+    index: np.ndarray
+    weight: np.ndarray
+    size: int
+
+    @classmethod
+    def of_entries(
+        cls, rows: np.ndarray, columns: np.ndarray, values: np.ndarray, shape: tuple[int, int]
+    ) -> "AxisMap":
+        """The map of a matrix given by its entries, which broadcast. Those in one place add up."""
+        rows, columns, values = np.broadcast_arrays(rows, columns, values)
+        used = values != 0
+        places, entry = np.unique(rows[used].astype(np.int64) * shape[1] + columns[used], return_inverse=True)
+        rows, columns = np.divmod(places, shape[1])
+        slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        index = np.zeros((shape[0], slots.max(initial=0) + 1), np.int32)
+        weight = np.zeros(index.shape)
+        index[rows, slots], weight[rows, slots] = columns, np.bincount(entry, values[used])
+        return cls(index, weight, shape[1])
+
+    def transposed(self) -> "AxisMap":
+        count = len(self.index)
+        return self.of_entries(self.index, np.arange(count)[:, None], self.weight, (self.size, count))
+
+    def __call__(self, x: Array, axis: int) -> Array:
+        return _apply(x, self, axis)
+
+
+def _read(x: Array, index: np.ndarray, axis: int) -> Array:
+    size = x.shape[axis]
+    if index.ndim == 1:
+        count, step = len(index), int(index[1] - index[0]) if len(index) > 1 else 1
+        if step > 0 and (np.diff(index) == step).all():
+            return lax.slice_in_dim(x, int(index[0]), int(index[-1]) + 1, step, axis)
+        if count % size == 0 and (index == np.arange(count) // (count // size)).all():
+            return jnp.repeat(x, count // size, axis)
+    return x.at[(slice(None),) * axis + (index,)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _weighted(x: Array, index: np.ndarray, weight: np.ndarray, axis: int) -> Array:
+    values = _read(x, index, axis)
+    if (weight == 1).all():
+        return values
+    weight = np.expand_dims(weight, (*range(axis), *range(axis + weight.ndim, values.ndim)))
+    if not weight.all():
+        values = jnp.where(weight != 0, values, jnp.zeros((), x.dtype))  # 0 times NaN would spread it
+    return values if np.isin(weight, (0, 1)).all() else values * weight.astype(x.dtype)
+
+
+def _product(x: Array, taps: AxisMap, axis: int) -> Array:
+    if taps.index.shape[1] > _MOST_UNROLLED:
+        return _weighted(x, taps.index.T, taps.weight.T, axis).sum(axis, dtype=x.dtype)
+    return functools.reduce(jnp.add, (_weighted(x, *tap, axis) for tap in zip(taps.index.T, taps.weight.T)))
+
+
+_apply = jax.custom_jvp(_product, nondiff_argnums=(1, 2))
+
+
+@_apply.defjvp
+def _apply_jvp(
+    taps: AxisMap, axis: int, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    y = _apply(primals[0], taps, axis)
+    if not jnp.issubdtype(y.dtype, jnp.inexact):
+        return y, np.zeros(y.shape, jax.dtypes.float0)  # type: ignore[return-value]
+    # Reverse mode transposes this once more, and is left with reads.
+    (dy,) = jax.linear_transpose(functools.partial(_product, taps=taps.transposed(), axis=axis), y)(*tangents)
+    return y, dy

@@ -1,0 +1,206 @@
+"""Resize: one sparse map for each axis that changes."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx.ops._axis_maps import AxisMap
+from jaxonnx.ops._checks import axes_of, flag, ints, one_of, require
+from jaxonnx.ops._dtypes import is_integer, working_type
+from jaxonnx.ops._registry import operator, plain
+from jaxonnx.ops._taps import TAP_COUNT, cubic_far, cubic_near
+from jaxonnx.ops._values import Array, Ints, Tensor
+
+_CROP = "tf_crop_and_resize"
+_TRANSFORMATIONS = (
+    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
+    *(_CROP, "tf_half_pixel_for_nn"),
+)
+_ROUNDINGS = {
+    "round_prefer_floor": lambda c: np.ceil(c - 0.5),
+    "round_prefer_ceil": lambda c: np.floor(c + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+_LONGEST_AXIS = 2**28
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """What happens to one axis. Fractions keep a position that lies on a tie exactly there."""
+
+    axis: int
+    size: int
+    count: int
+    scale: Fraction
+    start: Fraction
+    end: Fraction
+
+    def positions(self, transformation: str) -> np.ndarray:
+        """Where each output pixel lies among the input's."""
+        half, last = Fraction(1, 2), self.size - 1
+        step = 1 / self.scale
+        first = (step - 1) * half
+        if transformation == "asymmetric" or (transformation == "pytorch_half_pixel" and self.count == 1):
+            first = Fraction(0)
+        elif transformation == "tf_half_pixel_for_nn":
+            first += half
+        elif transformation == "half_pixel_symmetric":
+            first += (self.size - self.count * step) * half
+        elif transformation in ("align_corners", _CROP):
+            step = (self.end - self.start) * last / max(self.count - 1, 1)
+            first = self.start * last + (step * half if transformation == _CROP and self.count == 1 else 0)
+        unit = math.lcm(first.denominator, step.denominator)
+        return (float(first * unit) + np.arange(self.count) * float(step * unit)) / float(unit)
+
+
+@operator("Resize", since=11, static=("roi", "scales", "sizes"))
+def resize(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Ints | None = None,
+    *,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    cubic_coeff_a: float = -0.75,
+    antialias: int = 0,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    axes: Ints | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+) -> Array:
+    """Resample `x` along `axes` (by default all), either by `scales` or to `sizes`.
+
+    Args:
+        x: Any rank. Integers are interpolated as floats, then rounded and saturated.
+        roi: All the starts and then all the ends, from 0 to 1. Only "tf_crop_and_resize" reads it.
+        scales: An axis of `n` pixels gets `floor(n * scale)`.
+        sizes: The new lengths, or bounds on them if `keep_aspect_ratio_policy` is "not_larger" or
+            "not_smaller".
+        mode: "nearest", "linear" or "cubic".
+        coordinate_transformation_mode: "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel",
+            "align_corners", "asymmetric" or "tf_crop_and_resize".
+        nearest_mode: "round_prefer_floor", "round_prefer_ceil", "floor" or "ceil".
+        antialias: Widen the linear or cubic filter where an axis shrinks.
+        exclude_outside: Drop the taps outside the image, instead of repeating its edge.
+        extrapolation_value: The result where a crop leaves the image.
+
+    >>> resize(np.array([0.0, 4.0]), sizes=[4], mode="linear").tolist()
+    [0.0, 1.0, 3.0, 4.0]
+    """
+    one_of(mode, "mode", TAP_COUNT)
+    one_of(coordinate_transformation_mode, "coordinate_transformation_mode", _TRANSFORMATIONS)
+    one_of(nearest_mode, "nearest_mode", _ROUNDINGS)
+    widens, excludes = flag(antialias, "antialias"), flag(exclude_outside, "exclude_outside")
+    crops = coordinate_transformation_mode == _CROP
+    stretches = _stretches(x.shape, axes, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
+    counts = {stretch.axis: stretch.count for stretch in stretches}
+    shape = tuple(counts.get(axis, size) for axis, size in enumerate(x.shape))
+    if 0 in shape:
+        return jnp.zeros(shape, x.dtype)
+
+    y, beyond = x, []
+    for stretch in sorted(stretches, key=_cheapest_order):
+        c = stretch.positions(coordinate_transformation_mode)
+        if np.array_equal(c, np.arange(stretch.size)) and not (widens and stretch.scale < 1):
+            continue
+        if crops:
+            outside = (c < 0) | (c > stretch.size - 1)
+            beyond.append(outside.reshape([-1 if axis == stretch.axis else 1 for axis in range(x.ndim)]))
+            c = np.clip(c, 0, stretch.size - 1)
+        if mode == "nearest":
+            index, weight = _ROUNDINGS[nearest_mode](c)[:, None], np.ones((len(c), 1))
+        else:
+            y = y if jnp.iscomplexobj(y) else y.astype(working_type(y.dtype))
+            squeeze = min(float(stretch.scale), 1.0) if widens else 1.0
+            index, weight = _filter(c, mode, squeeze, cubic_coeff_a, stretch.size if excludes else None)
+        columns = np.clip(index, 0, stretch.size - 1).astype(np.int64)
+        taps = AxisMap.of_entries(np.arange(len(c))[:, None], columns, weight, (len(c), stretch.size))
+        y = taps(y, stretch.axis)
+    y = _like(y, x.dtype)
+    for outside in filter(np.any, beyond):
+        y = jnp.where(outside, _like(jnp.float32(extrapolation_value), x.dtype), y)
+    return y
+
+
+@operator("Upsample", since=7, static=("scales",))
+def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Array:
+    """Enlarge every axis of `x` by its scale: output pixel `i` reads position `i / scale`.
+
+    ONNX deprecates this in favour of `resize`.
+    """
+    one_of(mode, "mode", ("nearest", "linear", "bilinear"))
+    require((scales >= 1).all(), f"scales={scales.tolist()}", "none below 1")
+    mode = mode.removeprefix("bi")
+    return plain(resize)(
+        x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+    )
+
+
+def _cheapest_order(stretch: _Stretch) -> tuple[bool, int]:
+    """Reading along the last axis is slowest, so do that while the image is smallest."""
+    grows = stretch.count > stretch.size
+    return grows, -stretch.axis if grows else stretch.axis
+
+
+def _stretches(
+    shape: tuple[int, ...], axes: Ints | None, roi: Tensor, scales: Tensor, sizes: Ints | None, policy: str
+) -> list[_Stretch]:
+    one_of(policy, "keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"))
+    chosen = tuple(range(len(shape))) if axes is None else axes_of(axes, len(shape))
+    lengths, rank = [shape[axis] for axis in chosen], len(chosen)
+    # Old revisions have no way to omit an input but to leave it empty.
+    factors, counts = _fractions(scales, "scales"), list(() if sizes is None else ints(sizes, "sizes"))
+    found = f"{len(factors)} scales and {len(counts)} sizes"
+    require(sorted((len(factors), len(counts))) == [0, rank], found, f"{rank} of one and none of the other")
+    if factors:
+        require(min(factors) > 0, f"scales={scales.tolist()}", "positive numbers")
+        # In float32, as ONNX's shape inference has it.
+        counts = [int(np.float32(n) * np.float32(f)) if f != 1 else n for n, f in zip(lengths, factors)]
+    else:
+        fits = all(count >= 0 and (n or not count) for n, count in zip(lengths, counts))
+        require(fits, f"sizes={counts} for the lengths {lengths}", "none negative, and 0 for an empty axis")
+        factors = [Fraction(count, n) if n else Fraction(1) for n, count in zip(lengths, counts)]
+        if policy != "stretch" and rank:
+            factors = [min(factors) if policy == "not_larger" else max(factors)] * rank
+            counts = [int(n * factors[0] + Fraction(1, 2)) for n in lengths]
+    require(max(counts, default=0) <= _LONGEST_AXIS, f"the new lengths {counts}", "at most 2**28")
+    box = _fractions(roi, "roi") or [Fraction(0)] * rank + [Fraction(1)] * rank
+    require(len(box) == 2 * rank, f"a roi of length {len(box)}", f"{2 * rank}")
+    return [_Stretch(*fields) for fields in zip(chosen, lengths, counts, factors, box[:rank], box[rank:])]
+
+
+def _fractions(values: Tensor | None, name: str) -> list[Fraction]:
+    """The ratios that floats stand for: by float32's 0.6, pixel 3 would read 4.9999998, not 5."""
+    numbers = np.asarray(() if values is None else values).astype(np.float64).ravel()
+    require((np.abs(numbers) < 2**31).all(), f"{name}={numbers.tolist()}", "finite numbers below 2**31")
+    exact = [Fraction(number) for number in numbers.tolist()]
+    simple = [number.limit_denominator(4096) for number in exact]
+    return [s if np.float32(s) == np.float32(e) else e for s, e in zip(simple, exact)]
+
+
+def _filter(
+    c: np.ndarray, mode: str, squeeze: float, a: float, limit: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels around each position and their weights, without those outside `limit` if it is given."""
+    radius = math.ceil(TAP_COUNT[mode] / 2 / squeeze)
+    index = np.floor(c)[:, None] + np.arange(1 - radius, radius + 1)
+    distance = np.abs(index - c[:, None]) * squeeze
+    if mode == "linear":
+        weight = np.maximum(1 - distance, 0)
+    else:
+        weight = np.where(distance <= 1, cubic_near(distance, a), cubic_far(np.minimum(distance, 2), a))
+    if limit is not None:
+        weight = weight * ((index >= 0) & (index < limit))
+    total = weight.sum(1, keepdims=True)
+    return index, weight / np.where(total == 0, 1, total)
+
+
+def _like(y: Array, dtype: np.dtype) -> Array:
+    # XLA's conversion saturates.
+    return (jnp.round(y) if is_integer(dtype) and y.dtype != dtype else y).astype(dtype)

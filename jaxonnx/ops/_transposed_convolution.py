@@ -1,0 +1,99 @@
+"""ConvTranspose."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx.ops._checks import ints, one_of, require, require_rank
+from jaxonnx.ops._convolution import add_bias, convolve
+from jaxonnx.ops._registry import operator
+from jaxonnx.ops._values import Array, Ints, Tensor
+from jaxonnx.ops._windows import pad_pairs, per_axis, sliding_window, split_padding
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None = None,
+    *,
+    strides: Ints | None = None,
+    pads: Ints | None = None,
+    dilations: Ints | None = None,
+    group: int = 1,
+    auto_pad: str = "NOTSET",
+    kernel_shape: Ints | None = None,
+    output_padding: Ints | None = None,
+    output_shape: Ints | None = None,
+) -> Array:
+    """The transpose of `conv`: each pixel of `x`, (N, C, *spatial), stamps `w`, (C, M / group, *kernel).
+
+    An axis of `n` pixels gets `stride * (n - 1) + dilation * (kernel - 1) + 1 + output_padding`, less its
+    `pads`. `output_shape`, or `auto_pad="SAME_..."` for `n * stride`, chooses the pads instead.
+
+    >>> conv_transpose(np.array([[[1.0, 10.0]]]), np.array([[[1.0, 2.0, 3.0]]]), strides=[2]).tolist()
+    [[[1.0, 2.0, 13.0, 20.0, 30.0]]]
+    """
+    require_rank(x, "x", 3, or_more=True)
+    require_rank(w, "filters", x.ndim)
+    require(len(w) == x.shape[1], f"{x.shape[1]} input channels", f"{len(w)}")
+    require(group >= 1 and len(w) % group == 0, f"group={group}", f"a divisor of {len(w)} channels")
+    one_of(auto_pad, "auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
+    rank, size, kernel = x.ndim - 2, x.shape[2:], w.shape[2:]
+    given = kernel if kernel_shape is None else ints(kernel_shape, "kernel_shape")
+    require(given == kernel, f"kernel_shape={list(given)}", f"the filters' {list(kernel)}")
+    steps, spacing = per_axis(strides, "strides", rank), per_axis(dilations, "dilations", rank)
+    extra = per_axis(output_padding, "output_padding", rank, 0)
+    whole = [s * (n - 1) + d * (k - 1) + 1 + e for n, k, s, d, e in zip(size, kernel, steps, spacing, extra)]
+
+    pairs = pad_pairs(pads, rank)
+    require(auto_pad == "NOTSET" or not np.any(pairs), f"pads with auto_pad={auto_pad!r}", "only one of them")
+    output = () if output_shape is None else ints(output_shape, "output_shape")
+    if len(output) == x.ndim:
+        output = output[2:]  # some exporters write the batch and channels too
+    if not output and auto_pad.startswith("SAME"):
+        output = tuple(n * s for n, s in zip(size, steps))
+    if output:
+        output = per_axis(output, "output_shape", rank, 0)
+        # An output that is longer than the stamps reach grows at its end.
+        starts = [split_padding(max(full - n, 0), auto_pad)[0] for full, n in zip(whole, output)]
+    else:
+        starts = [before for before, _ in pairs]
+        output = tuple(full - sum(pair) for full, pair in zip(whole, pairs))
+        require(min(output) >= 0, f"pads that leave the shape {output}", "no negative size")
+
+    if 0 in (*x.shape, *w.shape):
+        return add_bias(jnp.zeros((len(x), w.shape[1] * group, *output), x.dtype), b)
+    y = _stamp(x, _as_filters(w.astype(x.dtype), group), steps, spacing, group)
+    crop = [(-start, start + n - full, 0) for start, n, full in zip(starts, output, y.shape[2:])]
+    return add_bias(lax.pad(y, np.zeros((), y.dtype), [(0, 0, 0), (0, 0, 0), *crop]), b)
+
+
+def _as_filters(w: Array, group: int) -> Array:
+    """Mirror the stamps, and lay them out as Conv's (M, C / group, *kernel)."""
+    inputs, kernel = len(w) // group, w.shape[2:]
+    filters = w.reshape(group, inputs, -1, *kernel).swapaxes(1, 2).reshape(-1, inputs, *kernel)
+    return jnp.flip(filters, range(2, w.ndim))
+
+
+def _stamp(x: Array, w: Array, strides: tuple[int, ...], dilations: tuple[int, ...], group: int) -> Array:
+    """Everything that the stamps reach."""
+    kernel, rank = w.shape[2:], x.ndim - 2
+    if any(s > 1 and (d > 1 or k % s) for k, s, d in zip(kernel, strides, dilations)):
+        pads = [(d * (k - 1),) * 2 for k, d in zip(kernel, dilations)]
+        return lax.conv_general_dilated(
+            x, w, (1,) * rank, pads, strides, dilations, feature_group_count=group
+        )
+    # Each phase of the stride is a short filter of its own, so no work goes on inserted zeros.
+    short = [k // s for k, s in zip(kernel, strides)]
+    split = w.reshape(*w.shape[:2], *(n for pair in zip(short, strides) for n in pair))
+    phases = range(3, split.ndim, 2)
+    filters = jnp.moveaxis(jnp.flip(split, phases), phases, range(1, rank + 1))
+    filters = filters.reshape(len(w) * math.prod(strides), w.shape[1], *short)
+    margins = [d * (k - 1) for k, d in zip(short, dilations)]
+    window = sliding_window(x.shape[2:], short, None, margins * 2, dilations)
+    y = convolve(x, filters, window, group).reshape(len(x), len(w), *strides, *window.output)
+    y = jnp.moveaxis(y, range(2, 2 + rank), phases)
+    return y.reshape(len(x), len(w), *(n * s for n, s in zip(window.output, strides)))
