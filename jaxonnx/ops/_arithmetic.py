@@ -1,6 +1,13 @@
 """Elementwise arithmetic, with NumPy's broadcasting."""
 
-from jaxonnx.ops._dtypes import is_integer
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx.ops._checks import flag, require
+from jaxonnx.ops._dtypes import canonical, is_float, is_integer, widened, working_type
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Tensor, namespace
 
@@ -26,6 +33,158 @@ def mul(a: Tensor, b: Tensor) -> Array:
 @operator("Div", since=7, folds=True)
 def div(a: Tensor, b: Tensor) -> Array:
     """`a / b`. Integers round towards zero."""
+    return quotient(a, b)
+
+
+def quotient(a: Tensor, b: Tensor) -> Tensor:
     if is_integer(a.dtype) and is_integer(b.dtype):
         return (a - namespace(a, b).fmod(a, b)) // b
     return a / b
+
+
+@operator("Mod", since=10, folds=True)
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Array:
+    """The remainder of `a / b`. It has the sign of `b`, or with `fmod` that of `a`."""
+    xp = namespace(a, b)
+    if flag(fmod, "fmod"):
+        return xp.fmod(a, b)
+    rest = xp.mod(a, b)
+    if xp is np or not is_float(rest.dtype):
+        return rest
+    # A zero takes the sign of `b` too. Subtracting +0 keeps that sign, and brings the slope back.
+    zero = jax.lax.stop_gradient(jnp.copysign(jnp.zeros_like(rest), b))
+    return jnp.where(rest == 0, zero - (jax.lax.stop_gradient(rest) - rest), rest)
+
+
+@operator("Pow", since=7, folds=True)
+def pow(x: Tensor, y: Tensor) -> Array:
+    """`x ** y` in the type of `x`, whatever the type of `y`. A root has slope 0 at and below 0."""
+    xp = namespace(x, y)
+    if getattr(x, "weak_type", False) and is_float(y.dtype):
+        x = x.astype(y.dtype)  # a Python number has no type of its own to keep
+    if is_integer(x.dtype):
+        return _integer_power(x, y)
+    wide = working_type(x.dtype)
+    base, exponent = x.astype(wide), y.astype(wide)
+    if xp is np:
+        return np.power(base, exponent).astype(x.dtype)
+    # These conditions vanish at compile time when the exponent is a constant whole number.
+    steep = (base == 0) & (exponent >= 0) & (exponent < 1)
+    unreal = (base < 0) & (base > -np.inf) & (exponent != jnp.floor(exponent))
+    power = jnp.where(steep | unreal, 1, base) ** exponent
+    return jnp.where(unreal, np.nan, jnp.where(steep & (exponent > 0), 0, power)).astype(x.dtype)
+
+
+def _integer_power(x: Tensor, y: Tensor) -> Tensor:
+    """Exact for a whole exponent, and rounded towards zero for a negative or fractional one."""
+    xp = namespace(x, y)
+    # Past 63 only 0, 1 and -1 do not overflow, and they need no more than the parity.
+    count = xp.where((y > 63) | (y < 0), 62 + y % 2, y).astype(x.dtype)
+    exact = xp.where((y < 0) & (xp.abs(x) != 1), xp.zeros((), x.dtype), xp.power(x, count))
+    if is_integer(y.dtype):
+        return exact
+    wide = np.float64 if xp is np else canonical(np.float64)
+    return xp.where(y == xp.floor(y), exact, xp.power(x.astype(wide), y.astype(wide)).astype(x.dtype))
+
+
+@operator("Neg", since=6, folds=True)
+def neg(x: Tensor) -> Array:
+    """`-x`."""
+    return -x
+
+
+@operator("Abs", since=6, folds=True)
+def abs(x: Tensor) -> Array:
+    """`|x|`, with slope 0 at 0."""
+    return magnitude(x)
+
+
+def magnitude(x: Tensor) -> Tensor:
+    xp = namespace(x)
+    return xp.where(x == 0, xp.zeros((), x.dtype), xp.abs(x))
+
+
+@operator("Sign", since=9, folds=True)
+def sign(x: Tensor) -> Array:
+    """-1, 0 or 1, as `x` is negative, zero or positive."""
+    return namespace(x).sign(x)
+
+
+@operator("Reciprocal", since=6, folds=True)
+def reciprocal(x: Tensor) -> Array:
+    """`1 / x`."""
+    return namespace(x).reciprocal(x)
+
+
+@operator("Floor", since=6, folds=True)
+def floor(x: Tensor) -> Array:
+    """Round down."""
+    return namespace(x).floor(x)
+
+
+@operator("Ceil", since=6, folds=True)
+def ceil(x: Tensor) -> Array:
+    """Round up."""
+    return namespace(x).ceil(x)
+
+
+@operator("Round", since=11, folds=True)
+def round(x: Tensor) -> Array:
+    """Round to the nearest whole number, and halves to the even one."""
+    return namespace(x).rint(x) if is_float(x.dtype) else x
+
+
+def _combined(name: str, inputs: tuple[Tensor, ...]) -> Tensor:
+    require(inputs, "no inputs", "at least one")
+    return functools.reduce(getattr(namespace(*inputs), name), inputs)
+
+
+@operator("Min", since=6, folds=True)
+def min(*inputs: Tensor) -> Array:
+    """The elementwise minimum. NaN wins, and two tied inputs share the gradient."""
+    return _combined("minimum", inputs)
+
+
+@operator("Max", since=6, folds=True)
+def max(*inputs: Tensor) -> Array:
+    """The elementwise maximum. NaN wins, and two tied inputs share the gradient."""
+    return _combined("maximum", inputs)
+
+
+def _total(inputs: tuple[Tensor, ...], divisor: int) -> Tensor:
+    require(inputs, "no inputs", "at least one")
+    dtype = namespace(*inputs).result_type(*inputs)
+    total = _combined("add", tuple(widened(x.astype(dtype)) for x in inputs))
+    return (total if divisor == 1 else quotient(total, np.array(divisor, total.dtype))).astype(dtype)
+
+
+@operator("Sum", since=6, folds=True)
+def sum(*inputs: Tensor) -> Array:
+    """The elementwise sum."""
+    return _total(inputs, 1)
+
+
+@operator("Mean", since=6, folds=True)
+def mean(*inputs: Tensor) -> Array:
+    """The elementwise mean."""
+    return _total(inputs, len(inputs))
+
+
+@operator("Clip", since=6, folds=True)
+def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Array:
+    """Limit `x` to `[min, max]`, by default its type's finite range. If the bounds cross, `max` wins.
+
+    Exactly on a bound, the gradient goes to `x`.
+    """
+    xp = namespace(x, min, max)
+    limits = jnp.finfo(x.dtype) if is_float(x.dtype) else jnp.iinfo(x.dtype)
+    low = xp.asarray(limits.min, x.dtype) if min is None else one_element(min, "min").astype(x.dtype)
+    high = xp.asarray(limits.max, x.dtype) if max is None else one_element(max, "max").astype(x.dtype)
+    raised = xp.where(x < low, low, x)
+    return xp.where(raised > high, high, raised)
+
+
+def one_element(value: Tensor, name: str) -> Tensor:
+    """An input that may be traced, as a scalar. Exporters also write scalars with the shape (1,)."""
+    require(value.size == 1, f"{name} of shape {value.shape}", "one element")
+    return value.reshape(())

@@ -9,8 +9,10 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxonnx.errors import OutOfRangeError
 from jaxonnx.ops._checks import axes_of, axis_of, check_bounds, ints, require, require_integers
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Ints, Tensor, namespace
@@ -30,6 +32,42 @@ def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Array:
 def signed(indices: Tensor) -> Tensor:
     """Widen narrow indices, in which counting from the end of a long axis would overflow."""
     return indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
+
+
+def check_positions(indices: Tensor, size: int, name: str, ignored: int | None = None) -> None:
+    """Refuse host indices outside `[0, size)`, for operators that do not count from the end."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices)):
+        return
+    indices = np.asarray(indices)
+    outside = indices[((indices < 0) | (indices >= size)) & (indices != ignored)]
+    if outside.size:
+        raise OutOfRangeError(f"found the {name} {outside[0]}, expected 0 to {size - 1}")
+
+
+def check_elements(data: Tensor, indices: Tensor, *_: Tensor, axis: int = 0, **__: str) -> None:
+    shape, outer = np.shape(data), np.shape(indices)
+    axis = axis_of(axis, len(shape))
+    fits = len(outer) == len(shape) and all(outer[i] <= n for i, n in enumerate(shape) if i != axis)
+    require(fits, f"indices of shape {outer}", f"one that fits into {shape} except along axis {axis}")
+    check_bounds(indices, shape[axis])
+
+
+def reached(indices: Tensor, axis: int) -> tuple[builtins.slice, ...]:
+    """The corner of the data that elementwise `indices` can name."""
+    return tuple(builtins.slice(None if i == axis else n) for i, n in enumerate(indices.shape))
+
+
+def taken_along(data: Tensor, indices: Tensor, axis: int) -> Tensor:
+    if namespace(data, indices) is np:
+        return np.take_along_axis(data, indices, axis)
+    return jnp.take_along_axis(data, signed(indices), axis, mode="fill")
+
+
+@operator("GatherElements", since=11, folds=True, check=check_elements)
+def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Array:
+    """For `axis=1`, `y[i, j, k] = data[i, indices[i, j, k], k]`. The result has the shape of `indices`."""
+    require_integers(indices)
+    return taken_along(data[reached(indices, axis % data.ndim)], indices, axis)
 
 
 def _check_gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> None:

@@ -1,0 +1,90 @@
+"""Old revisions of the everyday tensor operators, where their meaning or their defaults differ."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxonnx.ops import _activations, _creating, _normalization, _padding, _rearranging, _shapes
+from jaxonnx.ops._checks import flag, require, scalar
+from jaxonnx.ops._dtypes import converted
+from jaxonnx.ops._registry import plain, register
+from jaxonnx.ops._values import Array, Ints, Tensor, namespace
+
+
+def _register_flattening(op_type: str, function: Callable[..., Array]) -> None:
+    @register(op_type)
+    def over_trailing_axes(x: Tensor, *, axis: int = 1) -> Array:
+        """Before opset 13, all the axes from `axis` on make one row."""
+        if axis in (-1, x.ndim - 1):
+            return plain(function)(x)
+        return plain(function)(plain(_shapes.flatten)(x, axis=axis)).reshape(x.shape)
+
+
+_register_flattening("Softmax", _activations.softmax)
+_register_flattening("LogSoftmax", _activations.log_softmax)
+_register_flattening("Hardmax", _activations.hardmax)
+
+
+@register("Split", since=2, static=("split",), outputs=None, folds=True)
+def split_by_outputs(
+    x: Tensor, split: Ints | None = None, *, axis: int = 0, output_count: int
+) -> tuple[Array, ...]:
+    """Before opset 18, the node's outputs give the number of parts, which must then be equal."""
+    if split is not None and np.size(split):
+        require(np.size(split) == output_count, f"{np.size(split)} sizes", f"{output_count}, one an output")
+        return plain(_rearranging.split)(x, split, axis=axis)
+    parts = plain(_rearranging.split)(x, axis=axis, num_outputs=output_count)
+    require(parts[0].shape == parts[-1].shape, f"{x.shape[axis]} elements", f"a multiple of {output_count}")
+    return parts
+
+
+@register("Pad", since=2, static=("pads",), folds=True)
+def pad_with_value(data: Tensor, pads: Ints, *, mode: str = "constant", value: float = 0.0) -> Array:
+    return plain(_padding.pad)(data, pads, np.array(value).astype(data.dtype), mode=mode)
+
+
+@register("OneHot", since=9, static=("depth",), folds=True)
+def one_hot_without_wrapping(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Array:
+    """Before opset 11, a negative index marks no class."""
+    whole = converted(indices, np.int64)
+    outside = namespace(indices).where(whole < 0, int(scalar(depth, "depth")), whole)
+    return plain(_creating.one_hot)(outside, depth, values, axis=axis)
+
+
+@register("GroupNormalization", since=18)
+def group_normalization_by_group(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
+) -> Array:
+    """Before opset 21, `scale` and `bias` have one value for each group."""
+    size = _normalization.group_size(x, num_groups)
+    shapes = f"scale and bias of shapes {scale.shape} and {bias.shape}"
+    require(scale.shape == bias.shape == (num_groups,), shapes, f"({num_groups},)")
+    normalise = plain(_normalization.group_normalization)
+    return normalise(x, scale.repeat(size), bias.repeat(size), num_groups=num_groups, epsilon=epsilon)
+
+
+def _as_channels(x: Tensor, parameters: tuple[Tensor, ...], spatial: int) -> list[Tensor]:
+    """With `spatial=0`, every position has statistics of its own, as if it were a channel."""
+    if flag(spatial, "spatial"):
+        return [x, *parameters]
+    return [plain(_shapes.flatten)(x), *(parameter.ravel() for parameter in parameters)]
+
+
+@register("BatchNormalization", since=7)
+def batch_normalization_for_inference(
+    x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, momentum: float = 0.9, spatial: int = 1
+) -> Array:
+    normalise = plain(_normalization.batch_normalization)
+    return normalise(*_as_channels(x, parameters, spatial), epsilon=epsilon).reshape(x.shape)
+
+
+@register("BatchNormalization", since=7, outputs=5)
+def batch_normalization_for_training(
+    x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, momentum: float = 0.9, spatial: int = 1
+) -> tuple[Array, ...]:
+    """Before opset 14, several outputs mean training. The last two are the batch's own statistics."""
+    inputs = _as_channels(x, parameters, spatial)
+    normalise = plain(_normalization.batch_normalization_with_statistics)
+    y, *running = normalise(*inputs, epsilon=epsilon, momentum=momentum, training_mode=1)
+    statistics = (*running, *_normalization.batch_moments(inputs[0]))
+    return y.reshape(x.shape), *(value.astype(x.dtype).reshape(parameters[-1].shape) for value in statistics)

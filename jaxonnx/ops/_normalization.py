@@ -1,0 +1,203 @@
+"""Normalisations. Statistics are taken in float32 or wider, whatever the input's type."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx.ops._activations import require_broadcast
+from jaxonnx.ops._checks import axes_of, axis_of, flag, one_of, require, require_rank
+from jaxonnx.ops._dtypes import canonical, element_type, is_float, widened, working_type
+from jaxonnx.ops._elementary import safe_sqrt
+from jaxonnx.ops._reductions import Axes, l1_norm, l2_norm
+from jaxonnx.ops._registry import operator, plain
+from jaxonnx.ops._values import Array, Ints, Tensor
+
+
+def _moments(x: Array, axes: Axes) -> tuple[Array, Array]:
+    """Mean and population variance. Two passes, since `E[x**2] - E[x]**2` cancels under a large mean."""
+    mean = x.mean(axes, keepdims=True)
+    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
+
+
+def _stashed(x: Array, stash_type: Any) -> Array:
+    stash = element_type(stash_type)
+    require(is_float(stash), f"stash_type={stash_type}", "a floating-point type")
+    return x.astype(working_type(x.dtype, canonical(stash)))
+
+
+def _per_channel(x: Array, **values: Array) -> list[Array]:
+    """Check one value for each channel of `x`, and shape them to broadcast against it."""
+    channels = x.shape[1] if x.ndim > 1 else 1
+    for name, value in values.items():
+        require(value.shape == (channels,), f"{name} of shape {value.shape}", f"({channels},)")
+    return [value.astype(x.dtype).reshape((channels,) + (1,) * (x.ndim - 2)) for value in values.values()]
+
+
+def batch_moments(x: Array) -> tuple[Array, Array]:
+    """The mean and variance of each channel."""
+    mean, variance = _moments(widened(x), (0, *range(2, x.ndim)))
+    return mean.ravel(), variance.ravel()
+
+
+@operator("BatchNormalization", since=14)
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    b: Tensor,
+    input_mean: Tensor,
+    input_var: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Array:
+    """`(x - mean) / sqrt(var + epsilon) * scale + b` for each channel of x: (N, C, ...).
+
+    The statistics are the given ones, or in `training_mode` those of the batch.
+    """
+    require_rank(x, "x", 1, or_more=True)
+    wide = widened(x)
+    scale, b, mean, var = _per_channel(wide, scale=scale, b=b, input_mean=input_mean, input_var=input_var)
+    if flag(training_mode, "training_mode"):
+        mean, var = (moment.reshape(mean.shape) for moment in batch_moments(x))
+    return ((wide - mean) * (scale * lax.rsqrt(var + epsilon)) + b).astype(x.dtype)
+
+
+@operator("BatchNormalization", since=14, outputs=3)
+def batch_normalization_with_statistics(
+    x: Tensor,
+    scale: Tensor,
+    b: Tensor,
+    input_mean: Tensor,
+    input_var: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> tuple[Array, Array, Array]:
+    """`batch_normalization`, and the running mean and variance.
+
+    In `training_mode` each becomes `momentum * given + (1 - momentum) * the batch's`, where the batch's
+    variance divides by N, not by PyTorch's N - 1. Otherwise they stay as given.
+    """
+    given = (input_mean, input_var)
+    y = plain(batch_normalization)(x, scale, b, *given, epsilon=epsilon, training_mode=training_mode)
+    if not training_mode:
+        return y, *given
+    mean, var = (
+        (momentum * old.astype(new.dtype) + (1 - momentum) * new).astype(old.dtype)
+        for old, new in zip(given, batch_moments(x))
+    )
+    return y, mean, var
+
+
+@operator("InstanceNormalization", since=6)
+def instance_normalization(x: Tensor, scale: Tensor, b: Tensor, *, epsilon: float = 1e-5) -> Array:
+    """Standardise each channel of each item of x: (N, C, ...), then scale it and add `b`."""
+    require_rank(x, "x", 2, or_more=True)
+    wide = widened(x)
+    scale, b = _per_channel(wide, scale=scale, b=b)
+    mean, variance = _moments(wide, tuple(range(2, x.ndim)))
+    return ((wide - mean) * (scale * lax.rsqrt(variance + epsilon)) + b).astype(x.dtype)
+
+
+def group_size(x: Tensor, num_groups: int) -> int:
+    require_rank(x, "x", 2, or_more=True)
+    divides = num_groups >= 1 and x.shape[1] % num_groups == 0
+    require(divides, f"num_groups={num_groups}", f"a divisor of the {x.shape[1]} channels")
+    return x.shape[1] // num_groups
+
+
+@operator("GroupNormalization", since=21)
+def group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: Any = 1
+) -> Array:
+    """Standardise each group of channels of each item of x: (N, C, ...), then scale and shift by channel."""
+    size, wide = group_size(x, num_groups), _stashed(x, stash_type)
+    scale, bias = _per_channel(wide, scale=scale, bias=bias)
+    groups = wide.reshape(len(x), num_groups, size, *x.shape[2:])
+    mean, variance = _moments(groups, tuple(range(2, groups.ndim)))
+    standard = (groups - mean) * lax.rsqrt(variance + epsilon)
+    return (standard.reshape(x.shape) * scale + bias).astype(x.dtype)
+
+
+def _scaled(x: Array, scale: Array) -> Array:
+    require_broadcast(scale, "scale", x.shape)
+    return x * scale.astype(x.dtype)
+
+
+@operator("LayerNormalization", since=17, outputs=3)
+def layer_normalization_with_statistics(
+    x: Tensor,
+    scale: Tensor,
+    b: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: Any = 1,
+) -> tuple[Array, Array, Array]:
+    """`layer_normalization`, with the mean and `1 / sqrt(variance + epsilon)` in `stash_type`."""
+    wide, stash = _stashed(x, stash_type), canonical(element_type(stash_type))
+    mean, variance = _moments(wide, tuple(range(axis_of(axis, x.ndim), x.ndim)))
+    inverse = lax.rsqrt(variance + epsilon)
+    y = _scaled((wide - mean) * inverse, scale)
+    if b is not None:
+        require_broadcast(b, "b", x.shape)
+        y += b.astype(y.dtype)
+    return y.astype(x.dtype), mean.astype(stash), inverse.astype(stash)
+
+
+@operator("LayerNormalization", since=17)
+def layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    b: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: Any = 1,
+) -> Array:
+    """`(x - mean) / sqrt(variance + epsilon) * scale + b`, with statistics over the axes from `axis` on."""
+    normalise = plain(layer_normalization_with_statistics)
+    return normalise(x, scale, b, axis=axis, epsilon=epsilon, stash_type=stash_type)[0]
+
+
+@operator("RMSNormalization", since=23)
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Any = 1
+) -> Array:
+    """`x / sqrt(mean(x ** 2) + epsilon) * scale` in the type of `scale`, over the axes from `axis` on."""
+    wide = _stashed(x, stash_type)
+    power = jnp.square(wide).mean(tuple(range(axis_of(axis, x.ndim), x.ndim)), keepdims=True)
+    return _scaled(wide * lax.rsqrt(power + epsilon), scale).astype(scale.dtype)
+
+
+@operator("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Array:
+    """`(x - mean) / (sqrt(variance) + epsilon)` over `axes`. An empty list means all of them."""
+    wide = widened(x)
+    mean, variance = _moments(wide, axes_of(axes, x.ndim) or tuple(range(x.ndim)))
+    return ((wide - mean) / (safe_sqrt(variance) + epsilon)).astype(x.dtype)
+
+
+@operator("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Array:
+    """`x` over its 1-norm or 2-norm along `axis`. A zero vector stays zero, and has gradient 0."""
+    one_of(p, "p", (1, 2))
+    wide = widened(x)
+    norm = (l1_norm if p == 1 else l2_norm)(wide, (axis_of(axis, x.ndim),))
+    return jnp.where(norm == 0, 0, wide / jnp.where(norm == 0, 1, norm)).astype(x.dtype)
+
+
+@operator("LRN")
+def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Array:
+    """`x / (bias + alpha / size * s) ** beta`, where s sums the squares of `size` neighbouring channels."""
+    require_rank(x, "x", 2, or_more=True)
+    require(size >= 1, f"size={size}", "1 or more")
+    wide, ones = widened(x), (1,) * x.ndim
+    before, after = (min(n, x.shape[1]) for n in ((size - 1) // 2, size // 2))
+    window, pads = (1, before + after + 1, *ones[2:]), [(0, 0), (before, after)] + [(0, 0)] * (x.ndim - 2)
+    squares = lax.reduce_window(jnp.square(wide), np.zeros((), wide.dtype), lax.add, window, ones, pads)
+    return (wide * (bias + alpha / size * squares) ** -beta).astype(x.dtype)

@@ -1,0 +1,76 @@
+"""Operators that add to, or take from, the ends of axes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jax import lax
+
+from jaxonnx.ops._arithmetic import one_element
+from jaxonnx.ops._checks import axes_of, ints, one_of, require
+from jaxonnx.ops._creating import sizes_of
+from jaxonnx.ops._registry import operator
+from jaxonnx.ops._values import Array, Ints, Tensor, is_text, namespace
+
+
+def blank(x: Tensor) -> np.ndarray:
+    """Zero, False or the empty string, to go with `x`."""
+    return np.array("" if is_text(x) else 0, x.dtype)
+
+
+def _cropped(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
+    return x[(*(slice(max(-lo, 0), max(n + min(hi, 0), 0)) for n, (lo, hi) in zip(x.shape, widths)), ...)]
+
+
+def _padded(data: Tensor, by_axis: dict[int, tuple[int, int]], mode: str, value: Tensor | None) -> Tensor:
+    xp = namespace(data, value)
+    widths = [by_axis.get(axis, (0, 0)) for axis in range(data.ndim)]
+    shape = tuple(n + lo + hi for n, (lo, hi) in zip(data.shape, widths))
+    require(min(shape, default=0) >= 0, f"pads {widths}", f"no more cut off than the shape {data.shape} has")
+    if shape == data.shape and not np.any(widths):
+        return data
+    added = [(max(lo, 0), max(hi, 0)) for lo, hi in widths]
+    if mode == "constant":
+        # Some exporters write an empty tensor for an input that they mean to leave out.
+        fill = blank(data) if value is None or value.size == 0 else one_element(value, "constant_value")
+        if xp is np:
+            return _cropped(np.pad(data, added, constant_values=fill.astype(data.dtype)), widths)
+        return lax.pad(data, fill.astype(data.dtype), [(lo, hi, 0) for lo, hi in widths])
+    if 0 in shape:
+        return xp.zeros(shape, data.dtype)
+    kept = _cropped(data, widths)
+    require(kept.size, f"mode={mode!r} with {kept.shape} left to pad", "an element to copy")
+    return xp.pad(kept, added, mode)
+
+
+@operator("Pad", since=11, static=("pads", "axes"), folds=True)
+def pad(
+    data: Tensor,
+    pads: Ints,
+    constant_value: Tensor | None = None,
+    axes: Ints | None = None,
+    *,
+    mode: str = "constant",
+) -> Array:
+    """Pad `axes`, by default all, in the `mode` "constant", "reflect", "edge" or "wrap".
+
+    `pads` lists the widths before each axis and then those after. A negative width crops, and
+    what is cropped is not copied into the padding at the other end.
+
+    >>> pad(np.array([1, 2, 3]), [2, -1], mode="wrap").tolist()
+    [1, 2, 1, 2]
+    """
+    one_of(mode, "mode", ("constant", "reflect", "edge", "wrap"))
+    chosen, widths = range(data.ndim) if axes is None else axes_of(axes, data.ndim), ints(pads, "pads")
+    require(len(widths) == 2 * len(chosen), f"pads={list(widths)}", f"{2 * len(chosen)} integers")
+    return _padded(data, dict(zip(chosen, zip(widths, widths[len(chosen) :]))), mode, constant_value)
+
+
+@operator("CenterCropPad", since=18, static=("shape",), folds=True)
+def center_crop_pad(data: Tensor, shape: Ints, *, axes: Ints | None = None) -> Array:
+    """Crop or zero-pad `axes`, by default all, to `shape`. An odd element comes or goes at the far end."""
+    chosen, sizes = range(data.ndim) if axes is None else axes_of(axes, data.ndim), sizes_of(shape, "shape")
+    require(len(sizes) == len(chosen), f"shape={list(sizes)}", f"{len(chosen)} integers")
+    changes = {axis: size - data.shape[axis] for axis, size in zip(chosen, sizes)}
+    return _padded(
+        data, {axis: (int(n / 2), n - int(n / 2)) for axis, n in changes.items()}, "constant", None
+    )

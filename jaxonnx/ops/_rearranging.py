@@ -1,0 +1,100 @@
+"""Operators that cut, repeat, reorder or blank out elements."""
+
+import itertools
+
+import numpy as np
+
+from jaxonnx.ops._arithmetic import one_element
+from jaxonnx.ops._checks import axis_of, flag, one_of, require, require_integers, require_rank
+from jaxonnx.ops._creating import sizes_of
+from jaxonnx.ops._dtypes import converted
+from jaxonnx.ops._gathering import check_positions, taken_along
+from jaxonnx.ops._padding import blank
+from jaxonnx.ops._registry import operator
+from jaxonnx.ops._values import Array, Ints, Tensor, namespace
+
+
+@operator("Split", since=18, static=("split",), outputs=None, folds=True)
+def split(
+    x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int | None = None
+) -> tuple[Array, ...]:
+    """Cut `x` along `axis` into parts of the sizes `split`, or into `num_outputs` equal ones.
+
+    If equal parts do not fit, the last is smaller.
+    """
+    size = x.shape[axis_of(axis, x.ndim)]
+    sizes = () if split is None else sizes_of(split, "split")
+    given = f"split={list(sizes)} and num_outputs={num_outputs}"
+    require(bool(sizes) == (num_outputs is None), given, "exactly one of them")
+    if num_outputs is not None:
+        require(1 <= num_outputs <= max(size, 2**16), f"num_outputs={num_outputs}", f"1 to {size}")
+        part = -(-size // num_outputs)
+        sizes = (part,) * (num_outputs - 1) + (size - part * (num_outputs - 1),)
+    require(sum(sizes) == size and sizes[-1] >= 0, given, f"parts that add up to {size}")
+    return tuple(namespace(x).split(x, list(itertools.accumulate(sizes[:-1])), axis))
+
+
+@operator("Tile", since=6, static=("repeats",), folds=True)
+def tile(x: Tensor, repeats: Ints) -> Array:
+    """Lay `repeats[i]` copies of `x` along each axis i."""
+    counts = sizes_of(repeats, "repeats")
+    require(len(counts) == x.ndim, f"repeats={list(counts)}", f"one for each of the {x.ndim} axes")
+    return namespace(x).tile(x, counts)
+
+
+def _block_order(x: Tensor, blocksize: int, mode: str) -> tuple[int, ...]:
+    """Where batch, channel, row, row in the block, column and column in the block lie in the deep layout."""
+    require_rank(x, "x", 4)
+    require(blocksize >= 1, f"blocksize={blocksize}", "1 or more")
+    one_of(mode, "mode", ("DCR", "CRD"))
+    return (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
+
+
+@operator("DepthToSpace", folds=True)
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Array:
+    """Spread channels over blocks: (N, C * b * b, H, W) -> (N, C, H * b, W * b). "CRD" is pixel shuffle."""
+    order, b = _block_order(x, blocksize, mode), blocksize
+    n, depth, h, w = x.shape
+    require(depth % b**2 == 0, f"{depth} channels", f"a multiple of {b**2}")
+    c = depth // b**2
+    deep = x.reshape((n, b, b, c, h, w) if mode == "DCR" else (n, c, b, b, h, w))
+    return deep.transpose(order).reshape(n, c, h * b, w * b)
+
+
+@operator("SpaceToDepth", folds=True)
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Array:
+    """The inverse of `depth_to_space`: (N, C, H * b, W * b) -> (N, C * b * b, H, W)."""
+    order, b = _block_order(x, blocksize, mode), blocksize
+    n, c, h, w = x.shape
+    require(h % b == 0 and w % b == 0, f"an image of {h} by {w}", f"multiples of {b}")
+    deep = x.reshape(n, c, h // b, b, w // b, b).transpose(np.argsort(order).tolist())
+    return deep.reshape(n, c * b * b, h // b, w // b)
+
+
+@operator("Trilu", since=14, folds=True)
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Array:
+    """Keep the upper or lower triangle of each matrix, from the diagonal `k` above the main one."""
+    require_rank(x, "x", 2, or_more=True)
+    xp = namespace(x, k)
+    diagonals = xp.arange(x.shape[-1]) - xp.arange(x.shape[-2])[:, None]
+    edge = 0 if k is None else converted(one_element(k, "k"), np.int64)
+    return xp.where(diagonals >= edge if flag(upper, "upper") else diagonals <= edge, x, blank(x))
+
+
+def _check_lengths(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> None:
+    one_of((batch_axis, time_axis), "(batch_axis, time_axis)", ((0, 1), (1, 0)))
+    shape, found = np.shape(x), np.shape(sequence_lens)
+    require(len(shape) >= 2, f"x of shape {shape}", "rank 2 or more")
+    require(found == (shape[batch_axis],), f"sequence_lens of shape {found}", f"({shape[batch_axis]},)")
+    check_positions(sequence_lens, shape[time_axis] + 1, "length")
+
+
+@operator("ReverseSequence", since=10, folds=True, check=_check_lengths)
+def reverse_sequence(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
+    """Reverse the first `sequence_lens[i]` steps of each sequence i, and leave the rest in place."""
+    require_integers(sequence_lens, "sequence_lens")
+    xp = namespace(x, sequence_lens)
+    lengths = xp.expand_dims(converted(sequence_lens, np.int64), time_axis)
+    steps = xp.expand_dims(xp.arange(x.shape[time_axis]), batch_axis)
+    sources = xp.where(steps < lengths, lengths - 1 - steps, steps)
+    return taken_along(x, sources.reshape(sources.shape + (1,) * (x.ndim - 2)), time_axis)

@@ -1,0 +1,166 @@
+"""Reductions over axes.
+
+No `axes`, or an empty list, means all of them, or with `noop_with_empty_axes` none.
+Floats narrower than float32 accumulate in float32.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx.ops._activations import below_peak
+from jaxonnx.ops._arithmetic import magnitude, quotient
+from jaxonnx.ops._checks import axes_of, flag
+from jaxonnx.ops._dtypes import canonical, is_float, widened
+from jaxonnx.ops._elementary import safe_log, safe_sqrt
+from jaxonnx.ops._registry import operator
+from jaxonnx.ops._values import Array, Ints, Tensor, namespace
+
+Axes = tuple[int, ...]
+
+
+def _reduced(
+    reduce: Callable[[Tensor, Axes], Tensor], data: Tensor, axes: Ints | None, keepdims: int, noop: int
+) -> Tensor:
+    """Apply `reduce`, which keeps the reduced axes."""
+    chosen = () if axes is None else axes_of(axes, data.ndim)
+    if not flag(noop, "noop_with_empty_axes") and not chosen:
+        chosen = tuple(range(data.ndim))
+    y = reduce(widened(data), chosen).astype(data.dtype)
+    return y if flag(keepdims, "keepdims") else y.squeeze(chosen)
+
+
+def _real(x: Array) -> Array:
+    return x if is_float(x.dtype) else x.astype(canonical(np.float64))
+
+
+def _sum(x: Tensor, axes: Axes) -> Tensor:
+    return x.sum(axes, dtype=x.dtype, keepdims=True)
+
+
+def _mean(x: Tensor, axes: Axes) -> Tensor:
+    x = x.astype(np.int32) if x.dtype.itemsize < 4 else x
+    return quotient(_sum(x, axes), np.array(math.prod(x.shape[axis] for axis in axes), x.dtype))
+
+
+def _product(x: Tensor, axes: Axes) -> Tensor:
+    return x.prod(axes, dtype=x.dtype, keepdims=True)
+
+
+def _extremes(dtype: np.dtype) -> tuple[Any, Any]:
+    if dtype == np.bool_:
+        return False, True
+    low, high = (-np.inf, np.inf) if is_float(dtype) else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    return dtype.type(low), dtype.type(high)
+
+
+def _max(x: Tensor, axes: Axes) -> Tensor:
+    return namespace(x).max(x, axes, keepdims=True, initial=None if x.size else _extremes(x.dtype)[0])
+
+
+def _min(x: Tensor, axes: Axes) -> Tensor:
+    return namespace(x).min(x, axes, keepdims=True, initial=None if x.size else _extremes(x.dtype)[1])
+
+
+def _sum_square(x: Tensor, axes: Axes) -> Tensor:
+    return _sum(x * x, axes)
+
+
+def l1_norm(x: Tensor, axes: Axes) -> Tensor:
+    return _sum(magnitude(x), axes)
+
+
+def l2_norm(x: Array, axes: Axes) -> Array:
+    return safe_sqrt(_sum_square(_real(x), axes))
+
+
+def _log_sum(x: Array, axes: Axes) -> Array:
+    return safe_log(_sum(_real(x), axes))
+
+
+def _log_sum_exp(x: Array, axes: Axes) -> Array:
+    shifted, peak = below_peak(_real(x), axes)
+    return peak + _log_sum(jnp.exp(shifted), axes)
+
+
+@operator("ReduceSum", static=("axes",), folds=True)
+def reduce_sum(
+    data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Array:
+    """The sum over `axes`."""
+    return _reduced(_sum, data, axes, keepdims, noop_with_empty_axes)
+
+
+@operator("ReduceMean", static=("axes",), folds=True)
+def reduce_mean(
+    data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Array:
+    """The mean over `axes`. Integers round towards zero."""
+    return _reduced(_mean, data, axes, keepdims, noop_with_empty_axes)
+
+
+@operator("ReduceProd", static=("axes",), folds=True)
+def reduce_prod(
+    data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Array:
+    """The product over `axes`."""
+    return _reduced(_product, data, axes, keepdims, noop_with_empty_axes)
+
+
+@operator("ReduceMax", static=("axes",), folds=True)
+def reduce_max(
+    data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Array:
+    """The maximum over `axes`; of nothing, the type's lowest value. Ties share the gradient."""
+    return _reduced(_max, data, axes, keepdims, noop_with_empty_axes)
+
+
+@operator("ReduceMin", static=("axes",), folds=True)
+def reduce_min(
+    data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Array:
+    """The minimum over `axes`; of nothing, the type's highest value. Ties share the gradient."""
+    return _reduced(_min, data, axes, keepdims, noop_with_empty_axes)
+
+
+@operator("ReduceSumSquare", static=("axes",), folds=True)
+def reduce_sum_square(
+    data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Array:
+    """`sum(data ** 2)` over `axes`."""
+    return _reduced(_sum_square, data, axes, keepdims, noop_with_empty_axes)
+
+
+@operator("ReduceL1", static=("axes",), folds=True)
+def reduce_l1(
+    data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Array:
+    """`sum(|data|)` over `axes`."""
+    return _reduced(l1_norm, data, axes, keepdims, noop_with_empty_axes)
+
+
+@operator("ReduceL2", static=("axes",))
+def reduce_l2(
+    data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Array:
+    """`sqrt(sum(data ** 2))` over `axes`. A norm of 0 has gradient 0."""
+    return _reduced(l2_norm, data, axes, keepdims, noop_with_empty_axes)
+
+
+@operator("ReduceLogSum", static=("axes",))
+def reduce_log_sum(
+    data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Array:
+    """`log(sum(data))` over `axes`."""
+    return _reduced(_log_sum, data, axes, keepdims, noop_with_empty_axes)
+
+
+@operator("ReduceLogSumExp", static=("axes",))
+def reduce_log_sum_exp(
+    data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Array:
+    """`log(sum(exp(data)))` over `axes`, without overflow. An infinite result has gradient 0."""
+    return _reduced(_log_sum_exp, data, axes, keepdims, noop_with_empty_axes)
