@@ -9,12 +9,15 @@ from typing import Any
 import jax
 
 from jaxonnx.convert import saving
+from jaxonnx.convert.cutting import cut_proto
 from jaxonnx.convert.inputs import check_weights
-from jaxonnx.convert.plan import plan_for
+from jaxonnx.convert.plan import plan_for, require_values
 from jaxonnx.convert.program import Program, load_program
 from jaxonnx.convert.reading import Source
+from jaxonnx.convert.weights import Kind
 from jaxonnx.errors import InvalidError, listing
 from jaxonnx.ops._values import as_data, describe
+from jaxonnx.summary import short_text, summarise
 
 
 def load(
@@ -136,7 +139,30 @@ class Model:
         The file is replaced in one step, so an interrupted save leaves the old one whole. Past 2 GB
         the weights go in a data file beside it.
         """
-        saving.save(self._program, self._weights(self.params, self.buffers), Path(path))
+        saving.write(saving.to_proto(self._program, self._weights(self.params, self.buffers)), Path(path))
+
+    def cut(self, outputs: Sequence[str] | None = None, *, inputs: Sequence[str] = ()) -> "Model":
+        """The part of the model that computes `outputs`, as a model with only the weights it needs.
+
+        Args:
+            outputs: Names of the new outputs, such as a backbone's features; by default the old ones.
+            inputs: Intermediates that become inputs. They follow any old inputs that are still needed.
+        """
+        program, fed = self._program, _names(inputs)
+        names = self.output_names if outputs is None else _names(outputs)
+        require_values(program, (*fed, *names))
+        proto = saving.to_proto(program, self._weights(self.params, self.buffers), keep_merged=False)
+        cut_proto(proto, program, fed, names)
+        kinds: dict[str, Kind] = dict.fromkeys(program.contents.constants, "constant")
+        kinds.update(dict.fromkeys(self.params, "param"))
+        kinds.update(dict.fromkeys(self.buffers, "buffer"))
+        part, params, buffers = load_program(
+            proto, (), (), dict(program.operators), program.max_loop_iterations, kinds
+        )
+        return Model(params, buffers, part)
+
+    def __repr__(self) -> str:
+        return f"jaxonnx.Model(\n{short_text(summarise(self._program))}\n)"
 
     def _weights(self, params: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
         program = self._program

@@ -179,8 +179,7 @@ class _Builder:
             names, {**outer.opsets, **_opsets(function)}, outer.depth + 1, defaults | given, prefix
         )
         nodes = self.nodes(function.node, scope, function.input)
-        identity = lookup.builtin("", "Identity", 1, 1)
-        assert identity
+        identity = lookup.newest("Identity")
         for inner, name in zip(function.output, call.output):
             result = _resolve(inner, scope, "an output of the function")
             nodes.append(Node(prefix + inner, identity, (result,), (self.define(name, outer),)))

@@ -1,7 +1,7 @@
 """A program's immutable graph. Every value has one name, unique across all subgraphs."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +9,11 @@ import numpy as np
 
 from jaxonnx.errors import printable
 from jaxonnx.ops._registry import Operator
+
+
+def derived(name: str, role: str) -> str:
+    """A name for a value that a rewrite adds. No file has it, as a lone surrogate is not valid UTF-8."""
+    return f"{name}\ud800{role}"
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,16 @@ class Graph:
             for graph in node.subgraphs.values():
                 yield from graph.walk()
             yield node
+
+    def mapped(self, rewrite: Callable[["Graph"], "Graph"]) -> "Graph":
+        """Apply `rewrite` to every subgraph, innermost first, and then to this graph."""
+        nodes = (
+            replace(n, attributes={**n.attributes, **{k: g.mapped(rewrite) for k, g in n.subgraphs.items()}})
+            if n.subgraphs
+            else n
+            for n in self.nodes
+        )
+        return rewrite(replace(self, nodes=tuple(nodes)))
 
     def between(self, inputs: Collection[str], outputs: tuple[str, ...]) -> "Graph":
         """The part that computes `outputs` once the values `inputs` are given."""

@@ -1,9 +1,7 @@
 """Which function runs a node at an opset."""
 
 import functools
-import importlib
 import inspect
-import pkgutil
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -12,12 +10,9 @@ from typing import Any
 
 from onnx import AttributeProto, NodeProto, defs
 
-from jaxonnx.convert import operators
+import jaxonnx.convert.operators  # noqa: F401
 from jaxonnx.errors import InvalidError, listing
 from jaxonnx.ops._registry import REGISTRY, Operator
-
-for _found in pkgutil.iter_modules(operators.__path__):
-    importlib.import_module(f"{operators.__name__}.{_found.name}")
 
 # The newest revision of each domain that has been reviewed. A later one may mean something else.
 REVIEWED = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1, "com.microsoft": 1}
@@ -56,6 +51,13 @@ def builtin(domain: str, op_type: str, opset: int, output_count: int) -> Operato
         o for o in reversed(usable) if o.since == latest and (o.outputs or output_count) >= output_count
     ]
     return min(serving, key=lambda o: o.outputs or output_count, default=None)
+
+
+def newest(op_type: str, output_count: int = 1) -> Operator:
+    """A standard operator with today's meaning, for nodes that the converter adds."""
+    found = builtin("", op_type, REVIEWED[""], output_count)
+    assert found, op_type
+    return found
 
 
 def custom(functions: Custom, domain: str, op_type: str, opset: int) -> Operator | None:

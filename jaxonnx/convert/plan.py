@@ -14,12 +14,12 @@ from jaxonnx.convert.inputs import checked_input
 from jaxonnx.convert.interpreter import Context, Scope, interpret, to_data
 from jaxonnx.convert.precision import compute_type
 from jaxonnx.convert.program import Program
-from jaxonnx.convert.rewriting import rewritten
-from jaxonnx.convert.sharding import with_automatic_axes
+from jaxonnx.convert.rewrites import rewritten
+from jaxonnx.convert.stack import unstacked
 from jaxonnx.convert.staging import Stager, is_numeric, sound_alarms, wrap_known
 from jaxonnx.convert.statics import find_statics
-from jaxonnx.convert.values import public_value
 from jaxonnx.errors import InvalidError, NotKnownError, listing, located
+from jaxonnx.ops._sharding import with_automatic_axes
 from jaxonnx.ops._values import Known, as_data, is_text, narrowed, on_host, unwrap_known
 
 # An input larger than this is data even if a shape depends on it; staging then fetches what is needed.
@@ -35,6 +35,16 @@ def plan_for(
     return program.plans[key]
 
 
+def require_values(program: Program, names: tuple[str, ...]) -> None:
+    graph = program.contents.graph
+    defined = {*graph.inputs, *graph.captures, *(name for node in graph.nodes for name in node.outputs)}
+    if unknown := [name for name in names if not name or name not in defined]:
+        raise InvalidError(
+            f"the model has no value {listing(unknown)}. Its inputs are "
+            f"{listing(list(program.input_names))} and its outputs {listing(list(graph.outputs))}"
+        )
+
+
 class Plan:
     """A pruned and rewritten graph, with its compiled forms.
 
@@ -47,16 +57,7 @@ class Plan:
     ) -> None:
         contents = program.contents
         stored = contents.constants.keys() | contents.weight_types.keys()
-        defined = {
-            *stored,
-            *contents.graph.inputs,
-            *(o for node in contents.graph.nodes for o in node.outputs),
-        }
-        if unknown := [name for name in (*fed, *outputs) if not name or name not in defined]:
-            raise InvalidError(
-                f"the model has no value {listing(unknown)}. Its inputs are {listing(list(program.input_names))}"
-                f" and its outputs {listing(list(contents.graph.outputs))}"
-            )
+        require_values(program, (*fed, *outputs))
         self._types = {name: _fed_type(program, name) for name in fed}
         self._weight_types = contents.weight_types
         graph = contents.graph.between(fed, outputs)
@@ -71,8 +72,7 @@ class Plan:
             f"{name!r}: {contents.input_types[name]}" for name in missing if name not in constants
         ]:
             raise InvalidError(f"missing input {', '.join(missing)}")
-        weights = {name: type_ for name, type_ in contents.weight_types.items() if name not in fed}
-        self.graph, self.updated = rewritten(graph, constants, weights, training)
+        self.graph, self.updated = rewritten(graph, constants, program.buffer_names, training)
         nodes = list(self.graph.walk())
         # Only a scalar or a list can be a static argument; an image that decides a shape is still data.
         direct = {name for node in nodes for name in node.inputs_for(node.operator.static)}
@@ -104,12 +104,12 @@ class Plan:
                         results, alarms = self._whole(weights, wrap_known(_admitted(feeds, static)), key)
                         sound_alarms(alarms)
                         self._attempt = attempt
-                        return [public_value(value) for value in unwrap_known(results)]
+                        return [unstacked(value) for value in unwrap_known(results)]
             context = replace(self._context, key=key, compute_type=dtype, run_stepwise=self._stager.run)
             values = {name: as_data(value) for name, value in weights.items()} | _admitted(feeds, needed)
             results = self._stager.run(self.graph, Scope(values, context))
         self._attempt = len(attempts)  # the same answers, without tracing in vain again
-        return [public_value(_as_output(name, value)) for name, value in zip(self.graph.outputs, results)]
+        return [unstacked(_as_output(name, value)) for name, value in zip(self.graph.outputs, results)]
 
     def _trace(self, weights: dict[str, Any], feeds: dict[str, Any], key: Any) -> Any:
         def program(feeds: dict[str, Any], weights: dict[str, Any], key: Any) -> Any:

@@ -72,11 +72,8 @@ class Program:
             for name in (*self.param_names, *self.buffer_names)
         }
         constants = {name: protos.decode_tensor(t) for name, t in tensors.items() if name not in weight_types}
-        nodes = tuple(node for node in built.graph.nodes if copies.keys().isdisjoint(node.outputs))
         input_types = {value.name: protos.decode_type(value.type) for value in proto.graph.input}
-        return Contents(
-            replace(built.graph, nodes=nodes), constants | built.literals, input_types, weight_types
-        )
+        return Contents(_without(built.graph, copies), constants | built.literals, input_types, weight_types)
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
@@ -102,14 +99,15 @@ def load_program(
     frozen: Iterable[str],
     operators: Custom,
     max_loop_iterations: int | None,
+    settled: Mapping[str, weights.Kind] | None = None,
 ) -> tuple[Program, Weights, Weights]:
-    """Split a model into its program, parameters and buffers."""
+    """Split a model into its program, parameters and buffers. `settled` kinds are not decided anew."""
     limit = max_loop_iterations
     valid = limit is None or (isinstance(limit, int | np.integer) and 0 < limit < 2**31)
     require(valid, f"max_loop_iterations={limit!r}", "None or a positive 32-bit integer")
     for name, function in operators.items():
         require(isinstance(name, str) and callable(function), f"operators[{name!r}]", "a name and a function")
-    program, arrays = _split(read_model(source), trainable, frozen, operators, limit)
+    program, arrays = _split(read_model(source), trainable, frozen, operators, limit, settled or {})
 
     def to_device(names: tuple[str, ...]) -> Weights:
         # The parsed file is gone by now, and each host copy goes as its device copy arrives.
@@ -121,31 +119,25 @@ def load_program(
     return program, to_device(program.param_names), to_device(program.buffer_names)
 
 
-def sort_tensors(
-    proto: onnx.ModelProto, built: Built
-) -> tuple[dict[str, np.ndarray], dict[str, weights.Kind], dict[str, str], frozenset[str]]:
-    """A model's tensors, their kinds, which are merged copies, and which values decide shapes."""
-    arrays = {name: protos.decode_tensor(tensor) for name, tensor in built.tensors.items()}
-    copies = weights.merged_copies(built.graph, arrays.keys() - built.from_constant_nodes, proto)
-    arrays |= {copy: arrays[source] for copy, source in copies.items()}
-    apart = tuple(node for node in built.graph.nodes if copies.keys().isdisjoint(node.outputs))
-    graph = replace(built.graph, nodes=apart)
-    static = find_statics(graph, [*arrays, *built.literals]).needed
-    return arrays, weights.classify(proto, graph, arrays, built.from_constant_nodes, static), copies, static
-
-
 def _split(
     proto: onnx.ModelProto,
     trainable: Iterable[str],
     frozen: Iterable[str],
     operators: Custom,
     limit: int | None,
+    settled: Mapping[str, weights.Kind],
 ) -> tuple[Program, dict[str, np.ndarray]]:
     built = build(proto, operators)
-    require_supported(built.unsupported)
+    _require_supported(built.unsupported)
     if not built.graph.outputs:
         raise InvalidError("the model's graph has no outputs")
-    arrays, kinds, copies, static = sort_tensors(proto, built)
+    arrays = {name: protos.decode_tensor(tensor) for name, tensor in built.tensors.items()}
+    copies = weights.merged_copies(built.graph, arrays.keys() - built.from_constant_nodes, proto)
+    arrays |= {copy: arrays[source] for copy, source in copies.items()}
+    graph = _without(built.graph, copies)
+    static = find_statics(graph, [*arrays, *built.literals]).needed
+    kinds = weights.classify(proto, graph, arrays, built.from_constant_nodes, static)
+    kinds = {name: settled.get(name, kind) for name, kind in kinds.items()}
     weights.override(kinds, arrays, static, trainable, frozen)
     shared_with_constant = {source for copy, source in copies.items() if kinds[copy] == "constant"}
     for name, tensor in built.tensors.items():
@@ -165,7 +157,12 @@ def _split(
     return program, {name: array for name, array in arrays.items() if kinds[name] != "constant"}
 
 
-def require_supported(unsupported: Mapping[str, int]) -> None:
+def _without(graph: Graph, copies: Mapping[str, str]) -> Graph:
+    """Drop the Identity nodes whose results are weights of their own."""
+    return replace(graph, nodes=tuple(node for node in graph.nodes if copies.keys().isdisjoint(node.outputs)))
+
+
+def _require_supported(unsupported: Mapping[str, int]) -> None:
     if unsupported:
         names = ", ".join(f"{printable(name)} x{count}" for name, count in sorted(unsupported.items()))
         raise UnsupportedError(

@@ -16,12 +16,12 @@ from jaxonnx.convert.program import Program
 from jaxonnx.convert.reading import all_tensors, file_errors
 from jaxonnx.ops._values import known
 
-# Protobuf cannot write a message of 2 GiB.
-MAX_INLINE_BYTES = 2**31 - 2**20
+# Protobuf cannot write a message of 2 GiB. This leaves room for the graph.
+MAX_INLINE_BYTES = 2**31 - 2**27
 _SMALLEST_EXTERNAL = 1024
 
 
-def to_proto(program: Program, weights: Mapping[str, Any]) -> ModelProto:
+def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = True) -> ModelProto:
     """The program's file with `weights` in it, each in the type that the file had."""
     proto, built = program.rebuild()
     types, copies = program.contents.weight_types, dict(program.copies)
@@ -39,7 +39,9 @@ def to_proto(program: Program, weights: Mapping[str, Any]) -> ModelProto:
         return value.astype(types[name].dtype, copy=False)
 
     apart = {
-        c: current(c) for c, source in copies.items() if current(c).tobytes() != current(source).tobytes()
+        c: current(c)
+        for c, source in copies.items()
+        if not keep_merged or current(c).tobytes() != current(source).tobytes()
     }
     for name in weights.keys() - copies.keys():
         data = numpy_helper.from_array(current(name)).raw_data
@@ -56,22 +58,18 @@ def to_proto(program: Program, weights: Mapping[str, Any]) -> ModelProto:
     return proto
 
 
-def save(program: Program, weights: Mapping[str, Any], path: Path) -> None:
+def write(proto: ModelProto, path: Path) -> None:
     """Write the model so that `path` holds a whole model at every moment: the old one or the new."""
-    proto = to_proto(program, weights)
-    size = len(program.skeleton) + sum(
-        np.size(weights[name]) * (type_.dtype.itemsize if type_.dtype else 0)
-        for name, type_ in program.contents.weight_types.items()
-    )
+    size = sum(len(tensor.raw_data) or tensor.ByteSize() for tensor in all_tensors(proto))
     with file_errors(path, "write"), contextlib.ExitStack() as undo:
         replaced_data = _own_data_files(path)
         if size > MAX_INLINE_BYTES:
             # A fresh name: the model being replaced needs its own data until the last step.
             data_path = path.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
-            with _replacing(data_path) as file:
+            with replacing(data_path) as file:
                 _move_data_out(proto, file, data_path.name)
             undo.callback(_remove_unless_used, data_path, path)
-        with _replacing(path) as file:
+        with replacing(path) as file:
             file.write(proto.SerializeToString())
         undo.pop_all()
         for stale in replaced_data:
@@ -79,7 +77,8 @@ def save(program: Program, weights: Mapping[str, Any], path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write beside `path`, and move the file there only once it is whole."""
     temporary = path.with_name(f".jaxonnx-{secrets.token_hex(8)}.tmp")
     try:
         with temporary.open("xb") as file:

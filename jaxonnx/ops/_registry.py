@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxonnx.errors import OPERAND_ERRORS, InvalidError, located
+from jaxonnx.ops._sharding import with_automatic_axes
 from jaxonnx.ops._values import Known, as_data, describe, is_text, known, on_host, unwrap_known
 
 P = ParamSpec("P")
@@ -107,11 +108,10 @@ def _public(declared: Operator) -> Callable[..., Any]:
 
     def run(inputs: list[Any], key: dict[str, Any], attributes: tuple[tuple[str, Any], ...]) -> Any:
         keywords = {name: value.array if isinstance(value, Known) else value for name, value in attributes}
-        if declared.kind == "compiled":
-            inputs = unwrap_known(inputs)
-        result = function(*inputs, **keywords, **key)
-        return jax.tree.map(
-            lambda y: as_data(y, "the result") if on_host(y) and not is_text(y) else y, result
+        if declared.kind != "compiled":
+            return _as_result(function(*inputs, **keywords, **key))
+        return with_automatic_axes(
+            lambda x, k: _as_result(function(*unwrap_known(x), **keywords, **k)), inputs, key
         )
 
     run.__name__ = run.__qualname__ = function.__name__
@@ -134,6 +134,10 @@ def _public(declared: Operator) -> Callable[..., Any]:
             raise located(error, f"{function.__name__}({', '.join(map(describe, args))})") from error
 
     return call
+
+
+def _as_result(result: Any) -> Any:
+    return jax.tree.map(lambda y: as_data(y, "the result") if on_host(y) and not is_text(y) else y, result)
 
 
 def _input(declared: Operator, name: str, value: Any) -> Any:

@@ -1,0 +1,3 @@
+from jaxonnx.cli import main
+
+raise SystemExit(main())

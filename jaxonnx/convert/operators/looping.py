@@ -1,0 +1,175 @@
+"""Loop: `lax.scan` where the trip count is bounded, `lax.while_loop` where not, else plain Python."""
+
+import itertools
+from collections import Counter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx.convert.forward_only import refusing_reverse_mode
+from jaxonnx.convert.graph import Graph
+from jaxonnx.convert.interpreter import Body, to_data
+from jaxonnx.convert.stack import Stack, joined
+from jaxonnx.convert.staging import release
+from jaxonnx.convert.tracing import all_data, like, stacked, truth
+from jaxonnx.errors import InvalidError, NotKnownError
+from jaxonnx.ops._checks import require, scalar
+from jaxonnx.ops._dtypes import index_type, is_float, is_integer
+from jaxonnx.ops._registry import register
+from jaxonnx.ops._values import Tensor, known, on_host
+
+# Exporters write a `while` as a trip count of INT64_MAX or INT32_MAX.
+_UNBOUNDED = 2**31 - 1
+# A body whose shapes change is traced once for each iteration, up to this many.
+_MAX_UNROLLED = 1024
+_TRUE = np.array(True)
+
+
+@register("Loop", kind="graph", static=("trip_count",), helpful=("cond",), outputs=None)
+def loop(
+    trip_count: Tensor | None = None, cond: Tensor | None = None, *state: Any, body: Body
+) -> tuple[Any, ...]:
+    outputs = len(body.graph.outputs)
+    require(outputs > len(state), f"a body with {outputs} outputs", f"at least {len(state) + 1}")
+    if on_host(trip_count):
+        trip_count = max(scalar(trip_count, "the trip count"), 0)
+        trip_count = None if trip_count >= _UNBOUNDED else trip_count
+    if trip_count is None and cond is None:
+        cond = _TRUE  # only the body's condition can end this loop
+    run, context = _Loop(body, trip_count, cond, list(state)), body.outer.context
+    if context.run_stepwise or (on_host(cond) and not truth(cond)):
+        return run.in_python()
+    if isinstance(trip_count, int) and not on_host(cond) and cond is not None:
+        return run.until_false(trip_count)
+    if not isinstance(trip_count, int):
+        return run.until_false(context.max_loop_iterations)
+    try:
+        return run.exactly(trip_count)
+    except _MayStopEarly:
+        return run.until_false(trip_count)
+    except NotKnownError:
+        if trip_count > _MAX_UNROLLED:
+            raise
+        return run.in_python()
+
+
+class _MayStopEarly(Exception):
+    pass
+
+
+class _Loop:
+    def __init__(self, body: Body, trip_count: Any, cond: Any, state: list[Any]) -> None:
+        self.body, self.trip_count, self.state = body, trip_count, state
+        self.context = body.outer.context
+        self.conditional = cond is not None  # without one, the body's condition is ignored
+        self.cond = _TRUE if cond is None else cond
+
+    def step(self, index: Any, cond: Any, state: list[Any], traced: bool) -> tuple[Any, list[Any], list[Any]]:
+        going, *results = self.body(index, cond, *state, step=index, traced=traced)
+        return going if self.conditional else _TRUE, results[: len(state)], results[len(state) :]
+
+    def exactly(self, count: int) -> tuple[Any, ...]:
+        """Scan a body that never stops early. What it appends to a sequence is a scan output."""
+        growing = _growing_sequences(self.body.graph, len(self.state))
+        start = [[] if i in growing else value for i, value in enumerate(self.state)]
+
+        def step(state: list[Any], index: Any) -> tuple[list[Any], Any]:
+            going, new, rows = self.step(index, self.cond, state, traced=True)
+            if not (on_host(going) and truth(going)):
+                raise _MayStopEarly
+            appended = {i: Stack.of(new[i]) for i in growing}
+            if None in appended.values():
+                raise NotKnownError("the loop appends tensors of different shapes")
+            kept = [[] if i in growing else value for i, value in enumerate(new)]
+            return like(kept, state, self.context), (all_data(rows), appended)
+
+        state, (rows, appended) = lax.scan(step, all_data(start), jnp.arange(count, dtype=index_type()))
+        for i, stack in appended.items():
+            state[i] = joined(self.state[i], Stack(lax.collapse(stack.array, 0, 2)))
+        return (*state, *rows)
+
+    def until_false(self, bound: int | None) -> tuple[Any, ...]:
+        """Run while the condition holds: as a scan of `bound` steps, which differentiates, if there is one."""
+        if len(self.body.graph.outputs) > len(self.state) + 1:
+            raise NotKnownError(
+                "the length of the loop's scan outputs depends on values. Call the model outside jit, vmap and scan"
+            )
+        trips = self.trip_count
+
+        def running(carry: tuple[Any, Any, list[Any]]) -> Any:
+            index, going, _ = carry
+            return going if trips is None else going & (index < jnp.reshape(trips, ()).astype(index.dtype))
+
+        def step(carry: tuple[Any, Any, list[Any]]) -> tuple[Any, Any, list[Any]]:
+            index, _, state = carry
+            going, new, _ = self.step(index, np.full(np.shape(self.cond), True), state, traced=True)
+            return index + 1, to_data(truth(going)), like(new, state, self.context)
+
+        carry = (jnp.zeros((), index_type()), to_data(truth(self.cond)), all_data(self.state))
+        if bound is None:
+            return tuple(refusing_reverse_mode(lax.while_loop(running, step, carry)[2]))
+        carry, _ = lax.scan(
+            lambda c, _: (lax.cond(running(c), step, lambda c: c, c), None), carry, length=bound
+        )
+        if isinstance(trips, int):
+            return tuple(carry[2])
+        overran = running(carry)
+        if (alarms := self.context.alarms) is not None:
+            alarms[self._overrun_message()] = overran | alarms.get(self._overrun_message(), False)
+        return tuple(jax.tree.map(lambda value: _spoiled(value, overran), carry[2]))
+
+    def in_python(self) -> tuple[Any, ...]:
+        """Unroll while tracing; between stretches, call the compiled body again and again."""
+        trips, stepwise = self.trip_count, self.context.run_stepwise is not None
+        if not isinstance(trips, int | None):
+            trips = scalar(known(trips, "the loop's trip count"), "the trip count")
+        cond, state, rows = self.cond, self.state, []
+        for index in itertools.count() if trips is None else range(trips):
+            if not truth(known(cond, "the loop's condition")):
+                break
+            if trips is None and index == self.context.max_loop_iterations:
+                raise InvalidError(self._overrun_message())
+            counter = np.array(index, np.int64)
+            if stepwise:  # as data, so that the body compiles once
+                counter, state = jax.tree.map(release, (counter, state))
+            cond, state, row = self.step(counter, known(cond, "the condition"), state, traced=False)
+            rows.append(row)
+        types = self.body.graph.output_types[len(state) + 1 :]
+        return (*state, *(stacked([row[i] for row in rows], type_) for i, type_ in enumerate(types)))
+
+    def _overrun_message(self) -> str:
+        limit = self.context.max_loop_iterations
+        return (
+            f"a Loop was still running after max_loop_iterations={limit}. Load the model with a higher limit"
+        )
+
+
+def _growing_sequences(body: Graph, count: int) -> set[int]:
+    """The positions of the loop's state that the body appends to, and does nothing else with."""
+    readers = Counter([*(name for node in body.nodes for name in node.reads), *body.outputs])
+    producers = {name: node for node in body.nodes for name in node.outputs}
+    growing = set()
+    for position, (start, name) in enumerate(zip(body.inputs[2:], body.outputs[1 : count + 1])):
+        appends = False
+        while readers[name] == 1 and (node := producers.get(name)):
+            if node.kind not in ("Identity", "SequenceInsert") or any(node.inputs[2:]):
+                break
+            appends |= node.kind == "SequenceInsert"
+            name = node.inputs[0]
+        if appends and name == start and readers[name] == 1:
+            growing.add(position)
+    return growing
+
+
+def _spoiled(value: jax.Array, overran: jax.Array) -> jax.Array:
+    """Under a user's jit nothing can be raised, so a loop that was cut short gives NaN, gradients too."""
+    if is_float(value.dtype):
+        return value * jnp.where(overran, jnp.nan, 1).astype(value.dtype)
+    return (
+        jnp.where(overran, np.array(jnp.iinfo(value.dtype).min, value.dtype), value)
+        if is_integer(value.dtype)
+        else value
+    )

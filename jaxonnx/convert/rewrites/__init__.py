@@ -1,0 +1,18 @@
+"""Rewrites of a pruned graph, applied once before it is interpreted."""
+
+from collections.abc import Collection
+from typing import Any
+
+from jaxonnx.convert.graph import Graph
+from jaxonnx.convert.rewrites.straight_through import with_straight_through_gradients
+from jaxonnx.convert.rewrites.training import in_training_mode
+
+
+def rewritten(
+    graph: Graph, constants: dict[str, Any], buffers: Collection[str], training: bool
+) -> tuple[Graph, tuple[str, ...]]:
+    """The graph to run, and the buffers whose new values follow its outputs. May add to `constants`."""
+    updated: tuple[str, ...] = ()
+    if training:
+        graph, updated = in_training_mode(graph, constants, buffers)
+    return graph.mapped(with_straight_through_gradients), updated

@@ -1,5 +1,0 @@
-from typing import Any
-
-
-def public_value(value: Any) -> Any:
-    return value

@@ -1,0 +1,111 @@
+"""Layers for Equinox."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from jaxonnx.convert.program import Program
+from jaxonnx.model import Model
+from jaxonnx.ops._checks import require
+from jaxonnx.spatial._transformer import Transformer
+
+__all__ = ["OnnxModule", "SpatialTransformer"]
+
+
+class SpatialTransformer(eqx.Module):
+    """Warps an image by a transform that a network predicts from it. It starts as the identity.
+
+    Like Equinox's own layers it takes one example, (C, *spatial); `jax.vmap` it over a batch.
+
+    Args:
+        localisation: Maps the image to (features,). A linear head of zeros is added to it.
+        features: The length of its output.
+        transform: "affine", "perspective", "thin_plate" or "bspline".
+        rank: 2 for images, 3 for volumes.
+        control_points: How many a spline has along each axis.
+        output_shape: The result's spatial shape; by default the input's.
+        mode, padding_mode, antialias, channels_last: As for `spatial.sample`.
+    """
+
+    localisation: Callable[..., jax.Array]
+    weight: jax.Array
+    bias: jax.Array
+    _transformer: Transformer = eqx.field(static=True)
+
+    def __init__(
+        self,
+        localisation: Callable[..., jax.Array],
+        features: int,
+        *,
+        transform: str = "affine",
+        rank: int = 2,
+        control_points: int = 4,
+        output_shape: Sequence[int] | None = None,
+        mode: str = "linear",
+        padding_mode: str = "zeros",
+        antialias: bool = False,
+        channels_last: bool = False,
+    ) -> None:
+        settings = (transform, rank, control_points, output_shape, mode, padding_mode, antialias)
+        self._transformer = Transformer(*settings, channels_last)
+        self.weight, self.bias = self._transformer.initial_head(features)
+        self.localisation = localisation
+
+    def grid(self, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+        """Where the layer reads `x`: (*output_shape, rank), in pixels."""
+        features = self.localisation(x) if key is None else self.localisation(x, key=key)
+        return self._transformer.grid(x[None], features[None], self.weight, self.bias)[0]
+
+    def __call__(self, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+        """The warped image. A `key` goes to the localisation network."""
+        return self._transformer.resample(x[None], self.grid(x, key=key)[None])[0]
+
+
+class OnnxModule(eqx.nn.StatefulLayer):
+    """An imported model whose only array leaves are its parameters. Inputs have the file's shapes.
+
+    Buffers live in an `eqx.nn.State`, so build a model that has any with `eqx.nn.make_with_state`.
+    It starts in inference mode. After `eqx.nn.inference_mode(module, False)`, calls update running
+    statistics and Dropout drops.
+    """
+
+    params: dict[str, jax.Array]
+    inference: bool
+    _buffers: eqx.nn.StateIndex | None
+    _program: Program = eqx.field(static=True)
+
+    def __init__(self, model: Model) -> None:
+        self.params = dict(model.params)
+        self.inference = True
+        self._buffers = eqx.nn.StateIndex(dict(model.buffers)) if model.buffers else None
+        self._program = model._program
+
+    def is_stateful(self) -> bool:
+        """Whether the model has buffers, and so needs a state."""
+        return self._buffers is not None
+
+    def __call__(  # type: ignore[override]
+        self, *inputs: Any, state: eqx.nn.State | None = None, key: jax.Array | None = None
+    ) -> Any:
+        """The model's outputs or, given a `state`, `(outputs, new_state)`. Training needs a `key`."""
+        model = self.to_model(state)
+        if self.inference:
+            outputs = model.apply(model.params, *inputs, key=key)
+        else:
+            require(key is not None, "no key", "a new key for each call in training mode")
+            outputs, buffers = model.apply_training(model.params, model.buffers, *inputs, key=key)
+            if state is not None and self._buffers is not None:
+                state = state.set(self._buffers, buffers)
+        return outputs if state is None else (outputs, state)
+
+    def to_model(self, state: eqx.nn.State | None = None) -> Model:
+        """The model with this module's present weights, to `save` or `run`."""
+        require(
+            state is not None or self._buffers is None,
+            "no state for a model that has buffers",
+            "state=..., from `module, state = eqx.nn.make_with_state(YourModule)(...)`",
+        )
+        buffers = {} if state is None or self._buffers is None else state.get(self._buffers)
+        return Model(dict(self.params), buffers, self._program)

@@ -1,0 +1,94 @@
+"""Layers for Flax NNX. They take batches, as Flax's own do."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxonnx.model import Model
+from jaxonnx.spatial._transformer import Transformer
+
+__all__ = ["OnnxModule", "SpatialTransformer"]
+
+
+class SpatialTransformer(nnx.Module):
+    """Warps each image by a transform that a network predicts from it. It starts as the identity.
+
+    Args:
+        localisation: Maps the images to (N, features). A linear head of zeros is added to it.
+        features: The width of its output.
+        transform: "affine", "perspective", "thin_plate" or "bspline".
+        rank: 2 for images, 3 for volumes.
+        control_points: How many a spline has along each axis.
+        output_shape: The result's spatial shape; by default the input's.
+        mode, padding_mode, antialias, channels_last: As for `spatial.sample`. Channels come last
+            by default, as elsewhere in Flax.
+    """
+
+    def __init__(
+        self,
+        localisation: Callable[..., jax.Array],
+        features: int,
+        *,
+        transform: str = "affine",
+        rank: int = 2,
+        control_points: int = 4,
+        output_shape: Sequence[int] | None = None,
+        mode: str = "linear",
+        padding_mode: str = "zeros",
+        antialias: bool = False,
+        channels_last: bool = True,
+    ) -> None:
+        self.localisation = localisation
+        self._transformer = Transformer(
+            transform, rank, control_points, output_shape, mode, padding_mode, antialias, channels_last
+        )
+        self.weight, self.bias = map(nnx.Param, self._transformer.initial_head(features))
+
+    def grid(self, x: jax.Array, **keywords: Any) -> jax.Array:
+        """Where the layer reads `x`: (N, *output_shape, rank), in pixels."""
+        return self._transformer.grid(x, self.localisation(x, **keywords), self.weight[...], self.bias[...])
+
+    def __call__(self, x: jax.Array, **keywords: Any) -> jax.Array:
+        """The warped images. Keywords go to the localisation network."""
+        return self._transformer.resample(x, self.grid(x, **keywords))
+
+
+class OnnxModule(nnx.Module):
+    """An imported model whose parameters are `nnx.Param`s and whose buffers are `nnx.BatchStat`s.
+
+    It starts in inference mode. After `train()`, calls update running statistics and Dropout drops.
+
+    Args:
+        model: What `jaxonnx.load` returned.
+        rngs: Its `dropout` stream seeds training calls; by default the seed is 0.
+    """
+
+    def __init__(self, model: Model, *, rngs: nnx.Rngs | None = None) -> None:
+        self.params = nnx.data({name: nnx.Param(value) for name, value in model.params.items()})
+        self.buffers = nnx.data({name: nnx.BatchStat(value) for name, value in model.buffers.items()})
+        self.rngs = nnx.Rngs(dropout=0 if rngs is None else rngs.dropout())
+        self.deterministic = True
+        self._program = model._program
+
+    def __call__(self, *inputs: Any, key: jax.Array | None = None) -> Any:
+        """Run the model, as `Model.__call__` does."""
+        model = self.to_model()
+        if self.deterministic:
+            return model.apply(model.params, *inputs, key=key)
+        key = self.rngs.dropout() if key is None else key
+        outputs, buffers = model.apply_training(model.params, model.buffers, *inputs, key=key)
+        for name, value in buffers.items():
+            self.buffers[name][...] = value
+        return outputs
+
+    def set_view(self, deterministic: bool | None = None, use_running_average: bool | None = None) -> None:
+        """Let `nnx.view` choose the mode. There is one switch, and `deterministic` wins."""
+        choices = (deterministic, use_running_average, self.deterministic)
+        self.deterministic = next(choice for choice in choices if choice is not None)
+
+    def to_model(self) -> Model:
+        """The model with this module's present weights, to `save` or `run`."""
+        params, buffers = ({n: v[...] for n, v in group.items()} for group in (self.params, self.buffers))
+        return Model(params, buffers, self._program)

@@ -1,0 +1,42 @@
+"""Running under a mesh with Explicit axes, where JAX refuses to guess how a gather or scan is sharded."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def with_automatic_axes(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` while tracing, leaving the sharding inside it to the compiler.
+
+    Explicit axes need a sharding for each result. It takes that of the first sharded argument on
+    the leading axes where their sizes agree, so a split batch stays split.
+    """
+    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(args)]
+    explicit = [t for t in types if t.sharding.mesh.explicit_axes]
+    mesh = explicit[0].sharding.mesh if explicit else jax.sharding.get_abstract_mesh()
+    if not mesh.explicit_axes:
+        return function(*args)
+    leader = next((t for t in explicit if any(t.sharding.spec)), None)
+
+    def sharding_of(result: Any) -> NamedSharding:
+        axes = []
+        for size, leading_size, axis in (
+            zip(result.shape, leader.shape, leader.sharding.spec) if leader else ()
+        ):
+            if size != leading_size:
+                break
+            axes.append(axis)
+        return NamedSharding(mesh, PartitionSpec(*axes))
+
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        results = jax.eval_shape(function, *jax.tree.map(_without_sharding, args))
+    with jax.sharding.use_abstract_mesh(mesh):
+        shardings = jax.tree.map(sharding_of, results)
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+
+
+def _without_sharding(leaf: Any) -> jax.ShapeDtypeStruct:
+    type_ = jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(type_.shape, type_.dtype, weak_type=type_.weak_type)
