@@ -1,0 +1,64 @@
+"""Averaging an image over each output pixel's footprint, at a cost that does not grow with the shrink.
+
+A fixed number of probes covers the footprint, a parallelogram spanned by the steps to the
+neighbouring points. Once probes are over a pixel apart, they read a copy blurred to their spacing.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx.ops._values import Array
+from jaxonnx.spatial._coordinates import slopes
+
+# The size and generator of a rank-1 lattice. Unlike a square grid of probes, it has all of them at
+# distinct positions along each axis, so a long thin footprint needs no blur across it.
+_LATTICES = {1: (16, (1,)), 2: (34, (1, 13)), 3: (59, (1, 9, 13))}
+
+
+def average_footprints(
+    read: Callable[[Array, Array], Array], x: Array, points: Array, *, wrap: bool
+) -> tuple[Array, Array]:
+    """The mean of `read(x, ...)` around each point, and whether the warp shrinks there."""
+    count, generator = _LATTICES[points.shape[-1]]
+    offsets = (np.outer(np.arange(count) + 0.5, generator) / count) % 1 - 0.5
+    steps = [jnp.where(jnp.isfinite(step), step, 0) for step in slopes(points)]
+    squares = [jnp.maximum(jnp.sum(step**2, axis=-1, keepdims=True), 1) for step in steps]
+    # An axis that does not shrink gets no width, so magnified parts stay sharp.
+    sides = [step * (1 - square**-2) for step, square in zip(steps, squares)]
+
+    # Probes are furthest apart along an edge, over a face or through the volume.
+    octaves = [jnp.log2(square) / 2 for square in squares]
+    faces = (face for n in range(len(sides)) for face in itertools.combinations(octaves, n + 1))
+    spacing = functools.reduce(jnp.maximum, ((sum(face) - math.log2(count)) / len(face) for face in faces))
+    stack = _blurred_copies(x, math.ceil(math.log2(max(x.shape[2:]) / count ** (1 / len(sides)))), wrap)
+    level = jnp.clip(spacing, 0, stack.shape[2] - 1)
+
+    @jax.checkpoint
+    def add_probe(total: Array, offset: Array) -> tuple[Array, None]:
+        probe = points + sum(offset[axis] * side for axis, side in enumerate(sides))
+        return total + read(stack, jnp.concatenate([probe, level], axis=-1)), None
+
+    start = jnp.zeros((*x.shape[:2], *points.shape[1:-1]), x.dtype)
+    total, _ = lax.scan(add_probe, start, offsets.astype(points.dtype))
+    return total / count, functools.reduce(jnp.maximum, squares)[..., 0] > 1
+
+
+def _blurred_copies(x: Array, levels: int, wrap: bool) -> Array:
+    """(N, C, level, *spatial), where level k is `x` under a tent that reaches 2**k pixels each way."""
+    copies = [x]
+    for level in range(levels):
+        for axis, size in enumerate(x.shape[2:], start=2):
+            reach = 2**level
+            widths = [(reach, reach) if a == axis else (0, 0) for a in range(x.ndim)]
+            padded = jnp.pad(x, widths, mode="wrap" if wrap else "symmetric")
+            before, after = (lax.slice_in_dim(padded, at, at + size, axis=axis) for at in (0, 2 * reach))
+            x = x / 2 + (before + after) / 4
+        copies.append(x)
+    return jnp.stack(copies, axis=2)

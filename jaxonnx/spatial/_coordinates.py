@@ -1,0 +1,54 @@
+"""The coordinate convention: pixels, 0 at the first pixel's centre, ordered (x, y, z)."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx.ops._checks import ints, require
+from jaxonnx.ops._dtypes import working_type
+from jaxonnx.ops._values import Array, Ints, Tensor
+
+# By default GPUs and TPUs round a matmul's operands to fewer bits than a position needs.
+FULL_PRECISION = lax.Precision.HIGHEST
+
+
+def grid_shape(shape: Ints) -> tuple[int, ...]:
+    sizes = ints(shape, "shape")
+    require(len(sizes) in (2, 3) and min(sizes) >= 0, f"shape={sizes}", "(H, W) or (D, H, W)")
+    return sizes
+
+
+def as_coordinates(*values: Tensor) -> list[Array]:
+    """The values in one float type: float32, unless one is an array of float64."""
+    arrays = [jnp.asarray(value) for value in values]
+    for array in arrays:
+        require(array.dtype.kind != "c", f"coordinates of type {array.dtype}", "real numbers")
+    dtype = working_type(*(array.dtype for array in arrays if not array.weak_type))
+    return [array.astype(dtype) for array in arrays]
+
+
+def pixel_centres(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Every pixel's own position, (1, *shape, rank)."""
+    axes = range(len(shape), 0, -1)
+    return jnp.stack([lax.broadcasted_iota(dtype, (1, *shape), axis) for axis in axes], axis=-1)
+
+
+def common_batch(**arrays: Array) -> int:
+    """The length of the first axis, to which a length of 1 broadcasts."""
+    lengths = {len(array) for array in arrays.values()} - {1}
+    found = ", ".join(f"{len(array)} for {name}" for name, array in arrays.items())
+    require(len(lengths) <= 1, f"batch sizes {found}", "equal sizes, or 1")
+    return lengths.pop() if lengths else 1
+
+
+def require_field(field: Array, name: str) -> None:
+    fits = field.ndim >= 3 and field.shape[-1] == field.ndim - 2
+    require(fits, f"{name} of shape {field.shape}", "(N, H, W, 2) or (N, D, H, W, 3)")
+
+
+def slopes(field: Array) -> list[Array]:
+    """Derivatives of (N, *spatial, rank) along x, y, ...: central differences, one-sided at the ends."""
+    return [
+        jnp.asarray(jnp.gradient(field, axis=axis)) if field.shape[axis] > 1 else jnp.zeros_like(field)
+        for axis in range(field.ndim - 2, 0, -1)
+    ]

@@ -1,0 +1,149 @@
+"""Reading an image at pixel positions."""
+
+import functools
+import math
+
+import jax.numpy as jnp
+
+from jaxonnx.ops._checks import flag, one_of, require, require_rank
+from jaxonnx.ops._dtypes import is_float, working_type
+from jaxonnx.ops._registry import compiled, plain
+from jaxonnx.ops._sampler import Sampling, interpolate
+from jaxonnx.ops._values import Array, Tensor
+from jaxonnx.spatial._antialiasing import average_footprints
+from jaxonnx.spatial._coordinates import as_coordinates, common_batch, pixel_centres, require_field
+
+
+@compiled
+def sample(
+    x: Tensor,
+    points: Tensor,
+    fill_value: Tensor | None = None,
+    *,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    antialias: bool = False,
+    channels_last: bool = False,
+) -> Array:
+    """Read `x` at positions in pixels. A whole position returns its pixel bit for bit.
+
+    Args:
+        x: (N, C, *spatial). Integers are interpolated as floats and rounded.
+        points: (N, *output, rank), ordered (x, y, z), with 0 at the first pixel's centre. A batch
+            of 1, here or in `x`, serves every item of the other.
+        fill_value: What lies outside under "constant" padding: a number, or one for each channel.
+            NaN marks every result that draws on the outside.
+        mode: "linear", "nearest" or "cubic".
+        padding_mode: "zeros", "constant", "border", "reflection" or "wrap".
+        antialias: Where neighbouring points are over a pixel apart, average all that each output
+            pixel covers. Needs "linear", and points that form a grid of the image's rank.
+        channels_last: `x` is (N, *spatial, C), and the result (N, *output, C).
+
+    Returns:
+        (N, C, *output), in the type of `x`.
+
+    >>> sample([[[0.0, 10.0]]], [[[0.5], [1.0], [2.0]]], padding_mode="wrap").tolist()
+    [[[5.0, 10.0, 0.0]]]
+    """
+    one_of(mode, "mode", ("linear", "nearest", "cubic"))
+    one_of(padding_mode, "padding_mode", ("zeros", "constant", "border", "reflection", "wrap"))
+    require(
+        (padding_mode == "constant") == (fill_value is not None),
+        f"padding_mode={padding_mode!r} with{'out' * (fill_value is None)} a fill_value",
+        "padding_mode='constant' and a fill_value together",
+    )
+    require_rank(x, "x", 3, or_more=True)
+    require(x.dtype.kind != "c", f"x of type {x.dtype}", "real numbers: sample each part by itself")
+    rank = x.ndim - 2
+    fits = points.ndim >= 2 and points.shape[-1] == rank
+    require(fits, f"points of shape {points.shape}", f"(N, ..., {rank}) for x of shape {x.shape}")
+    if flag(antialias, "antialias"):
+        require(mode == "linear", f"mode={mode!r}", "'linear' with antialias=True")
+        fits = points.ndim == x.ndim and rank <= 3
+        require(fits, f"points of shape {points.shape}", "a grid of the image's rank, up to 3, to antialias")
+
+    batch = common_batch(x=x, points=points)
+    x = jnp.moveaxis(x, -1, 1) if flag(channels_last, "channels_last") else x
+    x = jnp.broadcast_to(x, (batch, *x.shape[1:]))
+    (points,) = as_coordinates(points)
+    points = jnp.broadcast_to(points, (batch, *points.shape[1:])).astype(working_type(x.dtype, points.dtype))
+    if fill_value is not None:
+        fits = fill_value.shape in ((), (1,), x.shape[1:2])
+        require(fits, f"fill_value of shape {fill_value.shape}", f"() or ({x.shape[1]},)")
+        fill_value = fill_value.reshape(-1, *[1] * (points.ndim - 2))
+    how = Sampling(mode, "zeros" if padding_mode == "constant" else padding_mode, exact=True)
+    y = _resample(x, points, fill_value, how, antialias)
+    return jnp.moveaxis(y, 1, -1) if channels_last else y
+
+
+@compiled
+def warp(
+    x: Tensor,
+    flow: Tensor,
+    fill_value: Tensor | None = None,
+    *,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    antialias: bool = False,
+    channels_last: bool = False,
+) -> Array:
+    """Read `x` at each pixel's own position plus a displacement: `y[p] = x[p + flow[p]]`.
+
+    `flow` is (N, *spatial, rank) in pixels, ordered (x, y, z). The rest is as for `sample`.
+
+    >>> warp([[[1.0, 2.0, 3.0]]], [[[1.0], [1.0], [1.0]]]).tolist()
+    [[[2.0, 3.0, 0.0]]]
+    """
+    require_field(flow, "flow")
+    shape = x.shape[1:-1] if channels_last else x.shape[2:]
+    require(flow.shape[1:-1] == shape, f"flow of shape {flow.shape}", f"the image's spatial shape {shape}")
+    flow = as_coordinates(flow)[0].astype(working_type(x.dtype, flow.dtype))
+    return plain(sample)(
+        x,
+        pixel_centres(shape, flow.dtype) + flow,
+        fill_value,
+        mode=mode,
+        padding_mode=padding_mode,
+        antialias=antialias,
+        channels_last=channels_last,
+    )
+
+
+def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antialias: bool) -> Array:
+    read = functools.partial(_read, fill=fill, how=how)
+    if how.mode == "nearest":
+        return read(x, points)
+    image = x.astype(points.dtype)
+    y = read(image, points)
+    copied = (points == jnp.round(points)).all(axis=-1)
+    if antialias and x.size and y.size:
+        average, shrinks = average_footprints(read, image, points, wrap=how.padding == "wrap")
+        y, copied = jnp.where(shrinks[:, None], average, y), copied & ~shrinks
+    if is_float(x.dtype):
+        return y.astype(x.dtype)
+    y = jnp.round(y).astype(x.dtype)
+    if x.dtype.itemsize < 4:
+        return y
+    # A float cannot hold every wide integer.
+    return jnp.where(copied[:, None], _read(x, points, fill, Sampling("nearest", how.padding)), y)
+
+
+def _read(x: Array, points: Array, fill: Array | None, how: Sampling) -> Array:
+    coordinates = jnp.unstack(points, axis=-1)[::-1]
+    y = interpolate(x, coordinates, how)
+    if fill is None:
+        return y
+    fill = fill.astype(y.dtype)
+    outside = 1 - math.prod(_weight_inside(c, size, how.mode) for c, size in zip(coordinates, x.shape[2:]))
+    if how.mode == "nearest":
+        return jnp.where(outside == 1, fill, y)
+    # A NaN or infinite fill is chosen, never multiplied, so that it stays out of every gradient.
+    finite = jnp.isfinite(fill)
+    return jnp.where(finite | (outside == 0), y + outside * jnp.where(finite, fill, 0), fill)
+
+
+def _weight_inside(c: Array, size: int, mode: str) -> Array:
+    """How much of a reading comes from within the image along one axis, as (N, 1, *output)."""
+    weight = interpolate(jnp.ones((len(c), 1, size), c.dtype), [c], Sampling(mode))
+    # Away from the ends the weights must sum to 1 exactly, not only up to rounding.
+    return jnp.where(((c >= 1) & (c < size - 2))[:, None], 1, weight)

@@ -1,0 +1,97 @@
+"""What the Flax and Equinox spatial transformers share: from a network's features to a warped image."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx.ops._checks import one_of, require
+from jaxonnx.ops._values import Array
+from jaxonnx.spatial._coordinates import FULL_PRECISION, as_coordinates, grid_shape
+from jaxonnx.spatial._grids import bspline_grid, perspective_grid, thin_plate_grid
+from jaxonnx.spatial._sampling import sample
+
+
+@dataclass(frozen=True)
+class Transformer:
+    """A spatial transformer's settings.
+
+    A linear head turns features into offsets from the identity. They are measured in half widths of
+    the image, so that one learning rate suits every transform and size.
+    """
+
+    transform: str
+    rank: int
+    control_points: int
+    output_shape: Sequence[int] | None
+    mode: str
+    padding_mode: str
+    antialias: bool
+    channels_last: bool
+
+    def __post_init__(self) -> None:
+        one_of(self.transform, "transform", ("affine", "perspective", "thin_plate", "bspline"))
+        one_of(self.rank, "rank", (2, 3))
+        one_of(self.mode, "mode", ("linear", "cubic"))  # "nearest" would pass no gradient to the network
+        one_of(self.padding_mode, "padding_mode", ("zeros", "border", "reflection", "wrap"))
+        least = 4 if self.transform == "bspline" else 2
+        require(self.control_points >= least, f"control_points={self.control_points}", f"{least} or more")
+        if self.output_shape is not None:
+            shape = grid_shape(self.output_shape)
+            fits = len(shape) == self.rank and min(shape) > 0
+            require(fits, f"output_shape={shape}", f"{self.rank} positive sizes, for rank={self.rank}")
+            object.__setattr__(self, "output_shape", shape)  # hashable, as jit needs
+
+    def initial_head(self, features: int) -> tuple[Array, Array]:
+        """A weight and a bias of zeros, which give the identity whatever the features are."""
+        affine = self.rank * (self.rank + 1)
+        counts = {"affine": affine, "perspective": affine + self.rank}
+        count = counts.get(self.transform, self.control_points**self.rank * self.rank)
+        return jnp.zeros((features, count), np.float32), jnp.zeros(count, np.float32)
+
+    def grid(self, x: Array, features: Array, weight: Array, bias: Array) -> Array:
+        """Where to read each of the images `x`, in their pixels."""
+        require(x.ndim == self.rank + 2, f"a batch of shape {x.shape}", f"{self.rank} spatial axes")
+        expected = (len(x), len(weight))
+        require(features.shape == expected, f"localisation features of shape {features.shape}", f"{expected}")
+        features, weight, bias = as_coordinates(features, weight, bias)
+        offsets = jnp.matmul(features, weight, precision=FULL_PRECISION) + bias
+        source = x.shape[1:-1] if self.channels_last else x.shape[2:]
+        shape = tuple(self.output_shape or source)
+        ratio = np.divide(source, shape)[::-1].astype(offsets.dtype)
+        return self._output_grid(offsets, shape) * ratio + (ratio - 1) / 2
+
+    def resample(self, x: Array, grid: Array) -> Array:
+        return sample(
+            x,
+            grid,
+            mode=self.mode,
+            padding_mode=self.padding_mode,
+            antialias=self.antialias,
+            channels_last=self.channels_last,
+        )
+
+    def _output_grid(self, offsets: Array, shape: tuple[int, ...]) -> Array:
+        rank, batch, count = self.rank, len(offsets), self.control_points
+        half = np.array(shape[::-1], offsets.dtype) / 2
+        if self.transform == "bspline":
+            return bspline_grid(offsets.reshape(batch, *[count] * rank, rank) * half, shape=shape)
+        if self.transform == "thin_plate":
+            lattice = np.array(list(itertools.product(np.linspace(0, 2, count), repeat=rank)), half.dtype)
+            controls = lattice * half - 0.5
+            targets = controls + offsets.reshape(batch, len(controls), rank) * half
+            return thin_plate_grid(controls, targets, shape=shape)
+
+        # The last row is bounded, which keeps the horizon out of the picture.
+        affine, tilt = jnp.split(offsets, [rank * (rank + 1)], axis=1)
+        entries = jnp.concatenate([affine, jnp.tanh(tilt) / rank], axis=1)
+        entries = jnp.pad(entries, [(0, 0), (0, (rank + 1) ** 2 - entries.shape[1])])
+        to_pixels = np.eye(rank + 1, dtype=half.dtype)
+        to_pixels[:rank] = np.column_stack([np.diag(half), half - 0.5])
+        change = entries.reshape(batch, rank + 1, rank + 1)
+        change = jnp.einsum(
+            "ij,njk,kl->nil", to_pixels, change, np.linalg.inv(to_pixels), precision=FULL_PRECISION
+        )
+        return perspective_grid(jnp.eye(rank + 1, dtype=half.dtype) + change, shape=shape)
