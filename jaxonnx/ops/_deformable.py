@@ -1,0 +1,66 @@
+"""DeformConv: the sampler, and then a matrix product."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx.ops._checks import require
+from jaxonnx.ops._convolution import add_bias, conv_window
+from jaxonnx.ops._dtypes import working_type
+from jaxonnx.ops._registry import operator
+from jaxonnx.ops._sampler import Sampling, interpolate
+from jaxonnx.ops._values import Array, Ints, Tensor
+
+
+@operator("DeformConv", since=19)
+def deform_conv(
+    x: Tensor,
+    w: Tensor,
+    offset: Tensor,
+    b: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    strides: Ints | None = None,
+    pads: Ints | None = None,
+    dilations: Ints | None = None,
+    group: int = 1,
+    offset_group: int = 1,
+    kernel_shape: Ints | None = None,
+) -> Array:
+    """`conv`, with each tap moved by its own `offset`, read linearly, and scaled by its own `mask`.
+
+    Args:
+        x: (N, C, *spatial), with any number of spatial axes. Outside it is 0.
+        w: (M, C / group, *kernel).
+        offset: (N, offset_group * taps * rank, *output), in pixels and in the order of the axes of `x`.
+        b: (M,).
+        mask: (N, offset_group * taps, *output).
+    """
+    window = conv_window(x.shape, w.shape, strides, pads, dilations, group, "NOTSET", kernel_shape)
+    (batch, channels), rank, taps = x.shape[:2], window.rank, math.prod(window.kernel)
+    divides = offset_group >= 1 and channels % offset_group == 0
+    require(divides, f"offset_group={offset_group}", f"a divisor of {channels} channels")
+    for name, tensor, each in (("offset", offset, rank), ("mask", mask, 1)):
+        expected = (batch, offset_group * taps * each, *window.output)
+        require(
+            tensor is None or tensor.shape == expected, f"{name} of shape {np.shape(tensor)}", f"{expected}"
+        )
+
+    dtype, images = working_type(x.dtype, offset.dtype), batch * offset_group
+    moves = offset.astype(dtype).reshape(images, taps, rank, *window.output)
+    coordinates = []
+    for axis, tap in enumerate(np.indices(window.kernel).reshape(rank, taps)):
+        others = [0, *(2 + other for other in range(rank) if other != axis)]
+        coordinates.append(
+            moves[:, :, axis] + np.expand_dims(window.positions(axis).T[tap], others).astype(dtype)
+        )
+    source = x.astype(dtype).reshape(images, channels // offset_group, *window.size)
+    columns = interpolate(source, coordinates, Sampling())
+    if mask is not None:
+        columns = columns * mask.astype(dtype).reshape(images, 1, taps, *window.output)
+
+    depth = w.shape[1] * taps
+    filters = w.astype(dtype).reshape(group, len(w) // group, depth)
+    y = jnp.einsum("gmk,ngkp->ngmp", filters, columns.reshape(batch, group, depth, math.prod(window.output)))
+    return add_bias(y.reshape(batch, len(w), *window.output), b).astype(x.dtype)

@@ -1,0 +1,244 @@
+"""Pooling over boxes: RoiAlign and MaxRoiPool.
+
+Both visit one sample of every bin at a time, and read all the channels of a pixel as one row.
+"""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx.ops._checks import check_bounds, ints, one_of, require, require_integers, require_rank
+from jaxonnx.ops._dtypes import working_type
+from jaxonnx.ops._gathering import signed
+from jaxonnx.ops._loops import bounded_loop
+from jaxonnx.ops._registry import operator
+from jaxonnx.ops._taps import Tap, axis_taps, fold_point
+from jaxonnx.ops._values import Array, Ints, Tensor, on_host
+
+
+class _Samples(NamedTuple):
+    """The evenly spaced samples of each box's bins along one axis. Arrays broadcast to (boxes, bins)."""
+
+    size: int
+    start: Array
+    width: Array
+    count: Array
+    first: Array  # samples before this one lie outside the image
+    visits: Array  # so do those from `first + visits` on
+
+    def taps(self, visit: Array) -> tuple[list[Tap], Array, Array]:
+        """One sample's taps, whether the bin has that sample, and whether it touches the image."""
+        number = self.first + visit.astype(self.first.dtype)
+        c = self.start + _quotient((number + 0.5) * self.width, jnp.maximum(self.count, 1))
+        inside = (c >= -1) & (c <= self.size)
+        c = fold_point(jnp.where(inside, c, 0), self.size, "linear", "border", False)
+        return axis_taps(c, self.size, "linear", "border", False), visit < self.visits, inside
+
+
+def check_batch_indices(x: Tensor, rois: Tensor, batch_indices: Tensor, **_: Any) -> None:
+    check_bounds(batch_indices, np.shape(x)[:1])
+
+
+@operator("RoiAlign", since=16, check=check_batch_indices)
+def roi_align(
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    *,
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    mode: str = "avg",
+    coordinate_transformation_mode: str = "half_pixel",
+) -> Array:
+    """Cut each box into bins, and pool bilinear samples in each. The boxes get gradients too.
+
+    Args:
+        x: (N, C, H, W). Samples more than a pixel outside it are 0.
+        rois: (R, 4), as (x1, y1, x2, y2), which `spatial_scale` turns into pixels of `x`.
+        batch_indices: (R,), the image of each box.
+        sampling_ratio: Samples along each side of a bin; 0 means the bin's size, rounded up.
+        mode: "avg", or "max" for the largest weighted tap, as ONNX's test cases define it.
+        coordinate_transformation_mode: "half_pixel" moves boxes by -0.5. "output_half_pixel" does not,
+            and widens them to at least one pixel.
+
+    Returns:
+        (R, C, output_height, output_width).
+
+    >>> roi_align(np.array([[[[0.0, 2.0]]]]), np.array([[0.0, 0, 2, 1]]), np.array([0])).tolist()
+    [[[[1.0]]]]
+    """
+    one_of(mode, "mode", ("avg", "max"))
+    one_of(
+        coordinate_transformation_mode, "coordinate_transformation_mode", ("half_pixel", "output_half_pixel")
+    )
+    require(sampling_ratio >= 0, f"sampling_ratio={sampling_ratio}", "0 or more")
+    shape = _output_shape(x, rois, 4, (output_height, output_width))
+    require(batch_indices.shape == shape[:1], f"batch_indices of shape {batch_indices.shape}", f"{shape[:1]}")
+    require_integers(batch_indices, "batch_indices")
+    if 0 in (*x.shape, *shape):
+        return jnp.zeros(shape, x.dtype)
+    dtype = working_type(x.dtype, rois.dtype)
+    boxes = rois.astype(dtype) * spatial_scale
+    image, boxes, valid = _usable(signed(batch_indices), boxes, len(x))
+    shifted = coordinate_transformation_mode == "half_pixel"
+    rows, columns = (
+        _samples(boxes[:, 1 - i, None], boxes[:, 3 - i, None], shape[2 + i], size, sampling_ratio, shifted)
+        for i, size in enumerate(x.shape[2:])
+    )
+    pixels = jnp.moveaxis(x, 1, -1).astype(dtype)
+    across = jnp.maximum(columns.visits.max(), 1)
+
+    def visit(i: Array, pooled: Array) -> Array:
+        (ys, *y_flags), (xs, *x_flags) = rows.taps(i // across), columns.taps(i % across)
+        exists, inside = (_outer(jnp.logical_and, *pair) for pair in zip(y_flags, x_flags))
+        terms = [
+            _read(pixels, image, down.index[:, :, None], right.index[:, None])
+            * _outer(jnp.multiply, down.weight, right.weight)
+            for down, right in itertools.product(ys, xs)
+        ]
+        if mode == "avg":
+            return pooled + jnp.where(exists & inside, functools.reduce(jnp.add, terms), 0)
+        sample = jnp.where(inside, functools.reduce(_first_max, terms), 0)
+        return jnp.where(exists, _first_max(pooled, sample), pooled)
+
+    y = jnp.full((shape[0], *shape[2:], shape[1]), 0 if mode == "avg" else -np.inf, dtype)
+    if sampling_ratio:
+        y = lax.scan(
+            lambda y, i: (visit(i, y), None), y, jnp.arange(sampling_ratio**2, dtype=np.int32), unroll=4
+        )[0]
+    else:
+        y = bounded_loop(
+            visit, y, rows.visits.max() * across, _most_visits(rows.size) * _most_visits(columns.size)
+        )
+    count = _outer(jnp.multiply, rows.count, columns.count)
+    if mode == "avg":
+        y = y / jnp.maximum(count, 1)
+    else:
+        visited = _outer(jnp.multiply, rows.visits, columns.visits).astype(dtype)
+        y = jnp.where((visited < count) | (count == 0), _first_max(y, jnp.zeros_like(y)), y)
+    return _finished(y, valid, x.dtype)
+
+
+def _most_visits(size: int) -> int:
+    """Samples are more than half a pixel apart, and count from a pixel before the image to one after."""
+    return 2 * (size + 1) + 3
+
+
+def _samples(low: Array, high: Array, bins: int, size: int, ratio: int, shifted: bool) -> _Samples:
+    if shifted:
+        low, high = low - 0.5, high - 0.5
+    extent = high - low if shifted else jnp.where(high - low < 1, 1, high - low)
+    width = _quotient(extent, bins)
+    start = low + width * np.arange(bins, dtype=width.dtype)[None]
+    if ratio:
+        count = jnp.full_like(width, ratio)
+        return _Samples(size, start, width, count, jnp.zeros_like(width), count.astype(np.int32))
+    origin, length = lax.stop_gradient((start, width))
+    count = jnp.maximum(jnp.ceil(length), 0)
+    density = jnp.where(count > 0, count / length, 0)
+    first = jnp.clip(jnp.floor((-1 - origin) * density - 0.5), 0, count)
+    stop = jnp.clip(jnp.ceil((size - origin) * density + 0.5), 0, count)
+    return _Samples(
+        size, start, width, count, first, jnp.clip(stop - first, 0, _most_visits(size)).astype(np.int32)
+    )
+
+
+def _check_max_roi_pool(x: Tensor, rois: Tensor, **_: Any) -> None:
+    if on_host(rois) and rois.ndim == 2:
+        check_bounds(
+            np.nan_to_num(rois[:, :1].astype(np.float64)).clip(-(2**31), 2**31).astype(np.int64),
+            np.shape(x)[:1],
+        )
+
+
+@operator("MaxRoiPool", check=_check_max_roi_pool)
+def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Array:
+    """The maximum of each bin of boxes that are rounded to whole pixels. An empty bin gives 0.
+
+    `x` is (N, C, H, W), and `rois` (R, 5), as (image, x1, y1, x2, y2) with both ends included.
+    The result is (R, C, *pooled_shape). The first of tied maxima takes the gradient.
+    """
+    shape = _output_shape(x, rois, 5, ints(pooled_shape, "pooled_shape"))
+    if 0 in (*x.shape, *shape):
+        return jnp.zeros(shape, x.dtype)
+    rois = lax.stop_gradient(rois).astype(working_type(rois.dtype))
+    image, boxes, valid = _usable(rois[:, 0].astype(np.int32), lax.round(rois[:, 1:] * spatial_scale), len(x))
+    (top, height), (left, width) = (
+        _whole_bins(boxes[:, 1 - i, None], boxes[:, 3 - i, None], shape[2 + i], size)
+        for i, size in enumerate(x.shape[2:])
+    )
+    pixels = jnp.moveaxis(lax.stop_gradient(x), 1, -1)
+    across = width.max()
+
+    def pixel(i: Array) -> tuple[Array, Array]:
+        # A bin that has run out of pixels reads its last one again.
+        row = (top + jnp.minimum(i // across, height - 1)).clip(0)[:, :, None]
+        column = (left + jnp.minimum(i % across, width - 1)).clip(0)[:, None]
+        values = _read(pixels, image, row, column)
+        return values, jnp.broadcast_to((row * x.shape[3] + column)[..., None], values.shape)
+
+    def visit(i: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        value, place = pixel(i)
+        wins = _beats(value, best[0])
+        return jnp.where(wins, value, best[0]), jnp.where(wins, place, best[1])
+
+    # The search needs no gradient; one more read of the winners has it.
+    _, place = lax.fori_loop(jnp.int32(1), height.max() * across, visit, pixel(jnp.int32(0)))
+    channels = np.arange(shape[1], dtype=np.int32).reshape(1, 1, 1, -1)
+    y = x.reshape(*x.shape[:2], -1)[image[..., None], channels, place]
+    return _finished(jnp.where(_outer(jnp.logical_and, height > 0, width > 0), y, 0), valid, x.dtype)
+
+
+def _whole_bins(low: Array, high: Array, bins: int, size: int) -> tuple[Array, Array]:
+    """The first pixel of each bin inside the image, and how many it has."""
+    edges = _quotient(jnp.maximum(high - low + 1, 1), bins) * np.arange(bins + 1, dtype=low.dtype)[None]
+    first, stop = (
+        (edge + low).clip(0, size).astype(np.int32)
+        for edge in (jnp.floor(edges[:, :-1]), jnp.ceil(edges[:, 1:]))
+    )
+    return first, stop - first
+
+
+def _output_shape(x: Array, rois: Array, columns: int, bins: tuple[int, ...]) -> tuple[int, ...]:
+    require_rank(x, "x", 4)
+    require(rois.shape[1:] == (columns,), f"rois of shape {rois.shape}", f"(R, {columns})")
+    require(len(bins) == 2 and min(bins) > 0, f"an output of {bins} bins", "a positive height and width")
+    return (len(rois), x.shape[1], *bins)
+
+
+def _usable(image: Array, boxes: Array, batch: int) -> tuple[Array, Array, Array]:
+    """Put harmless stand-ins for boxes that are not finite or name no image, and say which are real."""
+    valid = (image >= -batch) & (image < batch) & jnp.isfinite(boxes).all(1)
+    return (image % batch).astype(np.int32)[:, None, None], jnp.where(valid[:, None], boxes, 0), valid
+
+
+def _finished(y: Array, valid: Array, dtype: np.dtype) -> Array:
+    return jnp.moveaxis(jnp.where(valid[:, None, None, None], y, np.nan), -1, 1).astype(dtype)
+
+
+def _read(pixels: Array, image: Array, row: Array, column: Array) -> Array:
+    return pixels.at[image, row, column].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _outer(combine: Any, rows: Array, columns: Array) -> Array:
+    """Pair up every row and column of bins: (boxes, height, width, 1)."""
+    return combine(rows[:, :, None, None], columns[:, None, :, None])
+
+
+def _quotient(a: Array, b: Array | int) -> Array:
+    """`a / b`, rounded once. XLA multiplies by a constant's reciprocal, and 14 / 7 would round up to 3."""
+    return a / jnp.where(jnp.isnan(a), a, b)
+
+
+def _beats(value: Array, best: Array) -> Array:
+    return (value > best) | jnp.isnan(value)
+
+
+def _first_max(best: Array, value: Array) -> Array:
+    return jnp.where(_beats(value, best), value, best)

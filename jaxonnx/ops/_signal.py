@@ -1,0 +1,145 @@
+"""Fourier transforms, their windows, and the mel scale. A last axis of 2 is (real, imaginary)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx.ops._checks import axis_of, flag, require, require_rank, scalar
+from jaxonnx.ops._dtypes import element_type, working_type
+from jaxonnx.ops._registry import operator, plain
+from jaxonnx.ops._values import Array, Tensor
+
+
+@operator("DFT", since=20, static=("dft_length", "axis"))
+def dft(
+    x: Tensor,
+    dft_length: Tensor | None = None,
+    axis: Tensor | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Array:
+    """The discrete Fourier transform along `axis` (by default -2), cut or padded to `dft_length`.
+
+    The last axis of `x` is 1 for real numbers, or 2 for complex ones. `onesided` keeps only the first
+    `dft_length // 2 + 1` frequencies of a real signal; with `inverse` it turns those into a real signal.
+
+    >>> dft(np.array([[1.0], [3.0]])).tolist()
+    [[4.0, 0.0], [-2.0, 0.0]]
+    """
+    backward, half = flag(inverse, "inverse"), flag(onesided, "onesided")
+    require(x.ndim >= 2 and x.shape[-1] in (1, 2), f"x of shape {x.shape}", "(..., length, 1 or 2)")
+    along = axis_of(-2 if axis is None else scalar(axis, "axis"), x.ndim)
+    require(along < x.ndim - 1, f"axis={axis}", "any but the last")
+    require(backward or not half or x.shape[-1] == 1, "onesided with a complex signal", "a real one")
+    length = 2 * (x.shape[along] - 1) if backward and half else x.shape[along]
+    if dft_length is not None:
+        length = scalar(dft_length, "dft_length")
+    require(length > 0, f"a transform of length {length}", "1 or more")
+    parts = jnp.unstack(x.astype(working_type(x.dtype)), axis=-1)
+    z = parts[0] if len(parts) == 1 else lax.complex(*parts)
+    if backward:
+        y = (jnp.fft.irfft if half else jnp.fft.ifft)(z, length, along)
+    elif len(parts) == 2:
+        y = jnp.fft.fft(z, length, along)
+    else:
+        y = jnp.fft.rfft(z, length, along)
+        if not half:  # mirroring is half the work, and keeps the spectrum exactly symmetric
+            mirror = jnp.flip(lax.slice_in_dim(y, 1, (length + 1) // 2, axis=along), along)
+            y = jnp.concatenate([y, mirror.conj()], along)
+    return jnp.stack([y] if backward and half else [y.real, y.imag], -1).astype(x.dtype)
+
+
+@operator("STFT", since=17, static=("frame_step", "frame_length"))
+def stft(
+    signal: Tensor,
+    frame_step: Tensor,
+    window: Tensor | None = None,
+    frame_length: Tensor | None = None,
+    *,
+    onesided: int = 1,
+) -> Array:
+    """The `dft` of every frame of `signal` times `window`, with no padding at the ends.
+
+    (batch, length, 1 or 2) becomes (batch, frames, frequencies, 2). `frame_length` is by default the
+    window's length, or else the signal's. A real signal may leave out its last axis, as PyTorch's does.
+    """
+    x = signal[..., None] if signal.ndim == 2 else signal
+    require_rank(x, "signal", 3)
+    step, length = scalar(frame_step, "frame_step"), x.shape[1] if window is None else window.size
+    if frame_length is not None:
+        length = scalar(frame_length, "frame_length")
+    require(step > 0, f"frame_step={step}", "1 or more")
+    require(0 < length <= x.shape[1], f"frames of length {length}", f"1 to {x.shape[1]}")
+    x = x.astype(working_type(x.dtype))
+    starts = np.arange(0, x.shape[1] - length + 1, step).astype(np.int32)
+    frames = jax.vmap(lambda start: lax.dynamic_slice_in_dim(x, start, length, 1), out_axes=1)(starts)
+    if window is not None:
+        require(window.shape == (length,), f"a window of shape {window.shape}", f"({length},)")
+        frames = frames * window.astype(x.dtype)[None, None, :, None]
+    return plain(dft)(frames, onesided=onesided).astype(signal.dtype)
+
+
+def _cosine_window(size: Tensor, periodic: int, output_datatype: Any, *coefficients: float) -> Tensor:
+    count = scalar(size, "size")
+    require(0 <= count < 2**31, f"size={count}", "0 or more, below 2**31")
+    period = count if flag(periodic, "periodic") else count - 1
+    # A symmetric window of one sample is its own centre.
+    phase = 2 * np.pi * np.arange(count) / period if period > 0 else np.full(count, np.pi)
+    window = np.sum([c * np.cos(k * phase) for k, c in enumerate(coefficients)], 0)
+    return window.astype(element_type(output_datatype))
+
+
+@operator("HannWindow", since=17, static=("size",), folds=True, differentiable=False)
+def hann_window(size: Tensor, *, periodic: int = 1, output_datatype: Any = 1) -> Array:
+    """`0.5 - 0.5 * cos(t)`, where `t = 2 * pi * n / size`; over `size - 1` unless `periodic`."""
+    return _cosine_window(size, periodic, output_datatype, 0.5, -0.5)
+
+
+@operator("HammingWindow", since=29, static=("size",), folds=True, differentiable=False)
+def hamming_window(
+    size: Tensor, *, periodic: int = 1, output_datatype: Any = 1, alpha: float = 0.54, beta: float = 0.46
+) -> Array:
+    """`alpha - beta * cos(t)`, with `t` as for `hann_window`."""
+    return _cosine_window(size, periodic, output_datatype, alpha, -beta)
+
+
+@operator("BlackmanWindow", since=17, static=("size",), folds=True, differentiable=False)
+def blackman_window(size: Tensor, *, periodic: int = 1, output_datatype: Any = 1) -> Array:
+    """`0.42 - 0.5 * cos(t) + 0.08 * cos(2 * t)`, with `t` as for `hann_window`."""
+    return _cosine_window(size, periodic, output_datatype, 0.42, -0.5, 0.08)
+
+
+_MEL_INPUTS = ("num_mel_bins", "dft_length", "sample_rate", "lower_edge_hertz", "upper_edge_hertz")
+
+
+@operator("MelWeightMatrix", since=17, static=_MEL_INPUTS, folds=True, differentiable=False)
+def mel_weight_matrix(
+    num_mel_bins: Tensor,
+    dft_length: Tensor,
+    sample_rate: Tensor,
+    lower_edge_hertz: Tensor,
+    upper_edge_hertz: Tensor,
+    *,
+    output_datatype: Any = 1,
+) -> Tensor:
+    """Triangles of height 1, evenly spaced in `log(1 + hertz / 700)`: (dft_length // 2 + 1, num_mel_bins).
+
+    Their corners are rounded down to whole frequency bins, as in ONNX's test case.
+    """
+    given = (num_mel_bins, dft_length, sample_rate, lower_edge_hertz, upper_edge_hertz)
+    bands, length, rate, low, high = map(scalar, given, _MEL_INPUTS)
+    require(bands >= 0 and min(length, rate) > 0, f"the sizes {bands}, {length} and {rate}", "positive ones")
+    require(0 <= low <= high, f"edges at {low} and {high} Hz", "0 <= lower <= upper")
+    mels = np.linspace(np.log1p(low / 700), np.log1p(high / 700), bands + 2, endpoint=False)
+    corners = (length + 1) * 700 * np.expm1(mels) // rate
+    bins = np.arange(length // 2 + 1)[:, None]
+    require(corners[-1] <= len(bins), f"an upper edge at {high} Hz", f"at most {rate / 2}")
+    left, peak, right = corners[:-2], corners[1:-1], corners[2:]
+    drop = np.where(
+        bins < peak, (peak - bins) / np.maximum(peak - left, 1), (bins - peak) / np.maximum(right - peak, 1)
+    )
+    return np.maximum(1 - drop, 0).astype(element_type(output_datatype))

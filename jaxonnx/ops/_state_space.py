@@ -1,0 +1,139 @@
+"""Sequence layers that carry a state of fixed size: LinearAttention and CausalConvWithState."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxonnx.ops._attention import merge_heads, split_heads, with_arguments_of
+from jaxonnx.ops._checks import one_of, require, require_rank
+from jaxonnx.ops._convolution import add_bias, conv_window, convolve
+from jaxonnx.ops._dtypes import working_type
+from jaxonnx.ops._registry import operator, plain
+from jaxonnx.ops._values import Array, Tensor
+
+
+@operator("LinearAttention", since=27, outputs=3)
+def linear_attention_with_states(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    past_state: Tensor | None = None,
+    decay: Tensor | None = None,
+    beta: Tensor | None = None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    v_num_heads: int = 0,
+    update_rule: str = "gated_delta",
+    scale: float = 0.0,
+    chunk_size: int = 64,
+) -> tuple[Array, Array, Array]:
+    """`linear_attention`, and the state after every token: (batch, length, heads, key width, value width)."""
+    one_of(update_rule, "update_rule", ("linear", "gated", "delta", "gated_delta"))
+    for name, value, word in (("decay", decay, "gated"), ("beta", beta, "delta")):
+        needed = word in update_rule
+        require(
+            (value is not None) == needed,
+            f"update_rule={update_rule!r}",
+            f"{name} {'too' if needed else 'to be omitted'}",
+        )
+    heads, dtype, result_type = v_num_heads or kv_num_heads, working_type(q.dtype), q.dtype
+    q, k, v = split_heads(q, q_num_heads, "q"), split_heads(k, kv_num_heads, "k"), split_heads(v, heads, "v")
+    fits = q_num_heads % kv_num_heads == heads % kv_num_heads == 0 and (
+        q_num_heads == kv_num_heads or not v_num_heads
+    )
+    require(
+        fits,
+        f"{q_num_heads}, {kv_num_heads} and {heads} heads",
+        "more query or more value heads, by a whole factor",
+    )
+    batch, _, length, width = q.shape
+    fits = k.shape[::2] == v.shape[::2] == (batch, length) and k.shape[3] == width > 0
+    require(fits, f"heads of shapes {q.shape}, {k.shape} and {v.shape}", "one batch, length and key width")
+    q, k = (jnp.repeat(x, heads // kv_num_heads, 1) for x in (q, k))
+    shape = (batch, heads, width, v.shape[3])
+    state = jnp.zeros(shape, result_type) if past_state is None else past_state
+    require(state.shape == shape, f"past_state of shape {state.shape}", f"{shape}")
+    state_type = state.dtype
+
+    def gate(x: Array | None, name: str, sizes: tuple[int, int]) -> Array | None:
+        if x is None:
+            return None
+        require(
+            x.shape in [(batch, length, n) for n in sizes],
+            f"{name} of shape {x.shape}",
+            f"({batch}, {length}, one of {sizes})",
+        )
+        return split_heads(x, min(heads, x.shape[2]), name)
+
+    def step(state: Array, token: tuple[Any, ...]) -> tuple[Array, tuple[Array, Array]]:
+        query, key, value, fading, rate = token
+        if fading is not None:
+            state = state * jnp.exp(fading)[..., None]
+        if rate is not None:
+            value = rate * (value - jnp.einsum("bhk,bhkv->bhv", key, state))
+        state = state + key[..., None] * value[:, :, None]
+        y = jnp.einsum("bhgk,bhkv->bhgv", query.reshape(batch, heads, q.shape[1] // heads, width), state)
+        return state, (y.reshape(batch, q.shape[1], shape[3]), state.astype(state_type))
+
+    tokens = (q, k, v, gate(decay, "decay", (heads, heads * width)), gate(beta, "beta", (heads, 1)))
+    tokens = jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0).astype(dtype), tokens)
+    state, (y, states) = lax.scan(step, state.astype(dtype), tokens)
+    y = merge_heads(jnp.moveaxis(y, 0, 2)) * (scale or width**-0.5)
+    return y.astype(result_type), state.astype(state_type), states.swapaxes(0, 1)
+
+
+@operator("LinearAttention", since=27, outputs=2)
+@with_arguments_of(linear_attention_with_states)
+def linear_attention(*inputs: Tensor, **attributes: Any) -> tuple[Array, Array]:
+    """Attention as a recurrence on a matrix `S` for each head. Returns the output and the last `S`.
+
+    For each token, "gated" rules multiply `S` by `exp(decay)`, and "delta" rules replace `v` by
+    `beta * (v - k @ S)`. Then `S += outer(k, v)`, and the output is `scale * q @ S`.
+
+    Args:
+        q, k, v: (batch, length, heads * width).
+        past_state: (batch, heads, key width, value width); by default zeros.
+        decay: (batch, length, heads) or (batch, length, heads * key width).
+        beta: (batch, length, heads) or (batch, length, 1).
+        scale: 0 means `1 / sqrt(key width)`.
+        chunk_size: A hint, which changes nothing here.
+    """
+    return plain(linear_attention_with_states)(*inputs, **attributes)[:2]
+
+
+@operator("CausalConvWithState", since=27, outputs=2)
+def causal_conv_with_state(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    past_state: Tensor | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Array, Array]:
+    """Filter each channel of `x`, (N, C, L), with its own `weight`, (C, 1, K), looking only back.
+
+    The state is the last `(K - 1) * dilation` samples, by default zeros. Returns the output, after
+    the `activation` "none", "silu" or "swish", and the state for the next call.
+    """
+    one_of(activation, "activation", ("none", "silu", "swish"))
+    require_rank(x, "x", 3)
+    fits = weight.ndim == 3 and weight.shape[:2] == (x.shape[1], 1) and weight.shape[2] > 0
+    require(fits, f"weight of shape {weight.shape}", f"({x.shape[1]}, 1, K)")
+    require(dilation >= 1, f"dilation={dilation}", "1 or more")
+    length, taps, dtype = x.shape[2], weight.shape[2], working_type(x.dtype)
+    shape = (*x.shape[:2], (taps - 1) * dilation)
+    past = jnp.zeros(shape, x.dtype) if past_state is None else past_state
+    require(past.shape == shape, f"past_state of shape {past.shape}", f"{shape}")
+    history = jnp.concatenate([past, x], 2)
+    window = (
+        conv_window(history.shape, weight.shape, None, None, [dilation], len(weight), "NOTSET", None)
+        if x.size
+        else None
+    )
+    y = convolve(history.astype(dtype), weight, window, len(weight)) if window else x.astype(dtype)
+    y = add_bias(y, bias)
+    return (y if activation == "none" else jax.nn.silu(y)).astype(x.dtype), history[:, :, length:]

@@ -1,0 +1,112 @@
+"""Putting windows back into an image: Col2Im and MaxUnpool."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx.ops._axis_maps import AxisMap
+from jaxonnx.ops._checks import check_bounds, ints, require, require_integers, require_rank
+from jaxonnx.ops._dtypes import index_type, widened
+from jaxonnx.ops._registry import operator
+from jaxonnx.ops._values import Array, Ints, Tensor, known
+from jaxonnx.ops._windows import pad_pairs, per_axis, sliding_window
+
+
+@operator("Col2Im", since=18, static=("image_shape", "block_shape"))
+def col2im(
+    x: Tensor,
+    image_shape: Ints,
+    block_shape: Ints,
+    *,
+    strides: Ints | None = None,
+    pads: Ints | None = None,
+    dilations: Ints | None = None,
+) -> Array:
+    """Add up sliding blocks, (N, C * prod(block_shape), blocks), into an image, (N, C, *image_shape).
+
+    >>> col2im(np.array([[[1.0, 2.0], [10.0, 20.0]]]), [3], [2]).tolist()
+    [[[1.0, 12.0, 20.0]]]
+    """
+    require_rank(x, "x", 3)
+    size = per_axis(image_shape, "image_shape", np.size(image_shape), 0)
+    window = sliding_window(size, block_shape, strides, pads, dilations)
+    taps, blocks = math.prod(window.kernel), math.prod(window.output)
+    require(
+        x.shape[1] % taps == 0 and x.shape[2] == blocks, f"x of shape {x.shape}", f"(N, C * {taps}, {blocks})"
+    )
+    planes = (len(x), x.shape[1] // taps)
+    if 0 in (*x.shape, *size):
+        return jnp.zeros(planes + size, x.dtype)
+    y = widened(x).reshape(planes + window.kernel + window.output)
+    y = jnp.moveaxis(y, range(2, 2 + window.rank), range(2, y.ndim, 2))
+    y = y.reshape(*planes, *(k * n for k, n in zip(window.kernel, window.output)))
+    for axis, length in enumerate(size):
+        target = window.positions(axis).T.ravel()
+        inside = (target >= 0) & (target < length)
+        y = AxisMap.of_entries(target, np.arange(len(target)), inside, (length, len(target)))(y, 2 + axis)
+    return y.astype(x.dtype)
+
+
+def _unpooled_shape(
+    shape: tuple[int, ...],
+    output_shape: Ints | None,
+    kernel_shape: Ints,
+    strides: Ints | None,
+    pads: Ints | None,
+) -> tuple[int, ...]:
+    require(len(shape) >= 3, f"x of shape {shape}", "rank 3 or more")
+    rank = len(shape) - 2
+    axes = zip(
+        shape[2:],
+        per_axis(kernel_shape, "kernel_shape", rank),
+        per_axis(strides, "strides", rank),
+        pad_pairs(pads, rank),
+    )
+    result = shape[:2] + tuple((n - 1) * s + k - sum(pair) for n, k, s, pair in axes)
+    if output_shape is not None:
+        result = ints(known(output_shape, "output_shape"), "output_shape")
+    require(
+        len(result) == len(shape) and min(result) >= 0, f"the output shape {result}", f"{len(shape)} sizes"
+    )
+    return result
+
+
+def _check_max_unpool(x: Tensor, indices: Tensor, output_shape: Ints | None = None, **window: Any) -> None:
+    require("kernel_shape" in window, "no kernel_shape", "one")
+    shape = _unpooled_shape(np.shape(x), output_shape, *map(window.get, ("kernel_shape", "strides", "pads")))  # type: ignore[arg-type]
+    check_bounds(indices, math.prod(shape))
+
+
+@operator("MaxUnpool", since=9, static=("output_shape",), check=_check_max_unpool)
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Ints | None = None,
+    *,
+    kernel_shape: Ints,
+    strides: Ints | None = None,
+    pads: Ints | None = None,
+) -> Array:
+    """Put `x` back at the `indices` that `max_pool_with_indices` gave, among zeros.
+
+    The indices count through the whole flattened result. Of several with one index, the last wins.
+
+    >>> max_unpool(np.array([[[5.0, 7.0]]]), np.array([[[1, 2]]]), kernel_shape=[2], strides=[2]).tolist()
+    [[[0.0, 5.0, 7.0, 0.0]]]
+    """
+    require(indices.shape == x.shape, f"indices of shape {indices.shape}", f"{x.shape}, like x")
+    require_integers(indices)
+    shape = _unpooled_shape(x.shape, output_shape, kernel_shape, strides, pads)
+    count, dtype = math.prod(shape), index_type()
+    require(count <= np.iinfo(dtype).max, f"{count} elements", "fewer than 2**31 without x64")
+    if 0 in (x.size, count):
+        return jnp.zeros(shape, x.dtype)
+    # A plain scatter leaves it to the device which of several writes wins.
+    writer = (
+        jnp.full(count, -1, dtype)
+        .at[indices.ravel().astype(dtype)]
+        .max(jnp.arange(x.size, dtype=dtype), mode="drop")
+    )
+    return x.ravel().at[writer].get(mode="fill", fill_value=0, wrap_negative_indices=False).reshape(shape)
