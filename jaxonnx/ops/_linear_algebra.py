@@ -30,11 +30,13 @@ def gemm(
     trans_a: int = 0,
     trans_b: int = 0,
 ) -> Array:
-    """`alpha * a @ b + beta * c`, for matrices `a` and `b` that may first be transposed."""
-    require_rank(a, "a", 2)
+    """`alpha * a @ b + beta * c`, for a: (..., K) and b: (K, N), after any swap of their last two axes."""
+    require_rank(a, "a", 1, or_more=True)
     require_rank(b, "b", 2)
     wide = widened(a).dtype
-    product = jnp.matmul(a.T if trans_a else a, b.T if trans_b else b, preferred_element_type=wide)
+    product = jnp.matmul(
+        a.mT if trans_a and a.ndim > 1 else a, b.T if trans_b else b, preferred_element_type=wide
+    )
     if not is_float(wide) and not (float(alpha).is_integer() and float(beta).is_integer()):
         wide = canonical(np.float64)
     y = product.astype(wide) * np.array(alpha).astype(wide)

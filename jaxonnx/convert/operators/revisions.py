@@ -4,9 +4,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxonnx.ops import _activations, _creating, _normalization, _padding, _rearranging, _shapes
+from jaxonnx.ops import (
+    _activations,
+    _creating,
+    _normalization,
+    _padding,
+    _random,
+    _rearranging,
+    _scattering,
+    _shapes,
+)
 from jaxonnx.ops._checks import flag, require, scalar
 from jaxonnx.ops._dtypes import converted
+from jaxonnx.ops._gathering import check_elements
 from jaxonnx.ops._registry import plain, register
 from jaxonnx.ops._values import Array, Ints, Tensor, namespace
 
@@ -88,3 +98,24 @@ def batch_normalization_for_training(
     y, *running = normalise(*inputs, epsilon=epsilon, momentum=momentum, training_mode=1)
     statistics = (*running, *_normalization.batch_moments(inputs[0]))
     return y.reshape(x.shape), *(value.astype(x.dtype).reshape(parameters[-1].shape) for value in statistics)
+
+
+@register("Scatter", since=9, folds=True, check=check_elements)
+def scatter(data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0) -> Array:
+    return plain(_scattering.scatter_elements)(data, indices, updates, axis=axis)
+
+
+register("Dropout", since=7)(plain(_random.dropout))
+
+
+@register("Dropout", since=7, outputs=2)
+def dropout_with_numeric_mask(
+    data: Tensor,
+    ratio: Tensor | None = None,
+    training_mode: Tensor | None = None,
+    *,
+    key: Array | None = None,
+) -> tuple[Array, Array]:
+    """Before opset 10, the mask has the type of `data`."""
+    y, mask = plain(_random.dropout_with_mask)(data, ratio, training_mode, key=key)
+    return y, mask.astype(data.dtype)

@@ -1,0 +1,83 @@
+"""Classification losses, for scores of shape (N, C, ...) and class labels of shape (N, ...)."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx.ops._activations import log_softmax
+from jaxonnx.ops._checks import one_of, require, require_integers
+from jaxonnx.ops._dtypes import converted, widened
+from jaxonnx.ops._gathering import check_positions, taken_along
+from jaxonnx.ops._registry import operator, plain
+from jaxonnx.ops._values import Array, Tensor
+
+
+def _check_labels(
+    scores: Tensor, labels: Tensor, weights: Tensor = None, *, ignore_index: int | None = None, **_: Any
+) -> None:
+    shape, found = np.shape(scores), np.shape(labels)
+    require(len(shape) >= 2, f"scores of shape {shape}", "(N, C, ...)")
+    require(found == shape[:1] + shape[2:], f"labels of shape {found}", f"{shape[:1] + shape[2:]}")
+    if weights is not None:
+        require(np.shape(weights) == shape[1:2], f"weights of shape {np.shape(weights)}", f"{shape[1:2]}")
+    check_positions(labels, shape[1], "label", ignore_index)
+
+
+@operator("NegativeLogLikelihoodLoss", since=12, check=_check_labels)
+def negative_log_likelihood_loss(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """`-x[n, c] * weight[c]` for `c = target[n]`, and 0 where that is `ignore_index`.
+
+    `reduction` is "none", "sum" or "mean", which divides by the sum of the weights that were used.
+    If there are none, it is NaN with gradient 0. A traced target out of range gives NaN.
+    """
+    one_of(reduction, "reduction", ("none", "sum", "mean"))
+    require_integers(target, "target")
+    labels = converted(target, np.int64)
+    possible = ignore_index is not None and abs(ignore_index) <= jnp.iinfo(labels.dtype).max
+    ignored = labels == ignore_index if possible else jnp.zeros(labels.shape, bool)
+    classes = jnp.where(ignored, 0, jnp.where(labels < 0, x.shape[1], labels))
+    chosen = jnp.where(ignored, 0, widened(taken_along(x, classes[:, None], 1)[:, 0]))
+    weights = jnp.where(ignored, 0, jnp.ones_like(chosen) if weight is None else widened(weight)[classes])
+    losses = -chosen * weights
+    if reduction != "mean":
+        return (losses if reduction == "none" else losses.sum()).astype(x.dtype)
+    total = weights.sum()
+    return jnp.where(total == 0, np.nan, losses.sum() / jnp.where(total == 0, 1, total)).astype(x.dtype)
+
+
+@operator("SoftmaxCrossEntropyLoss", since=12, outputs=2, check=_check_labels)
+def softmax_cross_entropy_loss_with_log_prob(
+    scores: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> tuple[Array, Array]:
+    """`softmax_cross_entropy_loss`, and the log probabilities."""
+    logs = plain(log_softmax)(widened(scores), axis=1)
+    loss_of = plain(negative_log_likelihood_loss)
+    loss = loss_of(logs, labels, weights, ignore_index=ignore_index, reduction=reduction)
+    return loss.astype(scores.dtype), logs.astype(scores.dtype)
+
+
+@operator("SoftmaxCrossEntropyLoss", since=12, check=_check_labels)
+def softmax_cross_entropy_loss(
+    scores: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """`negative_log_likelihood_loss` of `log_softmax(scores, axis=1)`."""
+    both = plain(softmax_cross_entropy_loss_with_log_prob)
+    return both(scores, labels, weights, ignore_index=ignore_index, reduction=reduction)[0]

@@ -1,0 +1,122 @@
+"""Operators whose result has a shape that depends on values.
+
+They read those values on the host, so they work under `jax.grad` but not under `jit` or `vmap`.
+"""
+
+import jax
+import numpy as np
+
+from jaxonnx.errors import OutOfRangeError
+from jaxonnx.ops._checks import axis_of, flag, require, require_rank, scalar
+from jaxonnx.ops._dtypes import widened
+from jaxonnx.ops._registry import operator, plain
+from jaxonnx.ops._values import Array, Tensor, as_data, is_text, known, namespace
+
+
+def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """`x` as an array, flattened if there is no axis. A tracer stays one, so that gradients reach it."""
+    x = as_data(x) if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)) else np.asarray(x)
+    return (x.ravel(), 0) if axis is None else (x, axis_of(axis, x.ndim))
+
+
+@operator("NonZero", since=9, kind="host", helpful=("x",), differentiable=False)
+def non_zero(x: Tensor) -> Tensor:
+    """The indices of the elements that are not zero, in row-major order: (rank, count)."""
+    values = known(x, "x")
+    return np.argwhere(values != ("" if is_text(values) else 0)).T.astype(np.int64)
+
+
+@operator("Compress", since=9, kind="host", helpful=("condition",))
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Array:
+    """The slices of `x` along `axis`, or without one its elements, for which `condition` holds.
+
+    `condition` may be shorter than the axis. Only it must be known; `x` may be traced.
+    """
+    x, axis = _along(x, axis)
+    mask = known(condition, "condition")
+    require_rank(mask, "condition", 1)
+    if mask[x.shape[axis] :].any():
+        raise OutOfRangeError(f"found a condition that holds past the {x.shape[axis]} slices of the input")
+    return namespace(x).take(x, np.flatnonzero(mask), axis)
+
+
+@operator("Unique", since=11, kind="host", outputs=4)
+def unique_with_indices(
+    x: Tensor, *, axis: int | None = None, sorted: int = 1
+) -> tuple[Array, Tensor, Tensor, Tensor]:
+    """`unique`, where each result first occurs in `x`, which result each item of `x` is, and the counts."""
+    x, along = _along(x, axis)
+    values = known(x, "x")
+    # Ranks stand in for the values, since NumPy cannot compare slices of strings.
+    _, ranks = np.unique(widened(values), return_inverse=True)
+    if values.ndim > 1:
+        _, ranks = np.unique(ranks.reshape(values.shape), return_inverse=True, axis=along)
+    _, first, inverse, counts = np.unique(ranks.ravel(), True, True, True)
+    if not flag(sorted, "sorted"):
+        order = np.argsort(first)
+        first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]
+    return namespace(x).take(x, first, along), first, inverse, counts
+
+
+@operator("Unique", since=11, kind="host")
+def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> Array:
+    """The distinct slices along `axis`, or elements: ascending if `sorted`, else as they first occur.
+
+    All NaNs count as one value. The gradient goes to the first occurrence.
+    """
+    return plain(unique_with_indices)(x, axis=axis, sorted=sorted)[0]
+
+
+def _setting(value: Tensor | None, name: str, default: float | None) -> Tensor:
+    given = None if value is None else known(value, name)
+    return default if given is None or given.size == 0 else scalar(given, name)
+
+
+def _survivors(low: np.ndarray, high: np.ndarray, ranked: np.ndarray, most: int, limit: float) -> list[int]:
+    """Go through boxes from the best down, keeping each that overlaps no kept one by more than `limit`."""
+    kept: list[int] = []
+    areas = (high - low).prod(1)
+    while ranked.size and len(kept) < most:
+        best, ranked = ranked[0], ranked[1:]
+        kept.append(best)
+        sides = np.minimum(high[best], high[ranked]) - np.maximum(low[best], low[ranked])
+        shared = np.maximum(sides, 0).prod(1)
+        ranked = ranked[~(shared / (areas[best] + areas[ranked] - shared) > limit)]
+    return kept
+
+
+@operator("NonMaxSuppression", since=10, kind="host", differentiable=False)
+def non_max_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    max_output_boxes_per_class: Tensor | None = None,
+    iou_threshold: Tensor | None = None,
+    score_threshold: Tensor | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Tensor:
+    """Keep the best boxes of each class that overlap no better one by more than `iou_threshold`.
+
+    `boxes` (N, M, 4) are two opposite corners, or with `center_point_box` a centre and a size.
+    `scores` (N, C, M) must exceed `score_threshold`. Each row of the result is (batch, class, box).
+    """
+    boxes, scores = (widened(known(*item)) for item in ((boxes, "boxes"), (scores, "scores")))
+    require_rank(scores, "scores", 3)
+    expected = (scores.shape[0], scores.shape[2], 4)
+    require(boxes.shape == expected, f"boxes of shape {boxes.shape}", f"{expected}")
+    most = _setting(max_output_boxes_per_class, "max_output_boxes_per_class", 0)
+    limit = _setting(iou_threshold, "iou_threshold", 0)
+    least = _setting(score_threshold, "score_threshold", None)
+    require(0 <= limit <= 1, f"iou_threshold={limit}", "0 to 1")
+    a, b = boxes[..., :2], boxes[..., 2:]
+    rows = []
+    with np.errstate(all="ignore"):  # two empty boxes overlap by 0 / 0, which suppresses nothing
+        if flag(center_point_box, "center_point_box"):
+            a, b = a - b / 2, a + b / 2
+        low, high = np.minimum(a, b), np.maximum(a, b)
+        for item, label in np.ndindex(scores.shape[:2]):
+            row = scores[item, label]
+            passed = np.arange(len(row)) if least is None else np.flatnonzero(row > least)
+            ranked = passed[np.argsort(-row[passed], kind="stable")]
+            rows += [(item, label, box) for box in _survivors(low[item], high[item], ranked, most, limit)]
+    return np.array(rows, np.int64).reshape(-1, 3)
