@@ -42,9 +42,7 @@ def cast(x: Tensor, *, to: Any, saturate: int = 1, round_mode: str = "up") -> Ar
             return _power_of_two(x, saturates, round_mode)
         return _small_float(x, dtype, saturates)
     if is_integer(dtype) and bit_width(dtype) < 32:
-        # XLA would saturate floats, and anything on its way to fewer than 8 bits. Other runtimes wrap.
-        low = int(jnp.iinfo(dtype).min)
-        x = ((x.astype(np.int32) - low) & (2 ** bit_width(dtype) - 1)) + low
+        return _narrow_integer(x, dtype)
     return converted(x, dtype)
 
 
@@ -73,6 +71,15 @@ def bit_width(dtype: Any) -> int:
     if is_float(dtype):
         return jnp.finfo(dtype).bits
     return jnp.iinfo(dtype).bits if is_integer(dtype) else 8 * np.dtype(dtype).itemsize
+
+
+def _narrow_integer(x: Tensor, dtype: np.dtype) -> Tensor:
+    """ONNX leaves floats out of range undefined. XLA would saturate them; this follows NumPy."""
+    whole = x.astype(np.int32)
+    if is_float(x.dtype) and bit_width(dtype) < 8:
+        info = jnp.iinfo(dtype)
+        whole = namespace(x).where((whole < int(info.min)) | (whole > int(info.max)), 0, whole)
+    return whole.astype(dtype)
 
 
 def _small_float(x: Tensor, dtype: np.dtype, saturates: bool) -> Tensor:

@@ -1,0 +1,188 @@
+"""Matrix products and convolutions of quantised tensors.
+
+XLA's integer products are slow on the CPU and partly missing on the GPU, so these run in float32,
+in pieces short enough that every partial sum is exact, and add the pieces up in int32.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx.ops._checks import require, require_rank
+from jaxonnx.ops._convolution import add_bias, conv_window, convolve
+from jaxonnx.ops._dtypes import is_float
+from jaxonnx.ops._quantization import centred, divided, saturated, spread
+from jaxonnx.ops._registry import operator, plain
+from jaxonnx.ops._values import Array, Ints, Tensor
+
+# This many products of two factors of at most 255 stay below 2**24.
+EXACT_TERMS = 256
+
+
+@operator("MatMulInteger", since=10, differentiable=False)
+def matmul_integer(
+    a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
+) -> Array:
+    """`(a - a_zero_point) @ (b - b_zero_point)` for 8-bit integers, exactly, in int32.
+
+    A zero point is a scalar, or has one value for each row of `a` or column of `b`.
+    """
+    _require_bytes(a, a_zero_point, "a")
+    _require_bytes(b, b_zero_point, "b")
+    inner = max(b.ndim - 2, 0)
+    require(a.shape[-1] == b.shape[inner], f"shapes {a.shape} and {b.shape}", "equal inner sizes")
+    a_zero, b_zero = _per_line(a_zero_point, a, -1), _per_line(b_zero_point, b, -2)
+
+    def product(start: Any, count: int) -> Array:
+        rows = centred(lax.dynamic_slice_in_dim(a, start, count, a.ndim - 1), a_zero)
+        columns = centred(lax.dynamic_slice_in_dim(b, start, count, inner), b_zero)
+        return jnp.matmul(rows, columns, precision="highest")
+
+    return _sum_of_pieces(product, a.shape[-1], EXACT_TERMS)
+
+
+@operator("QLinearMatMul", since=10, differentiable=False)
+def qlinear_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero_point: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+) -> Array:
+    """The matrix product of two quantised tensors, quantised by `y_scale` and `y_zero_point`."""
+    if is_float(a.dtype) or is_float(b.dtype):
+        rows, columns = centred(a, _per_line(a_zero_point, a, -1)), centred(b, _per_line(b_zero_point, b, -2))
+        total = jnp.matmul(rows, columns, precision="highest")
+    else:
+        total = plain(matmul_integer)(a, b, a_zero_point, b_zero_point)
+    return requantized(total, product_scale(a, a_scale, b, b_scale), y_scale, y_zero_point)
+
+
+@operator("ConvInteger", since=10, differentiable=False)
+def conv_integer(
+    x: Tensor,
+    w: Tensor,
+    x_zero_point: Tensor | None = None,
+    w_zero_point: Tensor | None = None,
+    *,
+    strides: Ints | None = None,
+    pads: Ints | None = None,
+    dilations: Ints | None = None,
+    group: int = 1,
+    auto_pad: str = "NOTSET",
+    kernel_shape: Ints | None = None,
+) -> Array:
+    """`conv(x - x_zero_point, w - w_zero_point)` for 8-bit integers, exactly, in int32.
+
+    `w_zero_point` may have one value for each filter.
+    """
+    window = conv_window(x.shape, w.shape, strides, pads, dilations, group, auto_pad, kernel_shape)
+    _require_bytes(x, x_zero_point, "x")
+    _require_bytes(w, w_zero_point, "w")
+    x_zero = None if x_zero_point is None else single(x_zero_point, "x_zero_point")
+    w_zero = None if w_zero_point is None else spread(w_zero_point, None, w.shape, 0, 0)[0]
+    most_channels = EXACT_TERMS // math.prod(window.kernel)
+    if not most_channels:
+        return convolve(centred(x, x_zero, np.int32), centred(w, w_zero, np.int32), window, group)
+    grouped = x.reshape(len(x), group, w.shape[1], *window.size)
+
+    def product(start: Any, count: int) -> Array:
+        image = lax.dynamic_slice_in_dim(grouped, start, count, 2).reshape(
+            len(x), group * count, *window.size
+        )
+        filters = lax.dynamic_slice_in_dim(w, start, count, 1)
+        # A GPU may convolve through a transform, whose sums are only close to whole.
+        return jnp.round(convolve(centred(image, x_zero), centred(filters, w_zero), window, group))
+
+    return _sum_of_pieces(product, w.shape[1], most_channels)
+
+
+@operator("QLinearConv", since=10, differentiable=False)
+def qlinear_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+    b: Tensor | None = None,
+    *,
+    strides: Ints | None = None,
+    pads: Ints | None = None,
+    dilations: Ints | None = None,
+    group: int = 1,
+    auto_pad: str = "NOTSET",
+    kernel_shape: Ints | None = None,
+) -> Array:
+    """The convolution of quantised tensors, quantised by `y_scale` and `y_zero_point`.
+
+    The bias `b` is int32, in units of `x_scale * w_scale`. `w_scale` may have one value for each filter.
+    """
+    layout: dict[str, Any] = {"strides": strides, "pads": pads, "dilations": dilations, "auto_pad": auto_pad}
+    total = plain(conv_integer)(
+        x, w, x_zero_point, w_zero_point, group=group, kernel_shape=kernel_shape, **layout
+    )
+    scale = single(x_scale, "x_scale") * spread(w_scale.astype(np.float32), None, total.shape, 1, 0)[0]
+    return requantized(add_bias(total, b), scale, y_scale, y_zero_point)
+
+
+def requantized(total: Array, scale: Array, y_scale: Tensor, y_zero_point: Tensor) -> Array:
+    """Quantise `total * scale`. The scales meet first, as in ONNX Runtime, so that ties fall alike."""
+    ratio = total.astype(np.float32) * divided(scale, single(y_scale, "y_scale"))
+    return saturated(lax.stop_gradient(ratio), single(y_zero_point, "y_zero_point"), y_zero_point.dtype)
+
+
+def product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Array:
+    """The scale of `a @ b`, in a shape that broadcasts against it."""
+    rows, columns = _per_line(a_scale, a, -1), _per_line(b_scale, b, -2)
+    if b.ndim == 1 and rows.ndim:
+        rows = rows.squeeze(-1)
+    if a.ndim == 1 and columns.ndim > 1:
+        columns = columns.squeeze(-2)
+    return rows * columns
+
+
+def single(p: Tensor, name: str) -> Array:
+    """A per-tensor scale or zero point as a float32 scalar."""
+    require(p.size == 1, f"{name} of shape {p.shape}", "one element")
+    return p.reshape(()).astype(np.float32)
+
+
+def _per_line(p: Tensor | None, matrix: Tensor, inner: int) -> Any:
+    """Make a scale or zero point broadcast against `matrix`, constant along the axis that is summed."""
+    if p is None or p.size == 1:
+        return None if p is None else single(p, "")
+    lines = (p[:, None] if inner == -1 else p[None]) if p.ndim == 1 else p
+    fits = lines.ndim <= matrix.ndim and lines.shape[inner] == 1
+    fits = fits and all(n in (1, m) for n, m in zip(lines.shape[::-1], matrix.shape[::-1]))
+    expected = f"one value, or one for each {'row' if inner == -1 else 'column'} of {matrix.shape}"
+    require(fits, f"a scale or zero point of shape {p.shape}", expected)
+    return lines.astype(np.float32)
+
+
+def _require_bytes(q: Tensor, zero_point: Tensor | None, name: str) -> None:
+    require_rank(q, name, 1, or_more=True)
+    require(q.dtype in (np.int8, np.uint8), f"{name} of type {q.dtype}", "int8 or uint8")
+    if zero_point is not None and not getattr(zero_point, "weak_type", False):
+        require(
+            zero_point.dtype == q.dtype, f"a zero point of type {zero_point.dtype}", f"{name}'s {q.dtype}"
+        )
+
+
+def _sum_of_pieces(product: Callable[[Any, int], Array], size: int, most: int) -> Array:
+    """Add up `product(start, count)` in int32 over `range(size)`, at most `most` indices at a time."""
+    further = max(size - 1, 0) // most
+    first = size - further * most
+    total = product(0, first).astype(np.int32)
+    if not further:
+        return total
+    return lax.fori_loop(0, further, lambda i, y: y + product(first + i * most, most).astype(np.int32), total)
