@@ -86,9 +86,7 @@ class OnnxModule(eqx.nn.StatefulLayer):
         """Whether the model has buffers, and so needs a state."""
         return self._buffers is not None
 
-    def __call__(  # type: ignore[override]
-        self, *inputs: Any, state: eqx.nn.State | None = None, key: jax.Array | None = None
-    ) -> Any:
+    def __call__(self, *inputs: Any, state: eqx.nn.State | None = None, key: jax.Array | None = None) -> Any:
         """The model's outputs or, given a `state`, `(outputs, new_state)`. Training needs a `key`."""
         model = self.to_model(state)
         if self.inference:

@@ -74,9 +74,10 @@ class Model:
 
     def apply(self, params: Mapping[str, Any], *inputs: Any, key: jax.Array | None = None) -> Any:
         """Run the model with `params`. Pure, so it goes inside `jit`, `grad`, `vmap` and the rest."""
-        feeds = self._by_name(inputs)
-        plan = plan_for(self._program, tuple(feeds), self.output_names)
-        return _one_or_tuple(plan.run(self._weights(params, self.buffers), feeds, key))
+        weights, feeds = self._weights(params, self.buffers), self._by_name(inputs)
+        return _one_or_tuple(
+            plan_for(self._program, tuple(feeds), self.output_names).run(weights, feeds, key)
+        )
 
     def apply_training(
         self,

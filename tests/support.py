@@ -1,5 +1,8 @@
 """Small models, and the independent runtimes that tests compare with."""
 
+import contextlib
+
+import jax
 import numpy as np
 import onnx
 import onnxruntime
@@ -82,3 +85,19 @@ def assert_matches(oracle, op_type, inputs, *, rtol=1e-5, atol=1e-5, **options):
     """Compare one node with `run_onnxruntime` or `run_reference`."""
     model, feeds = node_model(op_type, inputs, **options)
     assert_close(run_ours(model, feeds), oracle(model, feeds), rtol, atol)
+
+
+@contextlib.contextmanager
+def count_compilations():
+    """Collects one entry for each program that XLA compiles."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

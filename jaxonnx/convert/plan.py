@@ -20,7 +20,7 @@ from jaxonnx.convert.staging import Stager, is_numeric, sound_alarms, wrap_known
 from jaxonnx.convert.statics import find_statics
 from jaxonnx.errors import InvalidError, NotKnownError, listing, located
 from jaxonnx.ops._sharding import with_automatic_axes
-from jaxonnx.ops._values import Known, as_data, is_text, narrowed, on_host, unwrap_known
+from jaxonnx.ops._values import Known, as_data, is_text, on_host, unwrap_known
 
 # An input larger than this is data even if a shape depends on it; staging then fetches what is needed.
 MAX_STATIC_INPUT = 64
@@ -135,7 +135,7 @@ def _admitted(feeds: Mapping[str, Any], static: Set[str]) -> dict[str, Any]:
             return value
         if name in static and value.size <= MAX_STATIC_INPUT:
             return np.asarray(value)
-        return jax.numpy.asarray(narrowed(value, f"input {name!r}")) if on_host(value) else value
+        return as_data(value, f"input {name!r}")
 
     return {name: jax.tree.map(functools.partial(admit, name), value) for name, value in feeds.items()}
 

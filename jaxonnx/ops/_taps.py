@@ -62,7 +62,7 @@ def fold_index(index: Array, size: int, padding: str, align_corners: bool) -> Ar
     if padding == "reflection" and size > 1:
         period = 2 * size - 2 if align_corners else 2 * size
         phase = index % period
-        return jnp.where(phase < size, phase, period - phase - (not align_corners))
+        return jnp.where(phase < size, phase, period - phase - int(not align_corners))
     return jnp.clip(index, 0, size - 1)
 
 

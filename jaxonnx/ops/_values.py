@@ -55,8 +55,8 @@ def as_data(value: Tensor, what: str = "an input") -> Array:
     if array.size > 1 and 0 in array.strides:
         # A broadcast on the host stays one in XLA, instead of becoming a large constant.
         compact = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-        return jnp.broadcast_to(jnp.asarray(narrowed(compact, what)), array.shape)
-    return jnp.asarray(narrowed(array, what))
+        return jnp.broadcast_to(jax.device_put(narrowed(compact, what)), array.shape)
+    return jax.device_put(narrowed(array, what))
 
 
 def narrowed(array: np.ndarray, what: str) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxonnx.convert.graph import Graph, Node, derived
+from jaxonnx.ops._quantization import fake_quantize
 from jaxonnx.ops._registry import Operator
 from jaxonnx.ops._values import Array
 
@@ -23,8 +24,6 @@ def _jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[A
 def _straight_through(
     y: Array, x: Array, scale: Array, zero_point: Array | None = None, **attributes: Any
 ) -> Array:
-    from jaxonnx.ops._quantization import fake_quantize
-
     # The pair's own result stays the value, since its two scales need not be one tensor.
     return _with_gradient_of(y, fake_quantize(x, jax.lax.stop_gradient(scale), zero_point, **attributes))
 

@@ -1,0 +1,74 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import jaxonnx
+from jaxonnx import cli
+from tests.convert.test_model import DENSE, UNKNOWN, X, Y
+from tests.support import assert_close
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(DENSE, "dense.onnx")
+    onnx.save(UNKNOWN, "unknown.onnx")
+    np.save("x.npy", X.astype(np.float64))
+    np.savez("x.npz", x=X)
+
+
+@pytest.fixture
+def report(capsys):
+    def run(*arguments):
+        code = cli.main([*arguments, "--json"])
+        return code, json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_inspect(report, capsys):
+    code, facts = report("inspect", "dense.onnx")
+    assert (code, facts["inputs"], facts["parameter_count"]) == (0, {"x": "float32[N,3]"}, 8)
+    assert facts["operators"] == {"MatMul": 1, "Add": 1, "Relu": 1}
+    assert cli.main(["inspect", "unknown.onnx"]) == 1
+    assert "unsupported:\n  local::Scale (opset 1)  1\n  Halve (opset 22)  1" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("source", ["x.npy", "x.npz", "x=x.npy"])
+def test_run(source):
+    assert cli.main(["run", "dense.onnx", source, "-o", "y.npz"]) == 0
+    with np.load("y.npz") as results:
+        assert_close(results["y"], Y)
+
+
+@pytest.mark.parametrize("extra", [[], ["--dim", "N=7"], ["x.npy"]])
+def test_check_agrees(report, extra):
+    code, result = report("check", "dense.onnx", *extra)
+    assert (code, result["agree"], result["first_difference"]) == (0, True, None)
+
+
+def test_check_names_the_first_node_that_differs(report, monkeypatch):
+    monkeypatch.setattr(cli, "load", lambda path: jaxonnx.load(path, operators={"Add": lambda a, b: a - b}))
+    code, result = report("check", "dense.onnx", "x.npy")
+    assert (code, result["first_difference"]["operator"], result["first_difference"]["output"]) == (
+        1,
+        "Add",
+        "z",
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["inspect", "absent.onnx"], "cannot read 'absent.onnx'"),
+        (["run", "dense.onnx", "-o", "y.npz"], "missing input 'x'"),
+        (["run", "dense.onnx", "dense.onnx", "-o", "y.npz"], "not a whole .npy"),
+        (["check", "dense.onnx", "--dim", "M=2"], "no input has the dimension 'M'"),
+    ],
+)
+def test_bad_input_exits_with_2(report, arguments, message):
+    code, result = report(*arguments)
+    assert code == 2
+    assert message in result["error"]
