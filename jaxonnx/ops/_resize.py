@@ -25,7 +25,7 @@ _ROUNDINGS = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-_LONGEST_AXIS = 2**28
+_LONGEST_AXIS = 2**26
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,7 @@ def _stretches(
         if policy != "stretch" and rank:
             factors = [min(factors) if policy == "not_larger" else max(factors)] * rank
             counts = [int(n * factors[0] + Fraction(1, 2)) for n in lengths]
-    require(max(counts, default=0) <= _LONGEST_AXIS, f"the new lengths {counts}", "at most 2**28")
+    require(max(counts, default=0) <= _LONGEST_AXIS, f"the new lengths {counts}", "at most 2**26")
     box = _fractions(roi, "roi") or [Fraction(0)] * rank + [Fraction(1)] * rank
     require(len(box) == 2 * rank, f"a roi of length {len(box)}", f"{2 * rank}")
     return [_Stretch(*fields) for fields in zip(chosen, lengths, counts, factors, box[:rank], box[rank:])]

@@ -85,7 +85,7 @@ def stft(
 
 def _cosine_window(size: Tensor, periodic: int, output_datatype: Any, *coefficients: float) -> Tensor:
     count = scalar(size, "size")
-    require(0 <= count < 2**31, f"size={count}", "0 or more, below 2**31")
+    require(0 <= count <= 2**26, f"size={count}", "0 to 2**26")
     period = count if flag(periodic, "periodic") else count - 1
     # A symmetric window of one sample is its own centre.
     phase = 2 * np.pi * np.arange(count) / period if period > 0 else np.full(count, np.pi)

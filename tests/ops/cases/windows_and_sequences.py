@@ -20,7 +20,17 @@ TOKENS = (
 )
 GROUPED = {"q_num_heads": 2, "kv_num_heads": 1}
 
+
+def recurrent(gates):
+    return normal(3, 2, 2), normal(2, gates * 2, 2), normal(2, gates * 2, 2, seed=1), normal(2, gates * 4)
+
+
 CASES = [
+    Case(ops.rnn, recurrent(1), {"direction": "bidirectional"}),
+    Case(ops.gru, (*recurrent(3), np.int32([3, 1]), normal(2, 2, 2)), {"direction": "bidirectional"}),
+    Case(
+        ops.lstm, (*recurrent(4), None, None, normal(2, 2, 2), normal(2, 6)), {"direction": "bidirectional"}
+    ),
     Case(ops.average_pool, (IMAGE,), POOL),
     Case(ops.average_pool, (normal(1, 2, 13),), {"kernel_shape": [9], "strides": [2]}, label="long"),
     Case(ops.lp_pool, (IMAGE,), POOL | {"p": 3}),

@@ -1,0 +1,264 @@
+"""RNN, GRU and LSTM: one scan, with a cell for each."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx.errors import OutOfRangeError
+from jaxonnx.ops import _arithmetic
+from jaxonnx.ops._checks import flag, one_of, require, require_integers, require_rank
+from jaxonnx.ops._dtypes import working_type
+from jaxonnx.ops._named_activations import Activation, named_activation
+from jaxonnx.ops._registry import operator, plain
+from jaxonnx.ops._values import Array, Tensor, on_host
+
+State = tuple[Array, ...]
+
+
+class _Direction(NamedTuple):
+    """What a cell needs for one direction."""
+
+    r: Array  # (hidden, gates * hidden)
+    r_bias: Array
+    peepholes: Array | None
+    activations: Sequence[Activation]
+    clip: float | None
+
+    def gate(self, which: int, x: Array) -> Array:
+        if self.clip is not None:
+            limit = np.asarray(self.clip, x.dtype)
+            x = plain(_arithmetic.clip)(x, -limit, limit)
+        return self.activations[which](x)
+
+
+@dataclass(frozen=True)
+class _Options:
+    hidden_size: int | None
+    direction: str
+    layout: int
+    clip: float | None
+    activations: Sequence[str] | None
+    alphas: Sequence[float] | None
+    betas: Sequence[float] | None
+
+    def functions(self, defaults: Sequence[str], directions: int) -> list[list[Activation]]:
+        """The activations of each direction."""
+        names, each = list(self.activations or list(defaults) * directions), len(defaults)
+        # RNN's default lists two, whatever the direction.
+        fits = len(names) == each * directions or (each, len(names)) == (1, 2)
+        require(fits, f"activations={names}", f"{each * directions} names")
+        alphas, betas = iter(self.alphas or ()), iter(self.betas or ())
+        functions = [named_activation(name, alpha=alphas, beta=betas) for name in names]
+        return [functions[i * each : (i + 1) * each] for i in range(directions)]
+
+
+def _check_lengths(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor = None,
+    sequence_lens: Tensor = None,
+    *_: Tensor,
+    **options: Any,
+) -> None:
+    if on_host(sequence_lens) and np.ndim(x) == 3:
+        steps = np.shape(x)[bool(options.get("layout"))]
+        if (wrong := sequence_lens[(sequence_lens < 0) | (sequence_lens > steps)]).size:
+            raise OutOfRangeError(f"found the sequence length {wrong[0]}, expected 0 to {steps}")
+
+
+@operator("RNN", since=7, outputs=2, check=_check_lengths)
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    hidden_size: int | None = None,
+    direction: str = "forward",
+    layout: int = 0,
+    clip: float | None = None,
+    activations: Sequence[str] | None = None,
+    activation_alpha: Sequence[float] | None = None,
+    activation_beta: Sequence[float] | None = None,
+) -> tuple[Array, Array]:
+    """The recurrence `h = f(x @ w.T + h @ r.T + biases)`. Returns every `h`, and the last.
+
+    Args:
+        x: (steps, batch, inputs).
+        w, r: (directions, hidden, inputs) and (directions, hidden, hidden).
+        b: (directions, 2 * hidden): the bias of `w`, then that of `r`.
+        sequence_lens: (batch,). Later steps give zeros and leave the state alone. A length of 0 gives
+            a last state of zeros.
+        initial_h: (directions, batch, hidden), like the last state; by default zeros.
+        direction: "forward", "reverse" or "bidirectional".
+        layout: 1 puts the batch first, in `x`, the states and the result.
+        clip: A bound on what enters each gate's activation.
+        activations: `f` for each direction, by default "Tanh". Those with parameters take the next of
+            `activation_alpha` and `activation_beta`.
+
+    Returns:
+        (steps, directions, batch, hidden) and (directions, batch, hidden).
+    """
+
+    def cell(d: _Direction, x: Array, h: Array) -> State:
+        return (d.gate(0, x + h @ d.r + d.r_bias),)
+
+    options = _Options(hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta)
+    return _run(cell, 1, ["Tanh"], options, x, w, r, b, sequence_lens, {"initial_h": initial_h})
+
+
+@operator("GRU", since=7, outputs=2, check=_check_lengths)
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    hidden_size: int | None = None,
+    direction: str = "forward",
+    layout: int = 0,
+    clip: float | None = None,
+    activations: Sequence[str] | None = None,
+    activation_alpha: Sequence[float] | None = None,
+    activation_beta: Sequence[float] | None = None,
+    linear_before_reset: int = 0,
+) -> tuple[Array, Array]:
+    """A gated recurrent unit. As `rnn`, with the update, reset and hidden gates stacked in the weights.
+
+    `activations` are by default "Sigmoid" and "Tanh". `linear_before_reset` resets `h @ r.T + bias`, as
+    PyTorch does, instead of `h`.
+    """
+
+    def cell(d: _Direction, x: Array, h: Array) -> State:
+        split = 2 * h.shape[1]
+        carried = h @ d.r + d.r_bias if linear_before_reset else h @ d.r[:, :split] + d.r_bias[:, :split]
+        update, reset = jnp.split(d.gate(0, x[:, :split] + carried[:, :split]), 2, 1)
+        if linear_before_reset:
+            kept = reset * carried[:, split:]
+        else:
+            kept = (reset * h) @ d.r[:, split:] + d.r_bias[:, split:]
+        return ((1 - update) * d.gate(1, x[:, split:] + kept) + update * h,)
+
+    options = _Options(hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta)
+    return _run(cell, 3, ["Sigmoid", "Tanh"], options, x, w, r, b, sequence_lens, {"initial_h": initial_h})
+
+
+@operator("LSTM", since=7, outputs=3, check=_check_lengths)
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    p: Tensor | None = None,
+    *,
+    hidden_size: int | None = None,
+    direction: str = "forward",
+    layout: int = 0,
+    clip: float | None = None,
+    activations: Sequence[str] | None = None,
+    activation_alpha: Sequence[float] | None = None,
+    activation_beta: Sequence[float] | None = None,
+    input_forget: int = 0,
+) -> tuple[Array, Array, Array]:
+    """A long short-term memory. As `rnn`, with the input, output, forget and cell gates stacked in the weights.
+
+    Returns every `h`, the last `h` and the last cell `c`. The peepholes `p`, (directions, 3 * hidden), show
+    `c` to the first three gates. `activations` are by default "Sigmoid", "Tanh" and "Tanh".
+    `input_forget` makes the forget gate 1 minus the input gate.
+    """
+    coupled = flag(input_forget, "input_forget")
+
+    def cell(d: _Direction, x: Array, h: Array, c: Array) -> State:
+        *gates, candidate = jnp.split(x + h @ d.r + d.r_bias, 4, 1)
+
+        def gate(i: int, c: Array) -> Array:
+            return d.gate(
+                0, gates[i] if d.peepholes is None else gates[i] + jnp.split(d.peepholes, 3, 1)[i] * c
+            )
+
+        admit = gate(0, c)
+        c = (1 - admit if coupled else gate(2, c)) * c + admit * d.gate(1, candidate)
+        return gate(1, c) * d.activations[2](c), c
+
+    options = _Options(hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta)
+    initial = {"initial_h": initial_h, "initial_c": initial_c}
+    return _run(cell, 4, ["Sigmoid", "Tanh", "Tanh"], options, x, w, r, b, sequence_lens, initial, p)
+
+
+def _run(
+    cell: Callable[..., State],
+    gates: int,
+    default_activations: Sequence[str],
+    options: _Options,
+    x: Array,
+    w: Array,
+    r: Array,
+    b: Array | None,
+    lengths: Array | None,
+    initial: dict[str, Array | None],
+    peepholes: Array | None = None,
+) -> Any:
+    """Check the shapes, and scan `cell` in each direction."""
+    reversals = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+    one_of(options.direction, "direction", reversals)
+    require(options.clip is None or options.clip > 0, f"clip={options.clip}", "a positive number")
+    require_rank(x, "x", 3)
+    require_rank(r, "r", 3)
+    batch_first, dtype = flag(options.layout, "layout"), working_type(x.dtype)
+    count, hidden = len(reversals[options.direction]), options.hidden_size or r.shape[2]
+
+    def given(value: Array | None, name: str, *shape: int) -> Array:
+        require(value is None or value.shape == shape, f"{name} of shape {np.shape(value)}", f"{shape}")  # type: ignore[arg-type]
+        return jnp.zeros(shape, dtype) if value is None else value.astype(dtype)
+
+    def swapped(value: Array) -> Array:
+        return value.swapaxes(0, 1) if batch_first else value
+
+    inputs = swapped(x).astype(dtype)
+    steps, batch, width = inputs.shape
+    w, r = given(w, "w", count, gates * hidden, width), given(r, "r", count, gates * hidden, hidden)
+    w_bias, r_bias = jnp.split(given(b, "b", count, 2 * gates * hidden)[:, None], 2, 2)
+    if peepholes is not None:
+        peepholes = given(peepholes, "p", count, 3 * hidden)[:, None]
+    leading = (batch, count) if batch_first else (count, batch)
+    states = [swapped(given(value, name, *leading, hidden)) for name, value in initial.items()]
+    active = None
+    if lengths is not None:
+        require(lengths.shape == (batch,), f"sequence_lens of shape {lengths.shape}", f"({batch},)")
+        require_integers(lengths, "sequence_lens")
+        active = jnp.arange(steps, dtype=np.int32)[:, None, None] < lengths.astype(np.int32)[None, :, None]
+        inputs = jnp.where(active, inputs, 0)  # padding may hold NaN, which must not reach a gradient
+        states = [jnp.where(lengths[None, :, None] > 0, state, 0) for state in states]
+
+    results = []
+    for i, functions in enumerate(options.functions(default_activations, count)):
+        side = _Direction(
+            r[i].T, r_bias[i], None if peepholes is None else peepholes[i], functions, options.clip
+        )
+        projected = inputs @ w[i].T + w_bias[i, None]
+        step, state = functools.partial(_step, functools.partial(cell, side)), tuple(s[i] for s in states)
+        results.append(lax.scan(step, state, (projected, active), reverse=reversals[options.direction][i]))
+    last, y = jax.tree.map(lambda *sides: jnp.stack(sides, -3).astype(x.dtype), *results)
+    return jnp.moveaxis(y, 2, 0) if batch_first else y, *map(swapped, last)
+
+
+def _step(cell: Callable[..., State], state: State, item: tuple[Array, Array | None]) -> tuple[State, Array]:
+    projected, active = item
+    new = cell(projected, *state)
+    if active is None:
+        return new, new[0]
+    return tuple(jnp.where(active, *pair) for pair in zip(new, state)), jnp.where(active, new[0], 0)
