@@ -112,9 +112,7 @@ def tf_idf_vectorizer(
     if mode == "IDF":
         counts = np.minimum(counts, 1)
     if mode != "TF" and len(weights):
-        # The text ties weights to the pool's order, but exporters and runtimes tie them to columns.
-        require(len(weights) >= counts.shape[1], f"{len(weights)} weights", "one for each column")
-        counts *= np.array(weights[: counts.shape[1]], np.float32)
+        counts[:, columns] *= np.array(weights, np.float32)
     return counts if tokens.ndim == 2 else counts[0]
 
 
