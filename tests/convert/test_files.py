@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import random
 
 import jax
@@ -149,7 +150,7 @@ def test_a_shuffled_chain_of_50_000_nodes():
     names = ["out0", *map(str, range(50_000))]
     nodes = [
         helper.make_node("Identity" if i % 1000 else "Neg", [a], [b])
-        for i, (a, b) in enumerate(zip(names, names[1:]))
+        for i, (a, b) in enumerate(itertools.pairwise(names))
     ]
     random.Random(0).shuffle(nodes)
     proto.graph.node.extend(nodes)

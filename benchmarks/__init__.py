@@ -1,0 +1,1 @@
+"""jaxonnx against its peers, in one process with the same threads: `make bench`."""

@@ -1,0 +1,91 @@
+"""Fine-tune an ImageNet ResNet-50 on MNIST digits, and save it back to ONNX.
+
+Usage: `python examples/fine_tune_resnet.py RESNET.onnx`, where the file is microsoft/resnet-50 exported
+with `optimize=False`, which keeps its BatchNormalization. `make fine-tune` exports it and runs this.
+
+The model is cut at its pooled features. Held-out error is reported with only a new linear head
+trained on the pretrained features, and again after the last two stages have trained too.
+"""
+
+import argparse
+from pathlib import Path
+
+import jax
+import numpy as np
+import onnx
+import optax
+from digits import load_digits
+from tqdm import trange
+
+import jaxonnx
+from jaxonnx import ops
+
+BATCH, SIDE = 32, 64
+
+
+def as_photos(digits):
+    return ops.resize(digits * 2 - 1, None, None, [len(digits), 3, SIDE, SIDE], mode="linear")
+
+
+def train(loss, params, carried, data, steps, rate):
+    optimiser = optax.adam(optax.cosine_decay_schedule(rate, steps))
+
+    @jax.jit
+    def step(params, state, carried, x, y):
+        gradients, carried = jax.grad(loss, has_aux=True)(params, carried, x, y)
+        updates, state = optimiser.update(gradients, state)
+        return optax.apply_updates(params, updates), state, carried
+
+    state, rng = optimiser.init(params), np.random.default_rng(0)
+    for _ in trange(steps, mininterval=5):
+        batch = rng.integers(len(data[0]), size=BATCH)
+        params, state, carried = jax.block_until_ready(
+            step(params, state, carried, data[0][batch], data[1][batch])
+        )
+    return params, carried
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--out", type=Path, default=Path("out"))
+    args = parser.parse_args()
+
+    proto = onnx.load(args.model)
+    pooled = next(node.input[0] for node in proto.graph.node if node.op_type == "Gemm")
+    backbone = jaxonnx.load(proto, frozen=["*embedder*", "*stages.0.*", "*stages.1.*"]).cut([pooled])
+    training, held_out = load_digits()
+
+    def features(model, images):
+        return np.concatenate([model(as_photos(part)) for part in np.split(images, len(images) // 100)])
+
+    def head_loss(head, x, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(ops.gemm(x, *head), labels).mean()
+
+    def report(label, model, head):
+        error = np.mean(ops.gemm(features(model, held_out.images), *head).argmax(1) != held_out.labels)
+        print(f"Held-out error {label}: {error:.1%}")
+
+    head = np.zeros((2048, 10), np.float32), np.zeros(10, np.float32)
+    data = features(backbone, training.images), training.labels
+    head, _ = train(lambda head, _, x, y: (head_loss(head, x, y), None), head, None, data, 3000, 3e-3)
+    report("with the pretrained features", backbone, head)
+
+    def loss(trained, buffers, x, labels):
+        y, buffers = backbone.apply_training(trained[0], buffers, as_photos(x))
+        return head_loss(trained[1], y, labels), buffers
+
+    (params, head), buffers = train(
+        loss, (backbone.params, head), backbone.buffers, training, args.steps, 1e-3
+    )
+    tuned = backbone.replace(params=params, buffers=buffers)
+    report("after fine-tuning", tuned, head)
+    args.out.mkdir(parents=True, exist_ok=True)
+    tuned.save(args.out / "tuned_backbone.onnx")
+
+
+if __name__ == "__main__":
+    main()
