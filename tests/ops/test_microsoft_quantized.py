@@ -29,7 +29,7 @@ def quantized(*shape, dtype, scale):
     [
         *((bits, kind, False, np.float32) for bits in (2, 4, 8) for kind in (None, "packed")),
         (4, "float", False, np.float32),
-        (4, "packed", True, np.float32),
+        (4, None, True, np.float32),
         (4, "packed", False, np.float16),
     ],
 )
@@ -86,6 +86,26 @@ def test_qgemm(result):
     a, b = quantized(50, 3, dtype=np.uint8, scale=0.02), [codes(4, 50), scales(4), codes(4) // 8 + 112]
     bias = codes(4, dtype=np.int16).astype(np.int32)
     compare("QGemm", [*a, *b, bias, *result], alpha=0.7, transA=1, transB=1)
+
+
+def test_convolution_with_channels_last():
+    x, w = (
+        quantized(2, 5, 6, 3, dtype=np.uint8, scale=0.02),
+        quantized(4, 3, 2, 2, dtype=np.uint8, scale=0.01),
+    )
+    compare("QLinearConv", [*x, *w, f32(0.1), np.uint8(128)], channels_last=1, pads=[1, 0, 0, 1])
+
+
+def test_groups_choose_zero_points_too():
+    """ONNX Runtime ignores packed zero points when it is given g_idx."""
+    weights = [
+        np.full((1, 2, 8), 0x99, np.uint8),
+        f32([[1, 10]]),
+        np.uint8([[0x21]]),
+        np.arange(32, dtype=np.int32) % 2,
+    ]
+    model = microsoft_model("MatMulNBits", [np.eye(32, dtype=np.float32), *weights], K=32, N=1, block_size=16)
+    assert run_ours(*model)[0].ravel().tolist() == [8, 70] * 16
 
 
 def test_quantize_and_dequantize():

@@ -13,7 +13,7 @@ from jaxonnx.errors import UnsupportedError
 from jaxonnx.ops._average_pooling import average_pool, global_average_pool
 from jaxonnx.ops._checks import axis_of, flag, one_of, require, require_integers, require_rank
 from jaxonnx.ops._dtypes import working_type
-from jaxonnx.ops._integer_products import matmul_integer, product_scale, requantized, single
+from jaxonnx.ops._integer_products import matmul_integer, product_scale, qlinear_conv, requantized, single
 from jaxonnx.ops._packing import bit_fields
 from jaxonnx.ops._quantization import (
     centred,
@@ -244,6 +244,23 @@ def qlinear_average_pool(
     return _through(_in_layout(pool, channels_last), x, ranges)
 
 
+@register("QLinearConv", **STEPPED)
+def qlinear_conv_in_layout(
+    x: Array,
+    *rest: Any,
+    auto_pad: str = "NOTSET",
+    channels_last: int = 0,
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    window: dict[str, Any] = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
+    run: Any = functools.partial(plain(qlinear_conv), group=group, kernel_shape=kernel_shape, **window)
+    return _in_layout(lambda image: run(image, *rest), channels_last)(x)
+
+
 @register("QLinearConcat", **STEPPED)
 def qlinear_concat(y_scale: Array, y_zero_point: Array, *inputs: Array, axis: int) -> Array:
     require(inputs and len(inputs) % 3 == 0, f"{len(inputs) + 2} inputs", "2, and 3 for each tensor")
@@ -278,10 +295,10 @@ def _encoded(y: Array, dtype: np.dtype, scale: Array, zero_point: Array | None =
     return saturated(divided(y, single(scale, "the result's scale")), zero, dtype)
 
 
-def _in_layout(pool: Callable[[Array], Array], channels_last: int) -> Callable[[Array], Array]:
+def _in_layout(function: Callable[[Array], Array], channels_last: int) -> Callable[[Array], Array]:
     if not flag(channels_last, "channels_last"):
-        return pool
-    return lambda x: jnp.moveaxis(pool(jnp.moveaxis(x, -1, 1)), 1, -1)
+        return function
+    return lambda x: jnp.moveaxis(function(jnp.moveaxis(x, -1, 1)), 1, -1)
 
 
 def _biased(y: Array, bias: Array | None) -> Array:
