@@ -55,7 +55,10 @@ def attention_scores(q: Array, k: Array, v: Array, scale: float | None) -> Array
     """`q @ k.T * scale` in at least float32, once the shapes of all three are checked."""
     fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3]
     fits = (
-        fits and (len(q), q.shape[3]) == (len(k), k.shape[3]) and k.shape[1] and q.shape[1] % k.shape[1] == 0
+        fits
+        and (len(q), q.shape[3]) == (len(k), k.shape[3])
+        and k.shape[1] > 0
+        and q.shape[1] % k.shape[1] == 0
     )
     require(
         fits,

@@ -5,6 +5,7 @@ too, so the gradient can read through that.
 """
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jax
@@ -45,8 +46,23 @@ class AxisMap:
         count = len(self.index)
         return self.of_entries(self.index, np.arange(count)[:, None], self.weight, (self.size, count))
 
-    def __call__(self, x: Array, axis: int) -> Array:
-        return _apply(x, self, axis)
+
+def apply_maps(x: Array, maps: Mapping[int, AxisMap]) -> Array:
+    """Apply each axis's map, in the order given."""
+    for done, (axis, taps) in enumerate(maps.items()):
+        if done and taps.index.shape[1] > 1:
+            x = _stored(x.ravel()).reshape(x.shape)  # flat, so that it keeps the usual layout
+        x = _apply(x, taps, axis)
+    return x
+
+
+def _stored(x: Array) -> Array:
+    """Keep XLA from fusing two maps, which reads the product of their tap counts instead of the sum."""
+
+    def through_branch(x: Array) -> Array:  # on a CPU, JAX 0.10 fuses across a barrier
+        return lax.cond(lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, x)
+
+    return lax.platform_dependent(x, cpu=through_branch, default=lax.optimization_barrier)
 
 
 def _read(x: Array, index: np.ndarray, axis: int) -> Array:

@@ -43,9 +43,8 @@ def deform_conv(
     require(divides, f"offset_group={offset_group}", f"a divisor of {channels} channels")
     for name, tensor, each in (("offset", offset, rank), ("mask", mask, 1)):
         expected = (batch, offset_group * taps * each, *window.output)
-        require(
-            tensor is None or tensor.shape == expected, f"{name} of shape {np.shape(tensor)}", f"{expected}"
-        )
+        if tensor is not None:
+            require(tensor.shape == expected, f"{name} of shape {tensor.shape}", f"{expected}")
 
     dtype, images = working_type(x.dtype, offset.dtype), batch * offset_group
     moves = offset.astype(dtype).reshape(images, taps, rank, *window.output)

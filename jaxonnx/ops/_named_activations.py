@@ -35,11 +35,11 @@ _FUNCTIONS = (
     _affine,
     _scaled_tanh,
 )
-ACTIVATIONS: dict[str, Callable[..., Array]] = {f.__name__.replace("_", ""): plain(f) for f in _FUNCTIONS}  # type: ignore[arg-type]
+ACTIVATIONS: dict[str, Callable[..., Array]] = {f.__name__.replace("_", ""): plain(f) for f in _FUNCTIONS}
 
 
 def named_activation(name: str, **supplies: Iterator[float]) -> Activation:
-    """The activation `name`, in any case. Each of its parameters takes the next value of its supply, if any."""
+    """The activation `name`, in any case. Each parameter takes the next value of its supply, if any."""
     one_of(name.lower(), "the activation", ACTIVATIONS)
     function = ACTIVATIONS[name.lower()]
     defaults = function.__kwdefaults__ or {}

@@ -174,7 +174,7 @@ def lstm(
     activation_beta: Sequence[float] | None = None,
     input_forget: int = 0,
 ) -> tuple[Array, Array, Array]:
-    """A long short-term memory. As `rnn`, with the input, output, forget and cell gates stacked in the weights.
+    """A long short-term memory. As `rnn`, with the input, output, forget and cell gates in the weights.
 
     Returns every `h`, the last `h` and the last cell `c`. The peepholes `p`, (directions, 3 * hidden), show
     `c` to the first three gates. `activations` are by default "Sigmoid", "Tanh" and "Tanh".
@@ -222,8 +222,10 @@ def _run(
     count, hidden = len(reversals[options.direction]), options.hidden_size or r.shape[2]
 
     def given(value: Array | None, name: str, *shape: int) -> Array:
-        require(value is None or value.shape == shape, f"{name} of shape {np.shape(value)}", f"{shape}")  # type: ignore[arg-type]
-        return jnp.zeros(shape, dtype) if value is None else value.astype(dtype)
+        if value is None:
+            return jnp.zeros(shape, dtype)
+        require(value.shape == shape, f"{name} of shape {value.shape}", f"{shape}")
+        return value.astype(dtype)
 
     def swapped(value: Array) -> Array:
         return value.swapaxes(0, 1) if batch_first else value

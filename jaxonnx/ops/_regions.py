@@ -5,7 +5,8 @@ Both visit one sample of every bin at a time, and read all the channels of a pix
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +21,8 @@ from jaxonnx.ops._taps import Tap, axis_taps, fold_point
 from jaxonnx.ops._values import Array, Ints, Tensor, on_host
 
 
-class _Samples(NamedTuple):
+@dataclass(frozen=True)
+class _Samples:
     """The evenly spaced samples of each box's bins along one axis. Arrays broadcast to (boxes, bins)."""
 
     size: int

@@ -1,13 +1,14 @@
 """Resize: one sparse map for each axis that changes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx.ops._axis_maps import AxisMap
+from jaxonnx.ops._axis_maps import AxisMap, apply_maps
 from jaxonnx.ops._checks import axes_of, flag, ints, one_of, require
 from jaxonnx.ops._dtypes import is_integer, working_type
 from jaxonnx.ops._registry import operator, plain
@@ -19,7 +20,7 @@ _TRANSFORMATIONS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
     *(_CROP, "tf_half_pixel_for_nn"),
 )
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda c: np.ceil(c - 0.5),
     "round_prefer_ceil": lambda c: np.floor(c + 0.5),
     "floor": np.floor,
@@ -104,7 +105,7 @@ def resize(
     if 0 in shape:
         return jnp.zeros(shape, x.dtype)
 
-    y, beyond = x, []
+    maps, beyond = {}, []
     for stretch in sorted(stretches, key=_cheapest_order):
         c = stretch.positions(coordinate_transformation_mode)
         if np.array_equal(c, np.arange(stretch.size)) and not (widens and stretch.scale < 1):
@@ -116,13 +117,14 @@ def resize(
         if mode == "nearest":
             index, weight = _ROUNDINGS[nearest_mode](c)[:, None], np.ones((len(c), 1))
         else:
-            y = y if jnp.iscomplexobj(y) else y.astype(working_type(y.dtype))
             squeeze = min(float(stretch.scale), 1.0) if widens else 1.0
             index, weight = _filter(c, mode, squeeze, cubic_coeff_a, stretch.size if excludes else None)
         columns = np.clip(index, 0, stretch.size - 1).astype(np.int64)
-        taps = AxisMap.of_entries(np.arange(len(c))[:, None], columns, weight, (len(c), stretch.size))
-        y = taps(y, stretch.axis)
-    y = _like(y, x.dtype)
+        maps[stretch.axis] = AxisMap.of_entries(
+            np.arange(len(c))[:, None], columns, weight, (len(c), stretch.size)
+        )
+    keeps_type = mode == "nearest" or not maps or jnp.iscomplexobj(x)
+    y = _like(apply_maps(x if keeps_type else x.astype(working_type(x.dtype)), maps), x.dtype)
     for outside in filter(np.any, beyond):
         y = jnp.where(outside, _like(jnp.float32(extrapolation_value), x.dtype), y)
     return y

@@ -68,7 +68,7 @@ def linear_attention_with_states(
         )
         return split_heads(x, min(heads, x.shape[2]), name)
 
-    def step(state: Array, token: tuple[Any, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def step(state: Array, token: Any) -> tuple[Array, Any]:
         query, key, value, fading, rate = token
         if fading is not None:
             state = state * jnp.exp(fading)[..., None]

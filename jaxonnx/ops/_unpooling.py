@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx.ops._axis_maps import AxisMap
+from jaxonnx.ops._axis_maps import AxisMap, apply_maps
 from jaxonnx.ops._checks import check_bounds, ints, require, require_integers, require_rank
 from jaxonnx.ops._dtypes import index_type, widened
 from jaxonnx.ops._registry import operator
@@ -42,11 +42,12 @@ def col2im(
     y = widened(x).reshape(planes + window.kernel + window.output)
     y = jnp.moveaxis(y, range(2, 2 + window.rank), range(2, y.ndim, 2))
     y = y.reshape(*planes, *(k * n for k, n in zip(window.kernel, window.output)))
+    maps = {}
     for axis, length in enumerate(size):
         target = window.positions(axis).T.ravel()
         inside = (target >= 0) & (target < length)
-        y = AxisMap.of_entries(target, np.arange(len(target)), inside, (length, len(target)))(y, 2 + axis)
-    return y.astype(x.dtype)
+        maps[2 + axis] = AxisMap.of_entries(target, np.arange(len(target)), inside, (length, len(target)))
+    return apply_maps(y, maps).astype(x.dtype)
 
 
 def _unpooled_shape(
