@@ -17,7 +17,8 @@ from tests.support import assert_close, normal, parse, run_onnxruntime
 
 TRANSFORMS = ["affine", "perspective", "thin_plate", "bspline"]
 X = normal(8, 3) + 2
-DECAYING = optax.adamw(0.1, weight_decay=0.5)  # moves whatever it is given, even with no gradient
+# Moves whatever it is given, even with no gradient.
+DECAYING = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1))
 
 
 def normalised_model():
@@ -138,7 +139,8 @@ def test_flax_learns_to_centre_each_image(transform):
     @nnx.jit
     def step(layer, optimiser):
         loss, gradients = nnx.value_and_grad(lambda layer: ((layer(images) - target) ** 2).mean())(layer)
-        optimiser.update(layer, gradients)
+        with jax.numpy_dtype_promotion("standard"):  # Adam raises a float to an integer power
+            optimiser.update(layer, gradients)
         return loss
 
     losses = [step(layer, optimiser) for _ in range(60)]

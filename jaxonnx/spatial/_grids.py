@@ -136,15 +136,19 @@ def thin_plate_grid(controls: Tensor, targets: Tensor, smoothing: Tensor = 0.0, 
     unit = jnp.sqrt(jnp.square(controls - origin).mean(axis=(1, 2), keepdims=True))
     knots = (controls - origin) / unit
     top = _thin_plate_terms(knots, knots)
-    top += jnp.eye(*top.shape[1:], dtype=top.dtype) * smoothing / unit ** (2 if rank == 2 else 1)
+    top += jnp.eye(count, top.shape[2], dtype=top.dtype) * smoothing / unit ** (2 if rank == 2 else 1)
     bottom = jnp.pad(top[..., count:].mT, [(0, 0), (0, 0), (0, rank + 1)])
     moves = jnp.pad(targets - controls, [(0, 0), (0, rank + 1), (0, 0)])
-    weights = jnp.linalg.solve(jnp.concatenate([top, bottom], axis=1), moves)
+    # Items that share their controls become columns of one system, and of one product below.
+    shared = batch if len(controls) == 1 else 1
+    moves = moves.reshape(len(controls), shared, count + rank + 1, rank).swapaxes(1, 2)
+    weights = jnp.linalg.solve(jnp.concatenate([top, bottom], axis=1), lax.collapse(moves, 2))
     weights = jnp.where(_degenerate(lax.stop_gradient(knots), smoothing)[:, None, None], jnp.nan, weights)
 
     centres = pixel_centres(sizes, controls.dtype)
     terms = _thin_plate_terms((centres.reshape(1, -1, rank) - origin) / unit, knots)
-    return centres + jnp.matmul(terms, weights, precision=FULL_PRECISION).reshape(batch, *sizes, rank)
+    flow = jnp.matmul(terms, weights, precision=FULL_PRECISION).reshape(len(controls), *sizes, shared, rank)
+    return centres + lax.collapse(jnp.moveaxis(flow, -2, 1), 0, 2)
 
 
 @compiled

@@ -16,7 +16,7 @@ def plate(x, y):
     return 0.5 + 0.5 * np.cos(np.pi * ((x - middle) ** 2 + (y - middle) ** 2) / SIZE)
 
 
-def _centred(matrix, shape):
+def centred(matrix, shape):
     """A homography that takes the middle of the output to the middle of the plate."""
     to_plate, from_output = np.eye(3), np.eye(3)
     to_plate[:2, 2], from_output[:2, 2] = (SIZE - 1) / 2, -(np.array(shape[::-1]) - 1) / 2
@@ -24,12 +24,12 @@ def _centred(matrix, shape):
 
 
 WARPS = {
-    "4x": _centred([[4.1, 0, 0], [0, 4.1, 0], [0, 0, 1]], (120, 120)),
-    "3x, turned": _centred([[2.6, -1.5, 0], [1.5, 2.6, 0], [0, 0, 1]], (120, 120)),
-    "8x by 1x": _centred([[8.1, 0, 0], [0, 1, 0], [0, 0, 1]], (480, 60)),
-    "8x by 1x, turned": _centred([[5.7, -0.7, 0], [5.7, 0.7, 0], [0, 0, 1]], (240, 56)),
-    "perspective": _centred([[2.2, 0, 0], [0, 2.2, 0], [0, 0.0075, 1]], (120, 120)),
-    "16x": _centred([[16.3, 0, 0], [0, 16.3, 0], [0, 0, 1]], (30, 30)),
+    "4x": centred([[4.1, 0, 0], [0, 4.1, 0], [0, 0, 1]], (120, 120)),
+    "3x, turned": centred([[2.6, -1.5, 0], [1.5, 2.6, 0], [0, 0, 1]], (120, 120)),
+    "8x by 1x": centred([[8.1, 0, 0], [0, 1, 0], [0, 0, 1]], (480, 60)),
+    "8x by 1x, turned": centred([[5.7, -0.7, 0], [5.7, 0.7, 0], [0, 0, 1]], (240, 56)),
+    "perspective": centred([[2.2, 0, 0], [0, 2.2, 0], [0, 0.0075, 1]], (120, 120)),
+    "16x": centred([[16.3, 0, 0], [0, 16.3, 0], [0, 0, 1]], (30, 30)),
 }
 
 
