@@ -7,13 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from skimage.transform import resize
 
 import jaxonnx
 import jaxonnx.equinox
-import jaxonnx.flax
 from tests.support import assert_close, normal, parse, run_onnxruntime
+
+try:
+    from flax import nnx
+except ImportError as error:  # Flax uses JAX's private modules, so it can trail a JAX release
+    needs_flax = pytest.mark.skip(f"Flax does not import: {error}")
+else:
+    import jaxonnx.flax
+
+    needs_flax = pytest.mark.skipif(False, reason="Flax imports")
 
 TRANSFORMS = ["affine", "perspective", "thin_plate", "bspline"]
 X = normal(8, 3) + 2
@@ -67,7 +74,7 @@ def train_in_equinox(model, training):
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("train", [train_in_flax, train_in_equinox])
+@pytest.mark.parametrize("train", [pytest.param(train_in_flax, marks=needs_flax), train_in_equinox])
 def test_an_imported_submodule_trains_and_saves(train, training, tmp_path):
     model = normalised_model()
     trained, y = train(model, training)
@@ -81,6 +88,7 @@ def test_an_imported_submodule_trains_and_saves(train, training, tmp_path):
     assert_close([y], run_onnxruntime(tmp_path / "trained.onnx", {"x": X}))
 
 
+@needs_flax
 def test_flax_drops_anew_at_each_training_call_and_follows_views():
     layer = jaxonnx.flax.OnnxModule(dropout_model(), rngs=nnx.Rngs(3))
     training = nnx.view(layer, deterministic=False)
@@ -110,12 +118,16 @@ def in_equinox(size, **options):
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
-def test_a_spatial_transformer_starts_as_the_identity(transform):
-    images, volume = normal(2, 5, 7, 3), normal(2, 3, 4, 5)
+@needs_flax
+def test_flax_starts_as_the_identity(transform):
+    images = normal(2, 5, 7, 3)
     np.testing.assert_array_equal(in_flax(105, transform=transform)(images), images)
-    np.testing.assert_array_equal(
-        eqx.filter_jit(in_equinox(120, transform=transform, rank=3))(volume), volume
-    )
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_equinox_starts_as_the_identity_on_a_volume(transform):
+    volume, layer = normal(2, 3, 4, 5), in_equinox(120, transform=transform, rank=3)
+    np.testing.assert_array_equal(eqx.filter_jit(layer)(volume), volume)
 
 
 def test_with_an_output_shape_it_starts_as_a_resize():
@@ -130,6 +142,7 @@ def blob(x, y):
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
+@needs_flax
 def test_flax_learns_to_centre_each_image(transform):
     images, target = np.stack([blob(6, 5), blob(9, 7)])[..., None], blob(7.5, 5.5)[..., None]
     layer = in_flax(192, transform=transform)
@@ -168,9 +181,10 @@ def test_equinox_offsets_are_in_half_widths_and_gradients_reach_the_network():
 )
 def test_mistaken_settings_are_named(options, message):
     with pytest.raises(jaxonnx.Error, match=message):
-        in_flax(16, **options)(normal(2, 4, 4, 1))
+        in_equinox(16, **options)(normal(1, 4, 4))
 
 
+@needs_flax
 def test_features_of_the_wrong_width_are_named():
     with pytest.raises(jaxonnx.Error, match=r"features of shape \(2, 16\), expected \(2, 3\)"):
         jaxonnx.flax.SpatialTransformer(lambda x: x.reshape(2, -1), 3)(normal(2, 4, 4, 1))

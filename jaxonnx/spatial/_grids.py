@@ -69,7 +69,7 @@ def affine_grid(
     rows, columns = np.triu_indices(rank, 1)
     unit = jnp.broadcast_to(jnp.eye(rank, dtype=shear.dtype), (len(shear), rank, rank))
     slant = unit.at[:, rows, columns].set(shear.reshape(len(shear), len(rows)))
-    matrix = jnp.matmul(turn, slant, precision=FULL_PRECISION) * scale[:, None]
+    matrix = _matmul(turn, slant) * scale[:, None]
     relative = pixel_centres(sizes, matrix.dtype) - _spread(center, rank)
     return _times(matrix, relative) + _spread(center + translation, rank)
 
@@ -139,16 +139,16 @@ def thin_plate_grid(controls: Tensor, targets: Tensor, smoothing: Tensor = 0.0, 
     top += jnp.eye(count, top.shape[2], dtype=top.dtype) * smoothing / unit ** (2 if rank == 2 else 1)
     bottom = jnp.pad(top[..., count:].mT, [(0, 0), (0, 0), (0, rank + 1)])
     moves = jnp.pad(targets - controls, [(0, 0), (0, rank + 1), (0, 0)])
-    # Items that share their controls become columns of one system, and of one product below.
-    shared = batch if len(controls) == 1 else 1
-    moves = moves.reshape(len(controls), shared, count + rank + 1, rank).swapaxes(1, 2)
-    weights = jnp.linalg.solve(jnp.concatenate([top, bottom], axis=1), lax.collapse(moves, 2))
+    # Unlike a solve, an inverse leaves a sharded batch in place. One refinement restores the accuracy.
+    system = jnp.concatenate([top, bottom], axis=1)
+    inverse = jnp.linalg.inv(system)
+    weights = _matmul(inverse, moves)
+    weights += _matmul(inverse, moves - _matmul(system, weights))
     weights = jnp.where(_degenerate(lax.stop_gradient(knots), smoothing)[:, None, None], jnp.nan, weights)
 
     centres = pixel_centres(sizes, controls.dtype)
     terms = _thin_plate_terms((centres.reshape(1, -1, rank) - origin) / unit, knots)
-    flow = jnp.matmul(terms, weights, precision=FULL_PRECISION).reshape(len(controls), *sizes, shared, rank)
-    return centres + lax.collapse(jnp.moveaxis(flow, -2, 1), 0, 2)
+    return centres + _matmul(terms, weights).reshape(batch, *sizes, rank)
 
 
 @compiled
@@ -187,6 +187,10 @@ def _batched(value: Array, name: str, item: tuple[int, ...], *, spreads: bool = 
     return jnp.broadcast_to(value, (len(value) if value.ndim > len(item) else 1, *item))
 
 
+def _matmul(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=FULL_PRECISION)
+
+
 def _spread(vectors: Array, rank: int) -> Array:
     return jnp.expand_dims(vectors, range(1, rank + 1))
 
@@ -212,7 +216,7 @@ def _rodrigues(vector: Array) -> Array:
     half = jnp.where(small, _sinc_series(square / 4), jnp.sin(angle / 2) / (angle / 2))
     identity = jnp.eye(3, dtype=vector.dtype)
     cross = jnp.cross(identity, vector[:, None])
-    return identity + first * cross + half**2 / 2 * jnp.matmul(cross, cross, precision=FULL_PRECISION)
+    return identity + first * cross + half**2 / 2 * _matmul(cross, cross)
 
 
 def _sinc_series(square: Array) -> Array:

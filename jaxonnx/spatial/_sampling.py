@@ -3,7 +3,9 @@
 import functools
 import math
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxonnx.ops._checks import flag, one_of, require, require_rank
 from jaxonnx.ops._dtypes import is_float, working_type
@@ -119,13 +121,21 @@ def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antial
     if antialias and x.size and y.size:
         average, shrinks = average_footprints(read, image, points, wrap=how.padding == "wrap")
         y, copied = jnp.where(shrinks[:, None], average, y), copied & ~shrinks
-    if is_float(x.dtype):
-        return y.astype(x.dtype)
-    y = jnp.round(y).astype(x.dtype)
-    if x.dtype.itemsize < 4:
-        return y
-    # A float cannot hold every wide integer.
-    return jnp.where(copied[:, None], _read(x, points, fill, Sampling("nearest", how.padding)), y)
+    y = (y if is_float(x.dtype) else jnp.round(y)).astype(x.dtype)
+    # Arithmetic would lose negative zeros, subnormal numbers and the low bits of wide integers.
+    nearest = _read(*lax.stop_gradient((x, points, fill)), Sampling("nearest", how.padding))
+    return _with_copies(y, copied[:, None], nearest)
+
+
+@jax.custom_jvp
+def _with_copies(y: Array, copied: Array, pixels: Array) -> Array:
+    """`y` with some entries replaced by the pixels that they equal, keeping the slopes of `y`."""
+    return jnp.where(copied, pixels, y)
+
+
+@_with_copies.defjvp
+def _with_copies_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    return _with_copies(*primals), tangents[0]
 
 
 def _read(x: Array, points: Array, fill: Array | None, how: Sampling) -> Array:

@@ -47,6 +47,7 @@ def test_cubic_matches_grid_sample_on_a_padded_image(name, numpy_mode):
 def test_whole_positions_return_the_input_bit_for_bit(mode, name):
     x = normal(1, 2, 5, 1001) * 1e6
     x[0, 0, 2, 3:6] = np.nan, np.inf, -np.inf
+    x[0, 1, 2, 3:6] = -0.0, 1e-40, -0.0
     y = spatial.warp(x, np.zeros((1, 5, 1001, 2)), mode=mode, **padding(name, np.nan))
     assert np.asarray(y).tobytes() == x.tobytes()
 
