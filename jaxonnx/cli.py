@@ -110,7 +110,7 @@ def _run(args: argparse.Namespace) -> Outcome:
     """run a model on .npy or .npz inputs, and write its outputs to an .npz file"""
     model = load(args.model)
     results = model.run(_read_inputs(model, args.inputs))
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for (name, value), declared in zip(results.items(), model._program.contents.graph.output_types):
         parts = (
             {f"{name}/{i}": item for i, item in enumerate(value)}
@@ -147,7 +147,8 @@ def _storable(name: str, value: Any, declared: np.dtype | None) -> np.ndarray:
 
 
 def _read_inputs(model: Model, arguments: Sequence[str]) -> dict[str, np.ndarray]:
-    named, positional = {}, []
+    named: dict[str, np.ndarray] = {}
+    positional = []
     for argument in arguments:
         name, _, path = argument.partition("=") if not Path(argument).exists() else ("", "", argument)
         data = _read_arrays(Path(path or argument))

@@ -121,6 +121,8 @@ class _Builder:
             return []
         count = max((i + 1 for i, name in enumerate(proto.output) if name), default=0)
         found = custom or lookup.builtin(domain, op_type, opset, count)
+        if not count:
+            return []
         if found and not custom:
             lookup.check_node(proto, given, found, opset)
         inner = replace(scope, depth=scope.depth + 1)

@@ -23,7 +23,8 @@ def checked_input(name: str, value: Any, declared: ValueType, compute_type: np.d
             # Files often declare one element's shape for a sequence whose elements differ.
             return [checked_input(name, item, replace(inner, shape=None), compute_type) for item in value]
         if container == "map" and isinstance(value, Mapping):
-            return HostMap(value)
+            items = checked_input(name, list(value.values()), replace(inner, containers=()), None)
+            return HostMap(zip(value, np.asarray(items)))
         raise _mismatch(name, value, declared)
     value = _as_array(name, value, declared)
     if declared.shape is not None and not (

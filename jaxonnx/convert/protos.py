@@ -38,7 +38,7 @@ def decode_tensor(tensor: TensorProto) -> np.ndarray:
 
 def clear_data(tensor: TensorProto) -> None:
     for field in ("raw_data", *_TYPED_FIELDS):
-        tensor.ClearField(field)  # type: ignore[arg-type]
+        tensor.ClearField(field)
 
 
 def decode_sparse(sparse: onnx.SparseTensorProto) -> np.ndarray:

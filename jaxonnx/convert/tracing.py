@@ -29,10 +29,14 @@ def outline(values: Any) -> str:
     return str(jax.tree.map(describe, values)).replace("'", "")
 
 
+def _structure(values: Any) -> Any:
+    return jax.tree.structure(values)
+
+
 def like(new: Any, old: Any, context: Context) -> Any:
     """The next state of a loop, which a traced body must give the shapes of the last."""
     new = all_data(new)
-    if context.compute_type is not None and jax.tree.structure(new) == jax.tree.structure(old):
+    if context.compute_type is not None and _structure(new) == _structure(old):
         new = jax.tree.map(lambda a, b: saturating_cast(a, b.dtype) if is_float(a.dtype) else a, new, old)
     if outline(new) != outline(old):
         raise NotKnownError(

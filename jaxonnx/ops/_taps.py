@@ -1,6 +1,6 @@
 """Interpolation along one axis: which pixels a position reads, and with what weights."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,8 @@ from jaxonnx.ops._values import Array, Tensor
 TAP_COUNT = {"nearest": 1, "linear": 2, "cubic": 4}
 
 
-class Tap(NamedTuple):
+@dataclass(frozen=True)
+class Tap:
     index: Array  # always in range
     inside: Array  # False where `zeros` padding replaces the pixel
     weight: Array

@@ -5,9 +5,10 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
-from jaxonnx.errors import InvalidError, NotKnownError
+from jaxonnx.errors import InvalidError, NotKnownError, UnsupportedError
 
 Array: TypeAlias = jax.Array
 Tensor: TypeAlias = Any  # a JAX array, a NumPy array, or anything that NumPy turns into one
@@ -61,6 +62,8 @@ def as_data(value: Tensor, what: str = "an input") -> Array:
 
 def narrowed(array: np.ndarray, what: str) -> np.ndarray:
     """Give a host array the type that JAX's current mode would, refusing integers that do not fit."""
+    if array.dtype in (ml_dtypes.float6_e2m3fn, ml_dtypes.float6_e3m2fn):
+        raise UnsupportedError(f"{what} is of type {array.dtype}, which XLA cannot hold. Store it as float8")
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if dtype == array.dtype:
         return array

@@ -58,12 +58,14 @@ def counterpart(value, parameters):
     return None, None
 
 
-def test_gradients_match_pytorch(loaded):
+def test_gradients_match_pytorch(loaded, monkeypatch):
     name, model = loaded
     if ZOO[name].source is None:
         pytest.skip("no PyTorch source")
     module, feeds = ZOO[name].source().requires_grad_(), ZOO[name].inputs(0)
-    outputs = module(*map(torch.tensor, feeds.values()))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "detach", lambda tensor: tensor)  # ONNX has no such operator
+        outputs = module(*map(torch.tensor, feeds.values()))
     weights = [normal(*y.shape) for y in outputs]
     torch.autograd.backward(outputs, [torch.tensor(w) for w in weights])
     parameters = [p for p in module.parameters() if p.grad is not None]

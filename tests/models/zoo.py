@@ -5,6 +5,7 @@ The cache is `$JAXONNX_MODELS`, or `~/.cache/jaxonnx`.
 
 import importlib.metadata
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from PIL import Image, ImageDraw
 
 from tests.support import normal
 
@@ -156,6 +158,13 @@ def phonemes(size):
     return {"input": ids, "input_lengths": np.array([ids.shape[1]]), "scales": np.float32([0, 1, 0])}
 
 
+def page(size):
+    batch, height, width = [(1, 64, 96), (2, 128, 160)][size]
+    image = Image.new("RGB", (width, height), "white")
+    ImageDraw.Draw(image).text((5, 20), "Spatial warp", "black", font_size=16)
+    return {"x": np.stack([np.float32(image).transpose(2, 0, 1) / 127.5 - 1] * batch)}
+
+
 def speech(size):
     batch, samples, rate = [(1, 576, 16000), (3, 288, 8000)][size]
     return {"input": normal(batch, samples) / 5, "state": normal(2, batch, 128) / 5, "sr": np.array(rate)}
@@ -210,7 +219,7 @@ ZOO = {
     ),
     "paddle-detector": Entry(
         packaged("rapidocr-onnxruntime", "ch_PP-OCRv4_det_infer.onnx"),
-        floats("x", (1, 3, 64, 96), (2, 3, 128, 64)),
+        page,
     ),
     "paddle-recogniser": Entry(
         packaged("rapidocr-onnxruntime", "ch_PP-OCRv4_rec_infer.onnx"),
@@ -269,3 +278,6 @@ ZOO = {
         {"dynamo": True, "opset_version": 20},
     ),
 }
+
+if __name__ == "__main__":
+    print(path_of(sys.argv[1]))

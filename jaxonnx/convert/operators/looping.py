@@ -74,7 +74,7 @@ class _Loop:
     def exactly(self, count: int) -> tuple[Any, ...]:
         """Scan a body that never stops early. What it appends to a sequence is a scan output."""
         growing = _growing_sequences(self.body.graph, len(self.state))
-        start = [[] if i in growing else value for i, value in enumerate(self.state)]
+        start: list[Any] = [[] if i in growing else value for i, value in enumerate(self.state)]
 
         def step(state: list[Any], index: Any) -> tuple[list[Any], Any]:
             going, new, rows = self.step(index, self.cond, state, traced=True)
@@ -83,7 +83,7 @@ class _Loop:
             appended = {i: Stack.of(new[i]) for i in growing}
             if None in appended.values():
                 raise NotKnownError("the loop appends tensors of different shapes")
-            kept = [[] if i in growing else value for i, value in enumerate(new)]
+            kept: list[Any] = [[] if i in growing else value for i, value in enumerate(new)]
             return like(kept, state, self.context), (all_data(rows), appended)
 
         state, (rows, appended) = lax.scan(step, all_data(start), jnp.arange(count, dtype=index_type()))

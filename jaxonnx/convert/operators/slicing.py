@@ -54,7 +54,7 @@ def _sums(name: str, scope: Scope, budget: Any) -> list[_Sum]:
         return [{None: int(item)} for item in value.flat]
     if node and next(budget, None) is not None:
         sources = node.inputs[:1] if node.kind in _RESHAPES else node.inputs
-        operands = [scope.get(n, scope.context.constants.get(n)) for n in sources]
+        operands: list[Any] = [scope.get(n, scope.context.constants.get(n)) for n in sources]
         flat = all(
             hasattr(x, "dtype") and is_integer(x.dtype) and x.size == max(x.shape, default=1)
             for x in operands

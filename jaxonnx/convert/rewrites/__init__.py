@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from jaxonnx.convert.graph import Graph
+from jaxonnx.convert.rewrites.log_sum_exp import with_stable_log_sum_exp
 from jaxonnx.convert.rewrites.straight_through import with_straight_through_gradients
 from jaxonnx.convert.rewrites.training import in_training_mode
 
@@ -15,4 +16,4 @@ def rewritten(
     updated: tuple[str, ...] = ()
     if training:
         graph, updated = in_training_mode(graph, constants, buffers)
-    return graph.mapped(with_straight_through_gradients), updated
+    return graph.mapped(with_straight_through_gradients).mapped(with_stable_log_sum_exp), updated

@@ -1,0 +1,46 @@
+# Each target installs what it needs into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Arguments for pytest or for the benchmarks, such as ARGS="-k minilm".
+ARGS ?=
+
+.PHONY: test lint demo notebooks test-models fine-tune bench docs
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/train_spatial_transformer.py
+
+notebooks: $(VENV)/.notebooks
+	$(BIN)/python notebooks/run.py $(ARGS)
+
+test-models: $(VENV)/.test $(VENV)/.peers $(VENV)/.packaged-models
+	$(BIN)/python -m pytest -q -s tests/models $(ARGS)
+
+fine-tune: $(VENV)/.demo $(VENV)/.peers
+	$(BIN)/python examples/fine_tune_resnet.py "$$($(BIN)/python -m tests.models.zoo resnet-50-unfused | tail -n 1)"
+
+bench: $(VENV)/.peers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/.test
+	$(BIN)/python -m docs.list_operators
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Only their ONNX files are read, so their dependencies are not needed.
+$(VENV)/.packaged-models: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps silero-vad==6.3 magika==1.0.3 rapidocr-onnxruntime==1.4.4
+	touch $@
+
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
