@@ -168,7 +168,7 @@ def geglu(a: Tensor, b: Tensor, *, approximate: str = "none") -> Array:
 def below_peak(x: Array, axes: int | tuple[int, ...]) -> tuple[Array, Array]:
     """`x` less its maximum over `axes`, and that maximum. Under an infinite one the difference is 0."""
     peak = jnp.max(lax.stop_gradient(x), axes, keepdims=True, initial=-np.inf)
-    return jnp.where(jnp.isinf(peak), 0, x - peak), peak
+    return jnp.where(jnp.isinf(peak) & ~jnp.isnan(x), 0, x - peak), peak
 
 
 @operator("Softmax", since=13)

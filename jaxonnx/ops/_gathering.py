@@ -26,7 +26,10 @@ def _check_gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> None:
 def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Array:
     """Take the slices of `data` along `axis` that `indices` names. Negative indices count from the end."""
     require_integers(indices)
-    return namespace(data, indices).take(data, signed(indices), axis)
+    xp, axis = namespace(data, indices), axis_of(axis, data.ndim)
+    if indices.size == 0:  # `jnp.take` gets this shape wrong for an empty axis
+        return xp.zeros(data.shape[:axis] + indices.shape + data.shape[axis + 1 :], data.dtype)
+    return xp.take(data, signed(indices), axis)
 
 
 def signed(indices: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -30,7 +31,7 @@ def gemm(
     trans_a: int = 0,
     trans_b: int = 0,
 ) -> Array:
-    """`alpha * a @ b + beta * c`, for a: (..., K) and b: (K, N), after any swap of their last two axes."""
+    """`alpha * a @ b + beta * c`, for a: (..., K) and b: (K, N) once they are transposed as asked."""
     require_rank(a, "a", 1, or_more=True)
     require_rank(b, "b", 2)
     wide = widened(a).dtype
@@ -61,7 +62,26 @@ def einsum(*inputs: Tensor, equation: str) -> Array:
 def det(x: Tensor) -> Array:
     """The determinant of each matrix: (..., M, M) -> (...)."""
     require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], f"x of shape {x.shape}", "square matrices")
-    return jnp.linalg.det(widened(x)).astype(x.dtype)
+    closed_form = x.shape[-1] in (0, 2, 3)
+    return (jnp.linalg.det if closed_form else _determinant)(widened(x)).astype(x.dtype)
+
+
+@jax.custom_jvp
+def _determinant(x: Array) -> Array:
+    return jnp.linalg.det(x)
+
+
+@_determinant.defjvp
+def _determinant_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """JAX's own rule gives 0 for some singular matrices. Their cofactors come from the SVD instead."""
+    (x,), (tangent,) = primals, tangents
+    value, eye = _determinant(x), np.eye(x.shape[-1], dtype=x.dtype)
+    scale = value[..., None, None]
+    regular = scale * jnp.linalg.inv(jnp.where(scale == 0, eye, x)).mT
+    u, s, vt = jnp.linalg.svd(jax.lax.stop_gradient(x), full_matrices=False)
+    others = jnp.where(eye == 1, 1, s[..., None, :]).prod(-1)
+    singular = jnp.linalg.det(u @ vt)[..., None, None] * ((u * others[..., None, :]) @ vt)
+    return value, (jnp.where(scale == 0, singular, regular) * tangent).sum((-2, -1))
 
 
 def _check_groups(x: Tensor, weights: Tensor, group_indices: Tensor, *_: Tensor, **__: int) -> None:

@@ -17,7 +17,7 @@ from jaxonnx.ops._checks import axes_of, flag
 from jaxonnx.ops._dtypes import canonical, is_float, widened
 from jaxonnx.ops._elementary import safe_log, safe_sqrt
 from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Ints, Tensor, namespace
+from jaxonnx.ops._values import Array, Ints, Tensor, on_host
 
 Axes = tuple[int, ...]
 
@@ -57,12 +57,23 @@ def _extremes(dtype: np.dtype) -> tuple[Any, Any]:
     return dtype.type(low), dtype.type(high)
 
 
+def _keeping_nan(extreme: Tensor, x: Tensor, axes: Axes) -> Tensor:
+    """XLA's CPU kernels for long axes skip NaN."""
+    if on_host(x) or not is_float(x.dtype):
+        return extreme
+    return jnp.where(jnp.isnan(x).any(axes, keepdims=True), np.nan, extreme)
+
+
 def _max(x: Tensor, axes: Axes) -> Tensor:
-    return namespace(x).max(x, axes, keepdims=True, initial=None if x.size else _extremes(x.dtype)[0])
+    return _keeping_nan(
+        x.max(axes, keepdims=True, initial=None if x.size else _extremes(x.dtype)[0]), x, axes
+    )
 
 
 def _min(x: Tensor, axes: Axes) -> Tensor:
-    return namespace(x).min(x, axes, keepdims=True, initial=None if x.size else _extremes(x.dtype)[1])
+    return _keeping_nan(
+        x.min(axes, keepdims=True, initial=None if x.size else _extremes(x.dtype)[1]), x, axes
+    )
 
 
 def _sum_square(x: Tensor, axes: Axes) -> Tensor:
