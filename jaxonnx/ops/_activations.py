@@ -184,7 +184,9 @@ def softmax(x: Tensor, *, axis: int = -1) -> Array:
 def log_softmax(x: Tensor, *, axis: int = -1) -> Array:
     """`x - log(sum(exp(x)))` along `axis`. A row of nothing but -inf gives NaN, and has gradient 0."""
     shifted, peak = below_peak(widened(x), axis_of(axis, x.ndim))
-    logs = shifted - jnp.log(jnp.exp(shifted).sum(axis, keepdims=True))
+    # The peak's own 1 stays out of the sum, where it would round away the small terms of a confident row.
+    weights, top = jnp.exp(shifted), (shifted == 0).astype(shifted.dtype)
+    logs = shifted - jnp.log1p((weights - top).sum(axis, keepdims=True) + (top.sum(axis, keepdims=True) - 1))
     return jnp.where(jnp.isinf(peak), np.nan, logs).astype(x.dtype)
 
 
