@@ -56,7 +56,8 @@ def test_pad(data, shape, mode):
 
 
 def test_pad_reflects_more_than_once():
-    check(run_reference, "Pad", [normal(2, 3), np.array([2, 7, 0, 5])], mode="reflect")
+    (y,) = run_ours(*node_model("Pad", [np.float32([1, 2, 3]), [4, 3]], mode="reflect"))
+    assert y.tolist() == [1, 2, 3, 2, 1, 2, 3, 2, 1, 2]
 
 
 @given(st.data(), SHAPES)
