@@ -49,8 +49,13 @@ def _row(group, label, ours, theirs, inputs, wanted, node=None, floor=False, **o
         ORT: ort_runner(*node) if node and not wanted else None,
         COPY: plain_copy(*inputs, y, *[y] * bool(wanted), *(inputs[i] for i in wanted)) if floor else None,
     }
+    # Theta's gradient sums slopes of noise, which jump where rounding moves a point into the next pixel.
+    tolerance = 0.02 if "theta" in label else 1e-3
     return Row(
-        group, label, contenders | {k: with_gradients(f, inputs, wanted, y) for k, f in others.items()}
+        group,
+        label,
+        contenders | {k: with_gradients(f, inputs, wanted, y) for k, f in others.items()},
+        tolerance,
     )
 
 

@@ -59,7 +59,8 @@ def tracing():
     lowered.compile()
     compiling = time.perf_counter() - late
     print(
-        f"2,000 nodes: load and trace {middle - start:.2f} s, lower {late - middle:.2f} s, compile {compiling:.2f} s; "
+        f"2,000 nodes: load and trace {middle - start:.2f} s, lower {late - middle:.2f} s, "
+        f"compile {compiling:.2f} s; "
         f"{(middle - start) / compiling:.2f}x, or {(late - start) / compiling:.2f}x with lowering"
     )
 
@@ -81,7 +82,8 @@ def loading():
         weights = count * width * (width + 1) * 4
         share = f", {peak / weights:.2f}x the weights" if width > 2 else ""
         print(
-            f"Load {4 * count} nodes, {weights / 1e6:.0f} MB{' external' * external}: {seconds:.2f} s, {peak / 1e6:.0f} MB{share}"
+            f"Load {4 * count} nodes, {weights / 1e6:.0f} MB{' external' * external}: "
+            f"{seconds:.2f} s, {peak / 1e6:.0f} MB{share}"
         )
 
 
@@ -107,7 +109,8 @@ def sampler():
         share = 1 + sizes.temp_size_in_bytes / (sizes.argument_size_in_bytes + sizes.output_size_in_bytes)
         seconds = best(lambda compiled=compiled, inputs=inputs: compiled(*inputs), 1)
         print(
-            f"Sampler's gradients, {mode} {shape}: {seconds * 1e3:.0f} ms, peak {share:.2f}x its inputs and outputs"
+            f"Sampler's gradients, {mode} {shape}: {seconds * 1e3:.0f} ms, "
+            f"peak {share:.2f}x its inputs and outputs"
         )
 
 

@@ -25,7 +25,7 @@ TARGETS = [
 ]
 PEERS = (TORCH, ORT, SCIPY)
 HEADER = [
-    f"| Work | {US} ms | {' | '.join(f'{peer} ms (ratio)' for peer in PEERS)} | Copy ms | Peak MB | Compile s |",
+    f"| Work | {US} ms |{''.join(f' {p} ms (ratio) |' for p in PEERS)} Copy ms | Peak MB | Compile s |",
     "|---" + "|--:" * 7 + "|",
 ]
 
@@ -74,7 +74,8 @@ def hardware():
     device = (
         jax.devices()[0].device_kind if ON_GPU else f"{THREADS} cores of {processor} ({platform.machine()})"
     )
-    return f"{device}; JAX {jax.__version__}, PyTorch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}."
+    peers = f"PyTorch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}"
+    return f"{device}; JAX {jax.__version__}, {peers}."
 
 
 def tables(rows):

@@ -29,7 +29,9 @@ def row(domain, op_type, registrations):
     newest = max(reversed(registrations), key=lambda registration: registration.since)
     first, last = min(r.since for r in registrations), REVIEWED[domain]
     first = next((opset for opset in range(first, last + 1) if schema_of(domain, op_type, opset)), first)
-    shown = next((r for r in reversed(registrations) if r.function.__name__ in public), newest)
+    shown = next(
+        (r for r in reversed(registrations) if getattr(r.function, "__name__", "") in public), newest
+    )
     cells = [
         op_type,
         ", ".join(f"`{name}`" for name in public),

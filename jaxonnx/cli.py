@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jaxonnx",
         description="Inspect, check and run ONNX models with JAX.",
-        epilog="Exit codes: 0 all is well; 1 unsupported operators or different results; 2 bad input or usage.",
+        epilog="Exit codes: 0 success; 1 unsupported operators or different results; 2 bad input or usage.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (_inspect, _check, _run):

@@ -23,5 +23,6 @@ NEEDS_64_BITS = {
     **dict.fromkeys(
         ["test_bitcast_float64_to_int64", "test_bitcast_int64_to_float64"], "reinterprets all 64 bits"
     ),
+    "test_log1p_near_negative_one_float64": "its input rounds to -1 in float32",
     "test_unpack_uint32_axis_expanded": "its function body holds 2**31 in an int64",
 }

@@ -109,7 +109,7 @@ def check_node(
 
 @functools.cache
 def _attribute_types(schema: defs.OpSchema) -> dict[str, int]:
-    return {name: attribute.type.value for name, attribute in schema.attributes.items()}
+    return {name: int(attribute.type) for name, attribute in schema.attributes.items()}
 
 
 @functools.cache

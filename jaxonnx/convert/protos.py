@@ -32,7 +32,8 @@ def decode_tensor(tensor: TensorProto) -> np.ndarray:
         entries = sum(len(getattr(tensor, field)) for field in _TYPED_FIELDS)
         held = f"{entries} values" if entries else f"{len(tensor.raw_data)} bytes"
         raise InvalidError(
-            f"tensor {tensor.name!r} claims the shape {list(tensor.dims)} of {dtype}, but holds {held} ({error})"
+            f"tensor {tensor.name!r} claims the shape {list(tensor.dims)} of {dtype}, "
+            f"but holds {held} ({error})"
         ) from error
 
 

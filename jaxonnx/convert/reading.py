@@ -36,7 +36,8 @@ def read_model(source: Source) -> ModelProto:
         proto = _parse(source.read(), "the file")
     else:
         raise InvalidError(
-            f"found a {type(source).__name__}, expected a path, bytes, a file opened with 'rb' or a ModelProto"
+            f"found a {type(source).__name__}, "
+            "expected a path, bytes, a file opened with 'rb' or a ModelProto"
         )
     if not proto.HasField("graph"):
         raise InvalidError("the model has no graph: it is empty, cut off, or not an ONNX model")

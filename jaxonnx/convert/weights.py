@@ -79,7 +79,7 @@ _ATTRIBUTE_PATH = re.compile(r"(?!val_\d|ortshared_|scalar_tensor|_v_\d|const)[A
 
 
 class _Uses:
-    """The roles in which the graph uses each value: "layer", "bias", "weight", "state", "quantised", "fixed"."""
+    """The roles of each value: "layer", "bias", "weight", "state", "quantised", "fixed"."""
 
     def __init__(self, graph: Graph) -> None:
         self.roles: dict[str, set[str]] = defaultdict(set)

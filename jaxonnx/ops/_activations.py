@@ -171,6 +171,14 @@ def below_peak(x: Array, axes: int | tuple[int, ...]) -> tuple[Array, Array]:
     return jnp.where(jnp.isinf(peak) & ~jnp.isnan(x), 0, x - peak), peak
 
 
+def log_total(shifted: Array, axes: int | tuple[int, ...]) -> Array:
+    """`log(sum(exp(shifted)))` for a result of `below_peak`."""
+    # The peak's own 1 stays out of the sum, where it would round away the small terms of a confident row.
+    top = (shifted == 0).astype(shifted.dtype)
+    rest = (jnp.exp(shifted) - top).sum(axes, keepdims=True)
+    return jnp.log1p(rest + (top.sum(axes, keepdims=True) - 1))
+
+
 @operator("Softmax", since=13)
 def softmax(x: Tensor, *, axis: int = -1) -> Array:
     """`exp(x) / sum(exp(x))` along `axis`. A row of nothing but -inf gives NaN, and has gradient 0."""
@@ -184,10 +192,7 @@ def softmax(x: Tensor, *, axis: int = -1) -> Array:
 def log_softmax(x: Tensor, *, axis: int = -1) -> Array:
     """`x - log(sum(exp(x)))` along `axis`. A row of nothing but -inf gives NaN, and has gradient 0."""
     shifted, peak = below_peak(widened(x), axis_of(axis, x.ndim))
-    # The peak's own 1 stays out of the sum, where it would round away the small terms of a confident row.
-    weights, top = jnp.exp(shifted), (shifted == 0).astype(shifted.dtype)
-    logs = shifted - jnp.log1p((weights - top).sum(axis, keepdims=True) + (top.sum(axis, keepdims=True) - 1))
-    return jnp.where(jnp.isinf(peak), np.nan, logs).astype(x.dtype)
+    return jnp.where(jnp.isinf(peak), np.nan, shifted - log_total(shifted, axis)).astype(x.dtype)
 
 
 @operator("Hardmax", since=13)

@@ -9,7 +9,8 @@ from jaxonnx.ops._checks import require
 from jaxonnx.ops._convolution import add_bias, conv_window
 from jaxonnx.ops._dtypes import working_type
 from jaxonnx.ops._registry import operator
-from jaxonnx.ops._sampler import Sampling, interpolate
+from jaxonnx.ops._sampler import interpolate
+from jaxonnx.ops._taps import Sampling
 from jaxonnx.ops._values import Array, Ints, Tensor
 
 

@@ -6,7 +6,8 @@ import numpy as np
 from jaxonnx.ops._checks import flag, ints, one_of, require, require_rank
 from jaxonnx.ops._dtypes import is_float, working_type
 from jaxonnx.ops._registry import operator
-from jaxonnx.ops._sampler import Sampling, interpolate
+from jaxonnx.ops._sampler import interpolate
+from jaxonnx.ops._taps import Sampling
 from jaxonnx.ops._values import Array, Ints, Tensor
 
 # Opset 16 has the longer names.
@@ -51,7 +52,9 @@ def grid_sample(
     )
     require(is_float(grid.dtype), f"a grid of type {grid.dtype}", "floats")
     grid = grid.astype(working_type(x.dtype, grid.dtype))
-    coordinates = [_to_pixels(grid[..., rank - 1 - i], size, aligned) for i, size in enumerate(x.shape[2:])]
+    coordinates = [
+        _to_pixels(c, size, aligned) for c, size in zip(jnp.unstack(grid, axis=-1)[::-1], x.shape[2:])
+    ]
     return interpolate(x, coordinates, Sampling(_MODES[mode], padding_mode, aligned))
 
 
@@ -88,11 +91,15 @@ def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
     aligned = flag(align_corners, "align_corners")
     matrix = theta.astype(working_type(theta.dtype)).reshape(len(theta), *[1] * rank, rank, rank + 1)
     # Products and sums, not a matmul, which GPUs and TPUs round to fewer bits than a pixel needs.
-    grid = matrix[..., rank]
-    for axis, count in enumerate(shape[2:]):
-        centres = _centres(count, aligned).astype(matrix.dtype).reshape(count, *[1] * (rank - axis))
-        grid = grid + matrix[..., rank - 1 - axis] * centres
-    return grid.astype(theta.dtype)
+    # Each coordinate is built by itself, so that XLA can hand it to the sampler without interleaving.
+    coordinates = []
+    for row in jnp.unstack(matrix, axis=-2):
+        c = row[..., rank]
+        for axis, count in enumerate(shape[2:]):
+            centres = _centres(count, aligned).astype(c.dtype).reshape(count, *[1] * (rank - 1 - axis))
+            c = c + row[..., rank - 1 - axis] * centres
+        coordinates.append(c)
+    return jnp.stack(coordinates, -1).astype(theta.dtype)
 
 
 def _centres(count: int, aligned: bool) -> np.ndarray:

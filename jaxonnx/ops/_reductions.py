@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx.ops._activations import below_peak
+from jaxonnx.ops._activations import below_peak, log_total
 from jaxonnx.ops._arithmetic import magnitude, quotient
 from jaxonnx.ops._checks import axes_of, flag
 from jaxonnx.ops._dtypes import canonical, is_float, widened
@@ -94,7 +94,7 @@ def _log_sum(x: Array, axes: Axes) -> Array:
 
 def _log_sum_exp(x: Array, axes: Axes) -> Array:
     shifted, peak = below_peak(_real(x), axes)
-    return peak + _log_sum(jnp.exp(shifted), axes)
+    return peak + log_total(shifted, axes)
 
 
 @operator("ReduceSum", static=("axes",), folds=True)

@@ -17,7 +17,7 @@ from jaxonnx.ops._dtypes import working_type
 from jaxonnx.ops._gathering import signed
 from jaxonnx.ops._loops import bounded_loop
 from jaxonnx.ops._registry import operator
-from jaxonnx.ops._taps import Tap, axis_taps, fold_point
+from jaxonnx.ops._taps import Sampling, Tap, axis_taps, fold_point
 from jaxonnx.ops._values import Array, Ints, Tensor, on_host
 
 
@@ -37,8 +37,8 @@ class _Samples:
         number = self.first + visit.astype(self.first.dtype)
         c = self.start + _quotient((number + 0.5) * self.width, jnp.maximum(self.count, 1))
         inside = (c >= -1) & (c <= self.size)
-        c = fold_point(jnp.where(inside, c, 0), self.size, "linear", "border", False)
-        return axis_taps(c, self.size, "linear", "border", False), visit < self.visits, inside
+        c = fold_point(jnp.where(inside, c, 0), self.size, Sampling(padding="border"))
+        return axis_taps(c, self.size, Sampling(padding="border")), visit < self.visits, inside
 
 
 def check_batch_indices(x: Tensor, rois: Tensor, batch_indices: Tensor, **_: Any) -> None:

@@ -12,8 +12,23 @@ TAP_COUNT = {"nearest": 1, "linear": 2, "cubic": 4}
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """How to read between and beyond the pixels.
+
+    Attributes:
+        mode: "nearest", "linear" or "cubic".
+        padding: "zeros", "border", "reflection" or "wrap".
+        align_corners: Reflect about the outer pixels' centres, not about their edges.
+    """
+
+    mode: str = "linear"
+    padding: str = "zeros"
+    align_corners: bool = False
+
+
+@dataclass(frozen=True)
 class Tap:
-    index: Array  # always in range
+    index: Array  # in range wherever `inside` holds
     inside: Array  # False where `zeros` padding replaces the pixel
     weight: Array
 
@@ -29,6 +44,8 @@ def cubic_far(distance: Tensor, a: float = -0.75) -> Tensor:
 
 
 def tap_weights(fraction: Array, mode: str) -> list[Array]:
+    if mode == "nearest":
+        return [jnp.ones_like(fraction)]
     if mode == "linear":
         return [1 - fraction, fraction]
     return [cubic_far(fraction + 1), cubic_near(fraction), cubic_near(1 - fraction), cubic_far(2 - fraction)]
@@ -39,47 +56,50 @@ def _clamp(c: Array, low: float, high: float) -> Array:
     return jnp.where(c <= low, low, jnp.where(c >= high, high, c))
 
 
-def fold_point(c: Array, size: int, mode: str, padding: str, align_corners: bool) -> Array:
+def fold_point(c: Array, size: int, how: Sampling) -> Array:
     """Move positions to within a few pixels of the image, without changing what they read."""
-    if padding == "wrap":
+    if how.padding == "wrap":
         return c - size * jnp.floor(c / size)
-    if padding == "reflection":
-        low, span = (0.0, size - 1) if align_corners else (-0.5, size)
+    if how.padding == "reflection":
+        low, span = (0.0, size - 1) if how.align_corners else (-0.5, size)
         if span == 0:
             return c * 0
         sign = jnp.where(c < low, -1, 1).astype(c.dtype)
         phase = lax.rem((c - low) * sign, jnp.full_like(c, 2 * span))
         mirrored = jnp.where(phase >= span, 2 * span - phase, phase) + low
         c = jnp.where((c > low) & (c < low + span), c, mirrored)
-    if padding == "zeros" or mode == "cubic":
+    if how.padding == "zeros" or how.mode == "cubic":
         return _clamp(c, -3.0, size + 2.0)  # every tap is outside from here on
     return _clamp(c, 0.0, size - 1.0)
 
 
-def fold_index(index: Array, size: int, padding: str, align_corners: bool) -> Array:
-    """The pixel that stands in for one outside the image."""
-    if padding == "wrap":
-        return index % size
-    if padding == "reflection" and size > 1:
-        period = 2 * size - 2 if align_corners else 2 * size
-        phase = index % period
-        return jnp.where(phase < size, phase, period - phase - int(not align_corners))
-    return jnp.clip(index, 0, size - 1)
+def first_tap(c: Array, mode: str) -> tuple[Array, Array]:
+    """The first pixel that a position reads, and how far the position is past its floor.
 
-
-def axis_taps(c: Array, size: int, mode: str, padding: str, align_corners: bool) -> list[Tap]:
-    """The taps of positions that `fold_point` has placed.
-
-    They start from the floor even on a whole pixel, so that the slope there is not 0.
+    Taps start from the floor even on a whole pixel, so that the slope there is not 0.
     """
     base = lax.stop_gradient(jnp.round(c) if mode == "nearest" else jnp.floor(c))
-    weights = [jnp.ones_like(c)] if mode == "nearest" else tap_weights(c - base, mode)
-    first = base.astype(np.int32) - (mode == "cubic") * 1
-    if padding == "reflection" and mode != "cubic":
-        padding = "border"  # the point is already inside, so only a tap of weight 0 can be outside
-    taps = []
-    for offset, weight in enumerate(weights):
-        index = first + offset
-        folded = fold_index(index, size, padding, align_corners)
-        taps.append(Tap(folded, (folded == index) | (padding != "zeros"), weight))
-    return taps
+    first = base.astype(np.int32)
+    return first - 1 if mode == "cubic" else first, c - base
+
+
+def tap_at(index: Array, weight: Array, size: int, how: Sampling) -> Tap:
+    """A tap, with the pixel that stands in for it if it is outside the image."""
+    if how.padding == "zeros":
+        return Tap(index, index.astype(np.uint32) < size, weight)
+    if how.padding == "wrap":
+        folded = index % size
+    elif how.padding == "reflection" and how.mode == "cubic" and size > 1:
+        # In the other modes the point is already inside, so only a tap of weight 0 can be outside.
+        period = 2 * size - 2 if how.align_corners else 2 * size
+        phase = index % period
+        folded = jnp.where(phase < size, phase, period - phase - int(not how.align_corners))
+    else:
+        folded = jnp.clip(index, 0, size - 1)
+    return Tap(folded, jnp.ones(index.shape, bool), weight)
+
+
+def axis_taps(c: Array, size: int, how: Sampling) -> list[Tap]:
+    """The taps of positions that `fold_point` has placed."""
+    first, fraction = first_tap(c, how.mode)
+    return [tap_at(first + offset, w, size, how) for offset, w in enumerate(tap_weights(fraction, how.mode))]

@@ -10,7 +10,8 @@ from jax import lax
 from jaxonnx.ops._checks import flag, one_of, require, require_rank
 from jaxonnx.ops._dtypes import is_float, working_type
 from jaxonnx.ops._registry import compiled, plain
-from jaxonnx.ops._sampler import Sampling, interpolate
+from jaxonnx.ops._sampler import interpolate
+from jaxonnx.ops._taps import Sampling
 from jaxonnx.ops._values import Array, Tensor
 from jaxonnx.spatial._antialiasing import average_footprints
 from jaxonnx.spatial._coordinates import as_coordinates, common_batch, pixel_centres, require_field
@@ -73,7 +74,7 @@ def sample(
         fits = fill_value.shape in ((), (1,), x.shape[1:2])
         require(fits, f"fill_value of shape {fill_value.shape}", f"() or ({x.shape[1]},)")
         fill_value = fill_value.reshape(-1, *[1] * (points.ndim - 2))
-    how = Sampling(mode, "zeros" if padding_mode == "constant" else padding_mode, exact=True)
+    how = Sampling(mode, "zeros" if padding_mode == "constant" else padding_mode)
     y = _resample(x, points, fill_value, how, antialias)
     return jnp.moveaxis(y, 1, -1) if channels_last else y
 

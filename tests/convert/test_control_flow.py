@@ -53,7 +53,8 @@ RECURRENCE = """g (float[T,3] x, float[3] h0) => (float[3] h, float[T,3] all, fl
     shape = Shape<end=1>(x)
     steps = Squeeze(shape)
     empty = SequenceEmpty()
-    h, list, all = Loop(steps, yes, h0, empty) <body = b (int64 i, bool go, float[3] old, seq(float[3]) before)
+    h, list, all = Loop(steps, yes, h0, empty)
+        <body = b (int64 i, bool go, float[3] old, seq(float[3]) before)
             => (bool still, float[3] new, seq(float[3]) after, float[3] row) {
         next = Add(i, step)
         start = Unsqueeze(i, axes)
@@ -98,7 +99,8 @@ def test_the_program_does_not_grow_with_the_trip_count(recurrence):
 
 def test_a_loop_of_no_iterations():
     text = """g (int64 n, float[2] x) => (float[2] y, float[N,2] rows) {
-        y, rows = Loop(n, "", x) <body = b (int64 i, bool go, float[2] a) => (bool still, float[2] b, float[2] c) {
+        y, rows = Loop(n, "", x)
+            <body = b (int64 i, bool go, float[2] a) => (bool still, float[2] b, float[2] c) {
             still = Identity(go) b = Neg(a) c = Identity(a) }> }"""
     y, rows = jaxonnx.load(parse(text))(0, [1, 2])
     assert (y.tolist(), rows.shape) == ([1, 2], (0, 2))
@@ -189,7 +191,8 @@ def test_sequences_go_in_and_out_as_lists():
 def test_local_functions_use_their_own_opset_and_attributes():
     text = """g (float[1,2,2] x) => (float[1,2,2] y) { t = local.Old<slope=0.5>(x) y = local.Old(t) }
         <domain: "local", opset_import: ["" : 11]>
-        Old <slope: float = 0.25> (a) => (b) { t = Softmax(a) n = Neg(t) b = LeakyRelu<alpha: float = @slope>(n) }"""
+        Old <slope: float = 0.25> (a) => (b) {
+            t = Softmax(a) n = Neg(t) b = LeakyRelu<alpha: float = @slope>(n) }"""
     assert_close(jaxonnx.load(parse(text))(np.zeros((1, 2, 2))), np.full((1, 2, 2), -0.0625))
 
 

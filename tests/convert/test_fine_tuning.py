@@ -82,7 +82,8 @@ def test_weights_in_sibling_branches_are_told_apart():
 
 @pytest.mark.parametrize("opset", [9, 15])
 def test_training_uses_the_batch_and_updates_the_statistics(opset):
-    text = "g (float[N,2] x) => (float[N,2] y) { y = BatchNormalization<momentum=0.75>(x, scale, bias, mean, var) }"
+    text = """g (float[N,2] x) => (float[N,2] y) {
+        y = BatchNormalization<momentum=0.75>(x, scale, bias, mean, var) }"""
     model = jaxonnx.load(parse(text, opset, scale=np.float32([1, 2]), bias=np.float32([0, 1]), **STATISTICS))
     x = np.float32([[0, 10], [4, 30]])
     y, buffers = jax.jit(model.apply_training)(model.params, model.buffers, x)
@@ -105,7 +106,8 @@ def test_dropout_drops_in_training_only(opset, call):
 
 
 def test_gradients_pass_straight_through_a_quantised_pair():
-    text = """g (float[3] x) => (float[3] y) { q = QuantizeLinear(w, step, zero) d = DequantizeLinear(q, step, zero)
+    text = """g (float[3] x) => (float[3] y) {
+        q = QuantizeLinear(w, step, zero) d = DequantizeLinear(q, step, zero)
         y = Mul(x, d) }"""
     model = jaxonnx.load(parse(text, w=np.float32([0.3, -1.1, 100]), step=np.float32(0.5), zero=np.int8(0)))
     x = np.float32([1, 2, 3])

@@ -92,10 +92,11 @@ class _Loop:
         return (*state, *rows)
 
     def until_false(self, bound: int | None) -> tuple[Any, ...]:
-        """Run while the condition holds: as a scan of `bound` steps, which differentiates, if there is one."""
+        """Run while the condition holds. With a `bound` it is a scan, which differentiates."""
         if len(self.body.graph.outputs) > len(self.state) + 1:
             raise NotKnownError(
-                "the length of the loop's scan outputs depends on values. Call the model outside jit, vmap and scan"
+                "the length of the loop's scan outputs depends on values. "
+                "Call the model outside jit, vmap and scan"
             )
         trips = self.trip_count
 

@@ -45,7 +45,10 @@ def with_straight_through_gradients(graph: Graph) -> Graph:
             continue
         value = derived(node.outputs[0], "rounded")
         nodes.append(replace(node, outputs=(value,)))
-        nodes.append(
-            Node(node.name, _STRAIGHT_THROUGH, (value, *first.inputs), node.outputs, first.attributes, ())
-        )
+        # Revisions without the attribute divide in float32, and the twin must saturate where they do.
+        attributes = {
+            **first.attributes,
+            **({} if "precision" in first.operator.keywords else {"precision": 1}),
+        }
+        nodes.append(Node(node.name, _STRAIGHT_THROUGH, (value, *first.inputs), node.outputs, attributes, ()))
     return replace(graph, nodes=tuple(nodes))

@@ -1,0 +1,142 @@
+"""The sampler's reverse pass. It gathers again instead of storing the taps, which keeps its memory flat."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx.ops._blending import blend, from_planes, from_rows, reads_rows, take
+from jaxonnx.ops._fusion import apart
+from jaxonnx.ops._pull_back import of_some
+from jaxonnx.ops._taps import TAP_COUNT, Sampling, first_tap, tap_at, tap_weights
+from jaxonnx.ops._values import Array
+
+_MOST_UNROLLED_READS = 64
+# A CPU scatters rows up to this wide as fast as single values.
+_CHEAP_ROW = 4
+# Elements scattered at a time on a CPU. Larger temporaries leave the cache, and cost page faults.
+_TILE = 2**18
+
+
+def pull_back(
+    how: Sampling, arguments: Sequence[Array], wanted: tuple[int, ...], cotangent: Array
+) -> list[Array]:
+    """Cotangents for some of (image, *points), given that of the (N, C, P) result."""
+    x, *points = arguments
+    slopes = _point_cotangents(how, x, points, [position - 1 for position in wanted if position], cotangent)
+    if 0 not in wanted:
+        return slopes
+    narrow = x.shape[1] * 2 ** len(points) <= _CHEAP_ROW and math.prod(x.shape[2:]) <= 3 * cotangent.shape[2]
+    spread = _spread_by_cell if narrow and how.mode == "linear" and how.padding != "wrap" else _spread_by_tap
+    return [spread(how, x.shape[2:], points, cotangent).mT.reshape(x.shape), *slopes]
+
+
+def _slope(function: Callable[..., Array], points: Sequence[Array], axis: int) -> Array:
+    """Points do not interact, so one JVP gives every point's slope along an axis."""
+    return jax.jvp(of_some(function, points, [axis]), (points[axis],), (jnp.ones_like(points[axis]),))[1]
+
+
+def _point_cotangents(
+    how: Sampling, x: Array, points: list[Array], axes: list[int], cotangent: Array
+) -> list[Array]:
+    sizes, planes = x.shape[2:], x.reshape(*x.shape[:2], -1)
+    by_rows = reads_rows(x, points[0], how)
+    if by_rows or x.shape[1] * TAP_COUNT[how.mode] ** len(sizes) > _MOST_UNROLLED_READS or x[0].size >= 2**31:
+
+        def by_channel(axis: int, table: Array, given: Array, *points: Array) -> Array:
+            sample = functools.partial(from_rows if by_rows else from_planes, how, sizes, table)
+            return _slope(sample, points, axis) * given
+
+        operands = (planes.mT, cotangent.mT) if by_rows else (planes, cotangent)
+        return [
+            apart(functools.partial(by_channel, axis), *operands, *points).sum(1 + by_rows) for axis in axes
+        ]
+
+    def in_one_loop(some: list[int], flat: Array, given: Array, *points: Array) -> Array:
+        def read(index: Array) -> Array:  # unrolled, because XLA is slow to reduce over a short axis
+            return sum(take(flat, index + c * planes.shape[2]) * given[:, c] for c in range(x.shape[1]))  # type: ignore[return-value]
+
+        slopes = [_slope(lambda *points: blend(read, points, sizes, how), points, axis) for axis in some]
+        # A fused loop has one result, so two slopes share their gathers only as one complex number.
+        return lax.complex(*slopes) if len(slopes) == 2 else slopes[0]
+
+    results = []
+    for some in (axes[i : i + 2] for i in range(0, len(axes), 2)):
+        packed = apart(functools.partial(in_one_loop, some), x.reshape(len(x), -1), cotangent, *points)
+        results += [packed.real, packed.imag] if len(some) == 2 else [packed]
+    return results
+
+
+@jax.vmap
+def _add_rows(table: Array, index: Array, rows: Array) -> Array:
+    return table.at[index].add(rows, mode="drop", wrap_negative_indices=False)
+
+
+def _spread_by_tap(how: Sampling, sizes: tuple[int, ...], points: list[Array], cotangent: Array) -> Array:
+    """Scatter each point's row of channels once for each tap, giving (N, pixels, C)."""
+    count, (batch, channels, length) = TAP_COUNT[how.mode], cotangent.shape
+    spare = int(channels == 3)  # rows of four take half the time
+
+    def locate(number: Array, *points: Array) -> tuple[Array, Array]:
+        index, inside, weight = jnp.int32(0), jnp.bool_(True), jnp.ones((), cotangent.dtype)
+        for axis, (c, size) in enumerate(zip(points, sizes)):
+            offset = number // count ** (len(sizes) - 1 - axis) % count
+            first, fraction = first_tap(c, how.mode)
+            tap = tap_at(first + offset, lax.select_n(offset, *tap_weights(fraction, how.mode)), size, how)
+            index, inside, weight = index * size + tap.index, inside & tap.inside, weight * tap.weight
+        return jnp.where(inside, index, -1), weight
+
+    def in_tiles(tile: int) -> Array:
+        def add_tile(total: Array, fresh: Array) -> tuple[Array, None]:
+            start = jnp.minimum(fresh, length - tile)  # the last tile overlaps the one before
+            given, *here = (
+                lax.dynamic_slice_in_dim(a, start, tile, a.ndim - 1) for a in (cotangent, *points)
+            )
+            given = jnp.where((start + jnp.arange(tile, dtype=np.int32) >= fresh)[None, None], given, 0)
+            rows = jnp.pad(given, ((0, 0), (0, spare), (0, 0))).mT
+
+            def add_tap(total: Array, number: Array) -> tuple[Array, None]:
+                index, weight = apart(locate, number, *here)
+                return _add_rows(total, index, rows * weight[..., None]), None
+
+            return lax.scan(add_tap, total, jnp.arange(count ** len(sizes), dtype=np.int32))
+
+        total = jnp.zeros_like(cotangent, shape=(batch, math.prod(sizes), channels + spare))
+        return lax.scan(add_tile, total, jnp.arange(0, length, tile, dtype=np.int32))[0][..., :channels]
+
+    tiles = -(-cotangent.size // _TILE)
+    return lax.platform_dependent(cpu=lambda: in_tiles(-(-length // tiles)), default=lambda: in_tiles(length))
+
+
+def _spread_by_cell(how: Sampling, sizes: tuple[int, ...], points: list[Array], cotangent: Array) -> Array:
+    """The same in one scatter: each gap between pixels first collects a row for all its corners."""
+    corners = list(itertools.product((0, 1), repeat=len(sizes)))
+    cells, (batch, channels, count) = [size + 1 for size in sizes], cotangent.shape
+
+    def locate(*points: Array) -> tuple[Array, list[Array]]:
+        index, inside, fractions = jnp.int32(0), jnp.bool_(True), []
+        for c, size in zip(points, sizes):
+            first, fraction = first_tap(c, how.mode)
+            index, inside = index * (size + 1) + first + 1, inside & (first >= -1) & (first < size)
+            fractions.append(fraction)
+        return jnp.where(inside, index, -1), fractions
+
+    index, fractions = apart(locate, *points)
+    values = cotangent.mT[:, :, None]
+    for axis, fraction in enumerate(fractions):
+        is_far = lax.broadcasted_iota(np.int32, (1, 1, len(corners), 1), 2) >> (len(sizes) - 1 - axis) & 1
+        values = values * jnp.where(is_far == 1, fraction[..., None, None], 1 - fraction[..., None, None])
+    total = jnp.zeros_like(values, shape=(batch, math.prod(cells), len(corners) * channels))
+    total = _add_rows(total, index, values.reshape(batch, count, -1)).reshape(
+        batch, *cells, len(corners), channels
+    )
+    parts = (
+        total[:, *(slice(1 - offset, 1 - offset + size) for offset, size in zip(corner, sizes)), number]
+        for number, corner in enumerate(corners)
+    )
+    return functools.reduce(jnp.add, parts).reshape(batch, -1, channels)
