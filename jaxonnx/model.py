@@ -10,7 +10,6 @@ import jax
 
 from jaxonnx.convert import saving
 from jaxonnx.convert.cutting import cut_proto
-from jaxonnx.convert.inputs import check_weights
 from jaxonnx.convert.plan import plan_for, require_values
 from jaxonnx.convert.program import Program, load_program
 from jaxonnx.convert.reading import Source
@@ -74,10 +73,9 @@ class Model:
 
     def apply(self, params: Mapping[str, Any], *inputs: Any, key: jax.Array | None = None) -> Any:
         """Run the model with `params`. Pure, so it goes inside `jit`, `grad`, `vmap` and the rest."""
-        weights, feeds = self._weights(params, self.buffers), self._by_name(inputs)
-        return _one_or_tuple(
-            plan_for(self._program, tuple(feeds), self.output_names).run(weights, feeds, key)
-        )
+        feeds = self._by_name(inputs)
+        plan = plan_for(self._program, tuple(feeds), self.output_names)
+        return _one_or_tuple(plan.run(params, self.buffers, feeds, key))
 
     def apply_training(
         self,
@@ -93,7 +91,7 @@ class Model:
         """
         feeds, count = self._by_name(inputs), len(self.output_names)
         plan = plan_for(self._program, tuple(feeds), self.output_names, training=True)
-        results = plan.run(self._weights(params, buffers), feeds, key)
+        results = plan.run(params, buffers, feeds, key)
         updates = {name: new.astype(buffers[name].dtype) for name, new in zip(plan.updated, results[count:])}
         return _one_or_tuple(results[:count]), {**buffers, **updates}
 
@@ -117,16 +115,16 @@ class Model:
         if not isinstance(inputs, Mapping):
             raise InvalidError(f"found {describe(inputs)}, expected a dict of inputs by name")
         names = self.output_names if outputs is None else _names(outputs)
-        weights = self._weights(self.params if params is None else params, self.buffers)
+        params = self.params if params is None else params
         plan = plan_for(self._program, tuple(sorted(inputs, key=str)), names)
-        return dict(zip(names, plan.run(weights, inputs, key)))
+        return dict(zip(names, plan.run(params, self.buffers, dict(inputs), key)))
 
     def replace(
         self, *, params: Mapping[str, Any] | None = None, buffers: Mapping[str, Any] | None = None
     ) -> "Model":
         """A model with other parameters or buffers, of the same names and shapes."""
         params = self.params if params is None else params
-        weights = self._weights(params, self.buffers if buffers is None else buffers)
+        weights = self._program.weights(params, self.buffers if buffers is None else buffers)
         program = self._program
         new = [
             {n: as_data(weights[n], repr(n)) for n in names}
@@ -140,7 +138,9 @@ class Model:
         The file is replaced in one step, so an interrupted save leaves the old one whole. Past 2 GB
         the weights go in a data file beside it.
         """
-        saving.write(saving.to_proto(self._program, self._weights(self.params, self.buffers)), Path(path))
+        saving.write(
+            saving.to_proto(self._program, self._program.weights(self.params, self.buffers)), Path(path)
+        )
 
     def cut(self, outputs: Sequence[str] | None = None, *, inputs: Sequence[str] = ()) -> "Model":
         """The part of the model that computes `outputs`, as a model with only the weights it needs.
@@ -152,7 +152,7 @@ class Model:
         program, fed = self._program, _names(inputs)
         names = self.output_names if outputs is None else _names(outputs)
         require_values(program, (*fed, *names))
-        proto = saving.to_proto(program, self._weights(self.params, self.buffers), keep_merged=False)
+        proto = saving.to_proto(program, self._program.weights(self.params, self.buffers), keep_merged=False)
         cut_proto(proto, program, fed, names)
         kinds: dict[str, Kind] = dict.fromkeys(program.contents.constants, "constant")
         kinds.update(dict.fromkeys(self.params, "param"))
@@ -164,12 +164,6 @@ class Model:
 
     def __repr__(self) -> str:
         return f"jaxonnx.Model(\n{short_text(summarise(self._program))}\n)"
-
-    def _weights(self, params: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
-        program = self._program
-        check_weights(params, program.param_names, program.contents.weight_types, "params")
-        check_weights(buffers, program.buffer_names, program.contents.weight_types, "buffers")
-        return {**params, **buffers}
 
     def _by_name(self, inputs: tuple[Any, ...]) -> dict[str, Any]:
         names = self.input_names

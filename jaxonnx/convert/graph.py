@@ -16,6 +16,11 @@ def derived(name: str, role: str) -> str:
     return f"{name}\ud800{role}"
 
 
+def role_of(name: str) -> str:
+    """What a derived name stands for; nothing for one from the file."""
+    return name.partition("\ud800")[2]
+
+
 @dataclass(frozen=True)
 class ValueType:
     """What a file declares about an input or output. None stands for "not declared"."""

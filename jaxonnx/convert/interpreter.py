@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxonnx.convert.graph import Graph, Node
+from jaxonnx.convert.graph import Graph, Node, role_of
 from jaxonnx.convert.precision import harmonised
 from jaxonnx.errors import OPERAND_ERRORS, InvalidError, NotKnownError, UnsupportedError, located
 from jaxonnx.ops._values import as_data, describe, is_text, known, on_host
@@ -95,7 +95,8 @@ def evaluate(node: Node, scope: Scope) -> None:
             if name:
                 scope[name] = np.asarray(value) if isinstance(value, np.generic | str) else value
     except (*OPERAND_ERRORS, AttributeError, LookupError) as error:
-        seen = (describe(scope.get(name, scope.context.constants.get(name))) for name in node.inputs[:8])
+        values = ((name, scope.get(name, scope.context.constants.get(name))) for name in node.inputs[:8])
+        seen = (f"{describe(value)} {role_of(name)}".rstrip() for name, value in values)
         raise located(error, f"{node} on ({', '.join(seen)})") from error
 
 

@@ -109,7 +109,7 @@ def check_node(
 
 @functools.cache
 def _attribute_types(schema: defs.OpSchema) -> dict[str, int]:
-    return {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+    return {name: int(a.type) for name, a in schema.attributes.items()}  # type: ignore[call-overload]
 
 
 @functools.cache

@@ -18,12 +18,14 @@ from jaxonnx.convert.rewrites import rewritten
 from jaxonnx.convert.stack import unstacked
 from jaxonnx.convert.staging import Stager, is_numeric, sound_alarms, wrap_known
 from jaxonnx.convert.statics import find_statics
-from jaxonnx.errors import InvalidError, NotKnownError, listing, located
+from jaxonnx.errors import Error, InvalidError, NotKnownError, listing, located
 from jaxonnx.ops._sharding import with_automatic_axes
 from jaxonnx.ops._values import Known, as_data, is_text, on_host, unwrap_known
 
 # An input larger than this is data even if a shape depends on it; staging then fetches what is needed.
 MAX_STATIC_INPUT = 64
+
+Weights = Mapping[str, Any]
 
 
 def plan_for(
@@ -59,7 +61,7 @@ class Plan:
         stored = contents.constants.keys() | contents.weight_types.keys()
         require_values(program, (*fed, *outputs))
         self._types = {name: _fed_type(program, name) for name in fed}
-        self._weight_types = contents.weight_types
+        self._program = program
         graph = contents.graph.between(fed, outputs)
         missing = [name for name in graph.captures if name not in stored]
         constants: dict[str, Any] = {
@@ -86,40 +88,70 @@ class Plan:
             salts={node.outputs[0]: index for index, node in enumerate(random)},
             max_loop_iterations=program.max_loop_iterations,
         )
+        self._data = {name for name in fed if not self._types[name].containers} - self._statics.needed
         self._whole = jax.jit(self._trace)
         self._stager = Stager(self._context)
         self._attempt = 0
 
-    def run(self, weights: Mapping[str, Any], feeds: Mapping[str, Any], key: Any = None) -> list[Any]:
+    def run(self, params: Weights, buffers: Weights, feeds: Mapping[str, Any], key: Any = None) -> list[Any]:
+        # The compiled function checks its arguments while it is traced, so a warm call need not.
+        if not self._attempt and all(map(self._is_ready, feeds.items())):
+            try:
+                return _finished(*self._whole(params, buffers, feeds, key))
+            except (Error, TypeError, ValueError, jax.errors.JaxRuntimeError):
+                pass  # the long way names the cause, or gets round it
+        return self._run_checked(params, buffers, feeds, key)
+
+    def _is_ready(self, feed: tuple[str, Any]) -> bool:
+        """Whether `jit` takes this input as it is, and does not narrow it."""
+        name, value = feed
+        if type(value) is np.ndarray:
+            return name in self._data and value.dtype is self._types[name].dtype and value.itemsize <= 4
+        return name in self._data and isinstance(value, jax.Array)
+
+    def _run_checked(
+        self, params: Weights, buffers: Weights, feeds: Mapping[str, Any], key: Any
+    ) -> list[Any]:
         """Try one compiled function, then one with conditions static too, then compiled stretches."""
-        dtype = compute_type(weights, self._weight_types)
+        weights = self._program.weights(params, buffers)
+        dtype = compute_type(weights, self._program.contents.weight_types)
         feeds = {name: checked_input(name, value, self._types[name], dtype) for name, value in feeds.items()}
-        weights = {name: weights[name] for name in self.graph.captures if name in weights}
         needed, wanted = self._statics
         attempts = [needed] + [wanted] * (not wanted.isdisjoint(feeds.keys() - needed))
         with _runtime_errors():
             for attempt, static in enumerate(attempts[self._attempt :], self._attempt):
                 if is_numeric(list(feeds.values())):
                     with contextlib.suppress(NotKnownError):
-                        results, alarms = self._whole(weights, wrap_known(_admitted(feeds, static)), key)
-                        sound_alarms(alarms)
+                        admitted = wrap_known(_admitted(feeds, static))
+                        results = _finished(*self._whole(dict(params), dict(buffers), admitted, key))
                         self._attempt = attempt
-                        return [unstacked(value) for value in unwrap_known(results)]
+                        return results
             context = replace(self._context, key=key, compute_type=dtype, run_stepwise=self._stager.run)
-            values = {name: as_data(value) for name, value in weights.items()} | _admitted(feeds, needed)
-            results = self._stager.run(self.graph, Scope(values, context))
+            values = {name: as_data(weights[name]) for name in self.graph.captures if name in weights}
+            results = self._stager.run(self.graph, Scope(values | _admitted(feeds, needed), context))
         self._attempt = len(attempts)  # the same answers, without tracing in vain again
         return [unstacked(_as_output(name, value)) for name, value in zip(self.graph.outputs, results)]
 
-    def _trace(self, weights: dict[str, Any], feeds: dict[str, Any], key: Any) -> Any:
+    def _trace(self, params: Weights, buffers: Weights, feeds: Mapping[str, Any], key: Any) -> Any:
+        weights = self._program.weights(params, buffers)
+        dtype = compute_type(weights, self._program.contents.weight_types)
+        feeds = {
+            name: checked_input(name, x, self._types[name], dtype) if isinstance(x, jax.Array) else x
+            for name, x in feeds.items()
+        }
+
         def program(feeds: dict[str, Any], weights: dict[str, Any], key: Any) -> Any:
-            dtype = compute_type(weights, self._weight_types)
             context = replace(self._context, key=key, compute_type=dtype, alarms={})
             results = interpret(self.graph, Scope(weights | unwrap_known(feeds), context))
             outputs = [_as_output(name, value) for name, value in zip(self.graph.outputs, results)]
             return wrap_known(outputs), context.alarms
 
         return with_automatic_axes(program, feeds, weights, key)
+
+
+def _finished(results: list[Any], alarms: dict[str, Any]) -> list[Any]:
+    sound_alarms(alarms)
+    return [y if isinstance(y, jax.Array) else unstacked(unwrap_known(y)) for y in results]
 
 
 def _fed_type(program: Program, name: str) -> ValueType:

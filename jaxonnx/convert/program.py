@@ -13,6 +13,7 @@ import onnx
 from jaxonnx.convert import protos, weights
 from jaxonnx.convert.building import Built, build
 from jaxonnx.convert.graph import Graph, ValueType
+from jaxonnx.convert.inputs import check_weights
 from jaxonnx.convert.lookup import Custom
 from jaxonnx.convert.reading import Source, read_model
 from jaxonnx.convert.statics import find_statics
@@ -22,6 +23,7 @@ from jaxonnx.ops._dtypes import canonical
 from jaxonnx.ops._values import narrowed
 
 Weights = dict[str, jax.Array]
+_SMALL_BYTES = 2**14  # such tensors go to the device together, as a call costs more than their copy
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,12 @@ class Program:
         """The inputs that no initializer backs."""
         stored = self.contents.constants.keys() | self.contents.weight_types.keys()
         return tuple(name for name in self.contents.graph.inputs if name not in stored)
+
+    def weights(self, params: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
+        """Both in one dict, once they are seen to be this program's."""
+        check_weights(params, self.param_names, self.contents.weight_types, "params")
+        check_weights(buffers, self.buffer_names, self.contents.weight_types, "buffers")
+        return {**params, **buffers}
 
     def rebuild(self) -> tuple[onnx.ModelProto, Built]:
         proto = onnx.load_model_from_string(self.skeleton)
@@ -111,10 +119,13 @@ def load_program(
 
     def to_device(names: tuple[str, ...]) -> Weights:
         # The parsed file is gone by now, and each host copy goes as its device copy arrives.
-        with jax.ensure_compile_time_eval():
-            return {
-                n: jax.device_put(narrowed(arrays.pop(n), f"tensor {n!r}")).block_until_ready() for n in names
-            }
+        small = [name for name in names if arrays[name].nbytes <= _SMALL_BYTES]
+        placed: Weights = {}
+        for group in (small, *([name] for name in names if arrays[name].nbytes > _SMALL_BYTES)):
+            with jax.ensure_compile_time_eval():
+                copies = jax.device_put([narrowed(arrays.pop(name), f"tensor {name!r}") for name in group])
+            placed.update(zip(group, jax.block_until_ready(copies)))
+        return {name: placed[name] for name in names}
 
     return program, to_device(program.param_names), to_device(program.buffer_names)
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxonnx.ops._fusion import unfused
 from jaxonnx.ops._values import Array
 
 # With more taps than this, one read and one sum make a shorter program.
@@ -51,18 +52,10 @@ def apply_maps(x: Array, maps: Mapping[int, AxisMap]) -> Array:
     """Apply each axis's map, in the order given."""
     for done, (axis, taps) in enumerate(maps.items()):
         if done and taps.index.shape[1] > 1:
-            x = _stored(x.ravel()).reshape(x.shape)  # flat, so that it keeps the usual layout
+            # Fused, two maps would read the product of their tap counts. Flat, `x` keeps its layout.
+            x = unfused(lambda flat: flat, x.ravel()).reshape(x.shape)
         x = _apply(x, taps, axis)
     return x
-
-
-def _stored(x: Array) -> Array:
-    """Keep XLA from fusing two maps, which reads the product of their tap counts instead of the sum."""
-
-    def through_branch(x: Array) -> Array:  # on a CPU, JAX 0.10 fuses across a barrier
-        return lax.cond(lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, x)
-
-    return lax.platform_dependent(x, cpu=through_branch, default=lax.optimization_barrier)
 
 
 def _read(x: Array, index: np.ndarray, axis: int) -> Array:

@@ -4,6 +4,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxonnx.ops._checks import ints, require, require_rank
+from jaxonnx.ops._convolution_forms import for_cpu
+from jaxonnx.ops._dtypes import is_float, widened
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Ints, Tensor
 from jaxonnx.ops._windows import Window, sliding_window
@@ -30,12 +32,12 @@ def conv(
 def conv_window(
     x_shape: tuple[int, ...],
     w_shape: tuple[int, ...],
-    strides: Ints | None,
-    pads: Ints | None,
-    dilations: Ints | None,
-    group: int,
-    auto_pad: str,
-    kernel_shape: Ints | None,
+    strides: Ints | None = None,
+    pads: Ints | None = None,
+    dilations: Ints | None = None,
+    group: int = 1,
+    auto_pad: str = "NOTSET",
+    kernel_shape: Ints | None = None,
 ) -> Window:
     """Check that an image, filters and attributes fit together."""
     require(len(x_shape) >= 3, f"x of shape {x_shape}", "rank 3 or more")
@@ -48,19 +50,30 @@ def conv_window(
     return sliding_window(x_shape[2:], w_shape[2:], strides, pads, dilations, auto_pad)
 
 
-def convolve(x: Array, w: Array, window: Window, group: int) -> Array:
-    """The convolution itself, channels first."""
+def convolve(x: Array, w: Array, window: Window, group: int, channel_axis: int = 1) -> Array:
+    """The convolution itself. The channels of `x`, and of the result, lie on axis 1 or on the last."""
     if 0 in (*x.shape, *w.shape):
-        return jnp.zeros((len(x), len(w), *window.output), x.dtype)
-    return lax.conv_general_dilated(
-        x, w.astype(x.dtype), window.strides, window.pads, None, window.dilations, feature_group_count=group
-    )
+        return jnp.moveaxis(jnp.zeros((len(x), len(w), *window.output), x.dtype), 1, channel_axis)
+
+    def on_cpu(x: Array, w: Array) -> Array:
+        return for_cpu(widened(x), widened(w), window, group, channel_axis).astype(x.dtype)
+
+    def by_xla(x: Array, w: Array) -> Array:
+        image = (0, channel_axis, *(axis for axis in range(1, x.ndim) if axis != channel_axis))
+        axes = lax.ConvDimensionNumbers(image, tuple(range(w.ndim)), image)
+        return lax.conv_general_dilated(
+            x, w, window.strides, window.pads, None, window.dilations, axes, group
+        )
+
+    cpu = on_cpu if is_float(x.dtype) else by_xla
+    return lax.platform_dependent(x, w.astype(x.dtype), cpu=cpu, default=by_xla)
 
 
-def add_bias(y: Array, b: Tensor | None) -> Array:
-    """Add one value to each channel of `y`, which is (N, C, *spatial)."""
+def add_bias(y: Array, b: Tensor | None, channel_axis: int = 1) -> Array:
+    """Add one value to each channel of `y`."""
     if b is None:
         return y
     require_rank(b, "the bias", 1)
-    require(len(b) == y.shape[1], f"a bias of length {len(b)}", f"{y.shape[1]}, one for each filter")
-    return y + b.astype(y.dtype).reshape(1, len(b), *[1] * (y.ndim - 2))
+    count = y.shape[channel_axis]
+    require(len(b) == count, f"a bias of length {len(b)}", f"{count}, one for each filter")
+    return y + lax.broadcast_in_dim(b.astype(y.dtype), y.shape, [channel_axis])

@@ -7,31 +7,64 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+_MOST_AT_ONCE = 2**20  # elements
 
-def apart(function: Callable[..., Any], *operands: Any) -> Any:
+
+def unfused(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)`, compiled by itself on a CPU: neither fused with its neighbours nor sharing work.
 
-    A fused loop with a short inner axis does not vectorise, and a gather that two loops share is
-    stored with all its indices. JAX 0.10 fuses across an optimization barrier, but not across a branch.
+    XLA would compute a long expression again in every loop that reads it, and store a gather that two
+    loops share with all its indices. JAX 0.10 fuses across an optimization barrier, but not across a branch.
     """
-    # Axes are merged at the border, or XLA would carry an operand's layout into the loop.
+    function = jax.jit(function)
+
+    def never(*operands: Any) -> Any:
+        return jax.tree.map(jnp.zeros_like, function(*operands))
+
+    def in_branch(*operands: Any) -> Any:
+        return lax.cond(lax.optimization_barrier(True), function, never, *operands)
+
+    return lax.platform_dependent(*operands, cpu=in_branch, default=function)
+
+
+def apart(function: Callable[..., Any], *operands: Any) -> Any:
+    """`unfused`, with axes merged at the border, so that XLA does not carry an operand's layout inside."""
     flat, structure = jax.tree.flatten(operands)
     function = jax.jit(function)
-    results = jax.eval_shape(function, *operands)
 
-    @jax.jit
     def on_merged(*merged: Any) -> Any:
         restored = [x.reshape(jnp.shape(original)) for x, original in zip(merged, flat)]
         return jax.tree.map(_merged, function(*jax.tree.unflatten(structure, restored)))
 
-    def never(*merged: Any) -> Any:
-        return jax.tree.map(jnp.zeros_like, on_merged(*merged))
+    merged = unfused(on_merged, *map(_merged, flat))
+    return jax.tree.map(
+        lambda y, result: y.reshape(result.shape), merged, jax.eval_shape(function, *operands)
+    )
 
-    def in_branch(*merged: Any) -> Any:
-        return lax.cond(lax.optimization_barrier(True), on_merged, never, *merged)
 
-    merged = lax.platform_dependent(*map(_merged, flat), cpu=in_branch, default=on_merged)
-    return jax.tree.map(lambda y, result: y.reshape(result.shape), merged, results)
+def by_channels(function: Callable[..., Any], *operands: Any) -> Any:
+    """`function` of (N, C, ...) arrays. A CPU takes a few channels at a time, so that temporaries stay small.
+
+    Large ones are fresh memory at every call, and their page faults can cost more than the work.
+    """
+    count, share = operands[0].shape[1], operands[0].size // operands[0].shape[1]
+    step = max(n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * share <= _MOST_AT_ONCE))
+    if step == count:
+        return unfused(function, *operands)
+
+    def on_channels(start: Any, *operands: Any) -> Any:
+        return function(*(lax.dynamic_slice_in_dim(x, start, step, 1) for x in operands))
+
+    def in_steps(*operands: Any) -> Any:
+        def fill(result: Any, start: Any) -> tuple[Any, None]:
+            part = unfused(on_channels, start, *operands)
+            return lax.dynamic_update_slice_in_dim(result, part, start, 1), None
+
+        like = jax.eval_shape(function, *operands)
+        blank = jnp.zeros_like(operands[0], like.dtype, like.shape)
+        return lax.scan(fill, blank, jnp.arange(0, count, step))[0]
+
+    return lax.platform_dependent(*operands, cpu=in_steps, default=function)
 
 
 def _merged(x: Any) -> Any:

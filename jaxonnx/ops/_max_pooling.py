@@ -1,18 +1,16 @@
 """MaxPool, with PyTorch's rules for ties and NaN."""
 
-import functools
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxonnx.ops._checks import flag, require, require_rank
-from jaxonnx.ops._dtypes import index_type, is_float
+from jaxonnx.ops._dtypes import index_type
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Ints, Tensor
-from jaxonnx.ops._windows import Window, sliding_window
+from jaxonnx.ops._window_maxima import window_max, winners
+from jaxonnx.ops._windows import sliding_window
 
 
 @operator("MaxPool")
@@ -63,60 +61,9 @@ def max_pool_with_indices(
     y = window_max(x, window)
     if y.size == 0:
         return y, jnp.zeros(y.shape, index_type())
-    where = _winners(lax.stop_gradient(x), window).astype(index_type())
+    where = winners(x, y, window).astype(index_type())
     if flag(storage_order, "storage_order"):
         position = jnp.unravel_index(where, window.size)
         where = jnp.ravel_multi_index(position, window.size, mode="clip", order="F")
     planes = jnp.arange(x.shape[0] * x.shape[1], dtype=where.dtype).reshape(x.shape[:2] + (1,) * window.rank)
     return y, where + planes * math.prod(window.size)
-
-
-def _lowest(dtype: np.dtype) -> float:
-    return -np.inf if is_float(dtype) else jnp.iinfo(dtype).min
-
-
-def window_max(x: Array, window: Window) -> Array:
-    if 0 in (*x.shape, *window.output):
-        return jnp.zeros(x.shape[:2] + window.output, x.dtype)
-    return _maxima(x, window)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _maxima(x: Array, window: Window) -> Array:
-    return _reduce(x, np.array(_lowest(x.dtype), x.dtype), lax.max, window)
-
-
-@_maxima.defjvp
-def _maxima_jvp(window: Window, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # reduce_window's own rule cannot dilate, and gives a NaN's gradient to another element.
-    (x,), (dx,) = primals, tangents
-    where = _winners(lax.stop_gradient(x), window)
-    planes = x.shape[:2] + (-1,)
-    dy = jnp.take_along_axis(dx.reshape(planes), where.reshape(planes), 2, mode="promise_in_bounds")
-    return _maxima(x, window), dy.reshape(where.shape)
-
-
-def _reduce(operands: Tensor, initial: Tensor, combine: Tensor, window: Window) -> Tensor:
-    return lax.reduce_window(
-        operands,
-        initial,
-        combine,
-        (1, 1, *window.kernel),
-        (1, 1, *window.strides),
-        ((0, 0), (0, 0), *window.reach),
-        window_dilation=(1, 1, *window.dilations),
-    )
-
-
-def _winners(x: Array, window: Window) -> Array:
-    """Where each window's maximum lies in its own flattened plane."""
-    count = math.prod(window.size)
-    positions = jnp.broadcast_to(jnp.arange(count, dtype=np.int32).reshape(window.size), x.shape)
-
-    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        (u, i), (v, j) = a, b
-        first = jnp.where(u != u, (v == v) | (i > j), (u > v) | ((u == v) & (i < j)))
-        return jnp.where(first, u, v), jnp.where(first, i, j)
-
-    initial = (np.array(_lowest(x.dtype), x.dtype), np.int32(count))
-    return jnp.minimum(_reduce((x, positions), initial, better, window)[1], count - 1)

@@ -49,6 +49,15 @@ def with_pull_back(
     return wrapped
 
 
+def with_gradients(function: Callable[..., Array], *gradients: Callable[..., Array]) -> Callable[..., Array]:
+    """`function` of a batch and of weights that it shares, given `gradient(*arguments, cotangent)` for each."""
+
+    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], cotangent: Array) -> list[Array]:
+        return [gradients[position](*arguments, cotangent) for position in wanted]
+
+    return with_pull_back(function, pull_back, (0, *[None] * (len(gradients) - 1), 0))
+
+
 def of_some(
     function: Callable[..., Any], arguments: Sequence[Array], wanted: Sequence[int]
 ) -> Callable[..., Any]:
@@ -59,15 +68,6 @@ def of_some(
         return function(*(given.get(i, argument) for i, argument in enumerate(arguments)))
 
     return partial
-
-
-def automatic(function: Callable[..., Array]) -> PullBack:
-    """JAX's own pull-back of `function`."""
-
-    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], cotangent: Array) -> Sequence[Array]:
-        return jax.vjp(of_some(function, arguments, wanted), *(arguments[i] for i in wanted))[1](cotangent)
-
-    return pull_back
 
 
 def _push(*operands: Array, rule: _Rule, type_: Any = None) -> Array:

@@ -10,6 +10,9 @@ from jax import lax
 from jaxonnx.ops._checks import flag, ints, one_of, require
 from jaxonnx.ops._values import Array, Ints
 
+# One slice for each tap of a larger kernel would make too long a program.
+MOST_UNROLLED_TAPS = 64
+
 
 @dataclass(frozen=True)
 class Window:
@@ -31,6 +34,12 @@ class Window:
         """How far the windows pass each end. With `ceil_mode` that can be further than `pads`."""
         axes = zip(self.size, self.kernel, self.strides, self.dilations, self.pads, self.output)
         return tuple((lo, max(0, (o - 1) * s + (k - 1) * d + 1 - lo - n)) for n, k, s, d, (lo, _), o in axes)
+
+    @property
+    def transposed_pads(self) -> tuple[tuple[int, int], ...]:
+        """What the output, spread out by the strides, needs for the mirrored kernel to give `size` back."""
+        axes = zip(self.size, self.kernel, self.strides, self.dilations, self.pads, self.output)
+        return tuple(((k - 1) * d - lo, n + lo - (o - 1) * s - 1) for n, k, s, d, (lo, _), o in axes)
 
     def positions(self, axis: int) -> np.ndarray:
         """The unpadded position that each tap of each window reads along `axis`: (output, kernel)."""

@@ -1,0 +1,108 @@
+"""The formulation of a convolution that a CPU runs fastest, by the kind of shape.
+
+But for depthwise ones, they work on (N, *spatial, C). Filters stay as ONNX has them, (M, C / group, *kernel).
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxonnx.ops._depthwise import depthwise
+from jaxonnx.ops._fusion import unfused
+from jaxonnx.ops._pull_back import with_gradients
+from jaxonnx.ops._values import Array
+from jaxonnx.ops._windows import MOST_UNROLLED_TAPS, Window
+
+_WIDEST_AS_DEPTHWISE = 4  # channels in a group
+
+
+def for_cpu(x: Array, w: Array, window: Window, group: int, channel_axis: int) -> Array:
+    """The channels of `x`, and of the result, lie on `channel_axis`: 1 or the last."""
+    width = w.shape[1]
+    if group > 1 and width <= _WIDEST_AS_DEPTHWISE:
+        grouped = x.reshape(*x.shape[:channel_axis], group, width, *x.shape[channel_axis + 1 :])
+        images = jnp.unstack(grouped, axis=channel_axis + 1)
+        parts = (depthwise(image, w[:, c, None], window, channel_axis) for c, image in enumerate(images))
+        return functools.reduce(lax.add, parts)
+    x = jnp.moveaxis(x, channel_axis, -1)
+    y = _dense(x, w, window) if group == 1 else _group_by_group(x, w, window, group)
+    return jnp.moveaxis(y, -1, channel_axis)
+
+
+def _group_by_group(x: Array, w: Array, window: Window, group: int) -> Array:
+    images = jnp.moveaxis(x.reshape(*x.shape[:-1], group, -1), -2, 0)
+    y = lax.map(lambda pair: _dense(*pair, window), (images, w.reshape(group, -1, *w.shape[1:])))
+    return lax.collapse(jnp.moveaxis(y, 0, -2), -2)
+
+
+def _dense(x: Array, w: Array, window: Window) -> Array:
+    taps, positions = math.prod(window.kernel), len(x) * math.prod(window.output)
+    if taps > 1 and taps * w.shape[1] <= MOST_UNROLLED_TAPS:
+        return _by_shifts(x, w, window)
+    # XLA transposes the filters on every call. Where they are the larger part, rearrange the image instead.
+    if taps == 1 or (taps <= MOST_UNROLLED_TAPS and positions <= 2 * len(w)):
+        return _by_patches(x, w, window)
+    return _by_library(x, w, window)
+
+
+def _by_library(x: Array, w: Array, window: Window) -> Array:
+    """XLA's convolution, and both its gradients, in the one layout for which it calls a tuned library.
+
+    It converts other layouts itself, but not inside a branch or loop, where they run 20 times slower.
+    """
+    rank = window.rank
+    image = (0, rank + 1, *range(1, rank + 1))
+    axes = lax.ConvDimensionNumbers(image, (rank + 1, rank, *range(rank)), image)
+    correlate = functools.partial(lax.conv_general_dilated, dimension_numbers=axes)
+
+    def forward(x: Array, filters: Array) -> Array:
+        return correlate(x, filters, window.strides, window.pads, None, window.dilations)
+
+    def image_gradient(x: Array, filters: Array, dy: Array) -> Array:
+        mirrored = jnp.flip(filters, range(rank)).swapaxes(-1, -2)
+        return correlate(dy, mirrored, (1,) * rank, window.transposed_pads, window.strides, window.dilations)
+
+    def filter_gradient(x: Array, filters: Array, dy: Array) -> Array:
+        sums = correlate(
+            x.swapaxes(0, -1), jnp.moveaxis(dy, 0, -2), window.dilations, window.reach, None, window.strides
+        )
+        return jnp.moveaxis(sums, 0, -2)[tuple(map(slice, window.kernel))]
+
+    return with_gradients(forward, image_gradient, filter_gradient)(x, jnp.moveaxis(w, (0, 1), (-1, -2)))
+
+
+def _views(x: Array, window: Window, first_axis: int) -> list[Array]:
+    return [view for _, view in window.taps(window.pad(x, 0, first_axis), first_axis)]
+
+
+def _by_patches(x: Array, w: Array, window: Window) -> Array:
+    """One matrix product, whose rows are patches in the order of the filters."""
+    patches = jnp.stack(_views(x, window, 1), -1).reshape(-1, w[0].size)
+    y = lax.dot_general(patches, lax.collapse(w, 1), (((1,), (1,)), ((), ())))
+    return y.reshape(len(x), *window.output, len(w))
+
+
+def _by_shifts(x: Array, w: Array, window: Window) -> Array:
+    """For few channels, one fused loop beats setting up a matrix product. The gradients are such products."""
+
+    def planes_of(x: Array) -> list[Array]:
+        return [view for channel in jnp.unstack(x, axis=-1) for view in _views(channel, window, 1)]
+
+    def forward(x: Array, rows: Array) -> Array:
+        terms = zip(planes_of(x), jnp.unstack(rows))
+        return functools.reduce(
+            lax.add, (plane[..., None] * lax.broadcast(row, plane.shape) for plane, row in terms)
+        )
+
+    def image_gradient(x: Array, rows: Array, dy: Array) -> Array:
+        planes = (rows @ lax.collapse(dy, 0, -1).T).reshape(len(rows), *dy.shape[:-1])
+        return jax.vjp(planes_of, x)[1](list(jnp.unstack(planes)))[0]
+
+    def filter_gradient(x: Array, rows: Array, dy: Array) -> Array:
+        return lax.collapse(jnp.stack(planes_of(x)), 1) @ lax.collapse(dy, 0, -1)
+
+    parts = (functools.partial(unfused, part) for part in (forward, image_gradient, filter_gradient))
+    return with_gradients(*parts)(x, lax.collapse(w, 1).T)
