@@ -50,7 +50,7 @@ def with_pull_back(
 
 
 def with_gradients(function: Callable[..., Array], *gradients: Callable[..., Array]) -> Callable[..., Array]:
-    """`function` of a batch and of weights that it shares, given `gradient(*arguments, cotangent)` for each."""
+    """`function` of a batch and shared weights, given `gradient(*arguments, cotangent)` for each."""
 
     def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], cotangent: Array) -> list[Array]:
         return [gradients[position](*arguments, cotangent) for position in wanted]
