@@ -34,7 +34,7 @@ def for_cpu(x: Array, w: Array, window: Window, group: int, channel_axis: int) -
 
 def _group_by_group(x: Array, w: Array, window: Window, group: int) -> Array:
     images = jnp.moveaxis(x.reshape(*x.shape[:-1], group, -1), -2, 0)
-    y = lax.map(lambda pair: _dense(*pair, window), (images, w.reshape(group, -1, *w.shape[1:])))
+    y = lax.map(lambda pair: _dense(pair[0], pair[1], window), (images, w.reshape(group, -1, *w.shape[1:])))
     return lax.collapse(jnp.moveaxis(y, 0, -2), -2)
 
 

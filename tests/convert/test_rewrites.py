@@ -72,7 +72,8 @@ def test_channels_last_matches_onnxruntime(nodes):
 def test_channels_last_gives_the_gradients_of_the_layers():
     model = jaxonnx.load(
         after_conv(
-            "r = Relu(c) d = Conv<group=4, pads=[1,1,1,1]>(r, single) a = Add(d, c) y = MaxPool<kernel_shape=[2,2]>(a)"
+            "r = Relu(c) d = Conv<group=4, pads=[1,1,1,1]>(r, single) "
+            "a = Add(d, c) y = MaxPool<kernel_shape=[2,2]>(a)"
         )
     )
 
@@ -112,7 +113,8 @@ def test_an_error_names_the_layout_of_the_shapes_that_it_shows():
     ],
 )
 def test_a_sum_of_products(a, b, axes, keepdims):
-    text = f"g (float[] a, float[] b) => (float[] y) {{ p = Mul(a, b) y = ReduceSum<keepdims={keepdims}>(p, axes) }}"
+    nodes = f"p = Mul(a, b) y = ReduceSum<keepdims={keepdims}>(p, axes)"
+    text = f"g (float[] a, float[] b) => (float[] y) {{ {nodes} }}"
     feeds = {"a": normal(*a), "b": normal(*b, seed=1)}
     expected = (feeds["a"] * feeds["b"]).sum(tuple(axes) or None, keepdims=keepdims)
     assert_close(run_ours(parse(text, axes=np.int64(axes)), feeds), [expected])
