@@ -73,7 +73,7 @@ class Model:
 
     def apply(self, params: Mapping[str, Any], *inputs: Any, key: jax.Array | None = None) -> Any:
         """Run the model with `params`. Pure, so it goes inside `jit`, `grad`, `vmap` and the rest."""
-        feeds = self._by_name(inputs)
+        feeds = self._by_name(params, inputs)
         plan = plan_for(self._program, tuple(feeds), self.output_names)
         return _one_or_tuple(plan.run(params, self.buffers, feeds, key))
 
@@ -89,7 +89,7 @@ class Model:
         Returns the outputs, and the buffers with updated running statistics. Pass a new `key` at
         each step: without one, every step drops the same elements.
         """
-        feeds, count = self._by_name(inputs), len(self.output_names)
+        feeds, count = self._by_name(params, inputs), len(self.output_names)
         plan = plan_for(self._program, tuple(feeds), self.output_names, training=True)
         results = plan.run(params, buffers, feeds, key)
         updates = {name: new.astype(buffers[name].dtype) for name, new in zip(plan.updated, results[count:])}
@@ -165,10 +165,12 @@ class Model:
     def __repr__(self) -> str:
         return f"jaxonnx.Model(\n{short_text(summarise(self._program))}\n)"
 
-    def _by_name(self, inputs: tuple[Any, ...]) -> dict[str, Any]:
+    def _by_name(self, params: Mapping[str, Any], inputs: tuple[Any, ...]) -> dict[str, Any]:
         names = self.input_names
         if len(inputs) > len(names):
             raise InvalidError(f"found {len(inputs)} inputs, expected {len(names)}: {listing(list(names))}")
+        if len(inputs) < len(names):  # the likeliest cause is an input in the place of `params`
+            self._program.weights(params, self.buffers)
         return dict(zip(names, inputs))
 
 

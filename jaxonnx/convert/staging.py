@@ -87,6 +87,8 @@ def _used_from(graph: Graph, start: int) -> set[str]:
 def _fetch_statics(node: Node, scope: Scope) -> bool:
     """Make the node's static inputs known, and say whether any was not."""
     declared = node.operator
+    if declared.kind == "host":
+        return False  # it reads them itself; as static arguments, each new value would compile again
     names = [
         n for n in node.inputs_for(declared.static + declared.helpful) if isinstance(scope[n], jax.Array)
     ]

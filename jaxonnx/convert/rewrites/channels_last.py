@@ -91,20 +91,8 @@ _ELEMENTWISE = {
     plain(getattr(ops, name))
     for name in (
         *("add", "sub", "mul", "div", "pow", "sum", "min", "max", "clip", "neg", "abs", "sqrt", "exp", "erf"),
-        *(
-            "relu",
-            "leaky_relu",
-            "prelu",
-            "elu",
-            "selu",
-            "gelu",
-            "sigmoid",
-            "tanh",
-            "softplus",
-            "mish",
-            "swish",
-        ),
-        *("hard_sigmoid", "hard_swish", "identity"),
+        *("relu", "leaky_relu", "prelu", "elu", "selu", "gelu", "sigmoid", "tanh", "softplus", "mish"),
+        *("swish", "hard_sigmoid", "hard_swish", "identity"),
     )
 }
 
