@@ -48,7 +48,9 @@ class _Prepared(base.BackendRep):
         """Run on a list of inputs in graph order, a dict of them by name, or a single array."""
         model = self._model
         if not isinstance(inputs, Mapping):
-            inputs = model._by_name(tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,))
+            inputs = model._by_name(
+                model.params, tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)
+            )
         with self._exact():
             results = model.run(inputs)
         outputs = (_to_numpy(results[name]) for name in model.output_names)
