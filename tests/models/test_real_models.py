@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 # As a share of the output's largest magnitude. docs/models.md gives the reasons for the looser ones.
-TOLERANCE = dict.fromkeys(ZOO, 1e-3)
+TOLERANCE = dict.fromkeys(ZOO, 1e-3) | {"minilm-int8": 3e-2}
 # Their exporters fuse or fold some parameters, which then have no counterpart in PyTorch.
 FOLDED = {"resnet-50", "mobilenet-v2", "rt-detr", "deformable-detr"}
 
@@ -46,15 +46,32 @@ def test_the_saved_model_gives_the_same_outputs(loaded, tmp_path):
     saved.unlink()
 
 
-def counterpart(value, parameters):
-    """PyTorch's gradient for the parameter that holds `value`, which the exporter may have transposed."""
-    for parameter in parameters:
+def pytorch_gradients(module, inputs, weights, monkeypatch):
+    """(parameter, gradient) pairs, worked out in float64: in float32 a Relu near 0 may fall either way."""
+
+    def tidy_cotangent(layer, inputs, y):
+        # At batch 1 PyTorch 2.13 misreads a permuted one, and disagrees with its own finite differences.
+        if y.requires_grad:
+            y.register_hook(lambda cotangent: cotangent.clone(memory_format=torch.contiguous_format))
+
+    module = module.double().requires_grad_()
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.register_forward_hook(tidy_cotangent)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "detach", lambda tensor: tensor)  # ONNX has no such operator
+        outputs = module(*(x.double() if x.is_floating_point() else x for x in map(torch.tensor, inputs)))
+    torch.autograd.backward(outputs, [torch.tensor(w).double() for w in weights])
+    reached = (p for p in module.parameters() if p.grad is not None)
+    return [(p.detach().float().numpy().squeeze(), p.grad.float().numpy().squeeze()) for p in reached]
+
+
+def counterpart(value, pairs):
+    """Which of PyTorch's parameters holds `value`, and how to undo the exporter's transpose."""
+    for number, (parameter, _) in enumerate(pairs):
         for turn in (np.asarray, np.transpose):
-            weight = turn(parameter.detach().numpy())
-            if weight.squeeze().shape == value.squeeze().shape and np.array_equal(
-                weight.squeeze(), value.squeeze()
-            ):
-                return parameter, turn(parameter.grad.numpy()).reshape(value.shape)
+            if np.array_equal(turn(value.squeeze()), parameter):
+                return number, turn
     return None, None
 
 
@@ -62,27 +79,23 @@ def test_gradients_match_pytorch(loaded, monkeypatch):
     name, model = loaded
     if ZOO[name].source is None:
         pytest.skip("no PyTorch source")
-    module, feeds = ZOO[name].source().requires_grad_(), ZOO[name].inputs(0)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.Tensor, "detach", lambda tensor: tensor)  # ONNX has no such operator
-        outputs = module(*map(torch.tensor, feeds.values()))
-    weights = [normal(*y.shape) for y in outputs]
-    torch.autograd.backward(outputs, [torch.tensor(w) for w in weights])
-    parameters = [p for p in module.parameters() if p.grad is not None]
-    scale = max(p.grad.abs().max().item() for p in parameters)
+    feeds = ZOO[name].inputs(0)
+    weights = [normal(*y.shape) for y in model.run(feeds).values()]
+    pairs = pytorch_gradients(ZOO[name].source(), feeds.values(), weights, monkeypatch)
 
     def loss(params):
         return sum((y * w).sum() for y, w in zip(model.run(feeds, params=params).values(), weights))
 
-    matched, worst = set(), 0.0
+    ours = {}
     for key, gradient in jax.jit(jax.grad(loss))(model.params).items():
         assert np.isfinite(gradient).all(), key
-        parameter, expected = counterpart(np.asarray(model.params[key]), parameters)
-        assert parameter is not None or name in FOLDED, f"{key} trains, but is no parameter in PyTorch"
-        if parameter is not None:
-            matched.add(id(parameter))
-            # Some gradients, such as that of a key's bias, are 0 but for rounding.
-            worst = max(worst, np.abs(gradient - expected).max() / max(np.abs(expected).max(), 1e-3 * scale))
-    print(f"{name}: gradient error {worst:.1e} over {len(matched)} of {len(parameters)} parameters")
+        number, turn = counterpart(np.asarray(model.params[key]), pairs)
+        assert number is not None or name in FOLDED, f"{key} trains, but is no parameter in PyTorch"
+        if number is not None:  # an exporter may store a transposed copy for each use
+            ours[number] = ours.get(number, 0) + turn(np.squeeze(gradient))
+    # Some gradients, such as that of a key's bias, are 0 but for rounding.
+    floor = 1e-3 * max(np.abs(gradient).max() for _, gradient in pairs)
+    worst = max(np.abs(g - pairs[i][1]).max() / max(np.abs(pairs[i][1]).max(), floor) for i, g in ours.items())
+    print(f"{name}: gradient error {worst:.1e} over {len(ours)} of {len(pairs)} parameters")
     assert worst <= 1e-3
-    assert len(matched) == len(parameters) or (name in FOLDED and matched)
+    assert len(ours) == len(pairs) or name in FOLDED

@@ -72,6 +72,11 @@ def untrained(kind, config, outputs):
                     torch.nn.init.kaiming_normal_(parameter, nonlinearity="linear")
                 else:
                     parameter.add_(torch.randn_like(parameter) / 20)
+            # Without fitted statistics the signal fades, and rounding alone orders the scores in a TopK.
+            for module in model.modules():
+                if isinstance(module, torch.nn.BatchNorm2d):
+                    module.momentum = 1.0
+            model.train()(torch.randn(2, 3, 320, 320))
         return Outputs(model, ["pixel_values"], outputs)
 
     return source
