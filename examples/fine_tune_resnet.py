@@ -69,17 +69,18 @@ def main() -> None:
         error = np.mean(ops.gemm(features(model, held_out.images), *head).argmax(1) != held_out.labels)
         print(f"Held-out error {label}: {error:.1%}")
 
-    head = np.zeros((2048, 10), np.float32), np.zeros(10, np.float32)
+    blank = np.zeros((2048, 10), np.float32), np.zeros(10, np.float32)
     data = features(backbone, training.images), training.labels
-    head, _ = train(lambda head, _, x, y: (head_loss(head, x, y), None), head, None, data, 3000, 3e-3)
+    head, _ = train(lambda head, _, x, y: (head_loss(head, x, y), None), blank, None, data, 3000, 3e-3)
     report("with the pretrained features", backbone, head)
 
     def loss(trained, buffers, x, labels):
         y, buffers = backbone.apply_training(trained[0], buffers, as_photos(x))
         return head_loss(trained[1], y, labels), buffers
 
+    # The head starts afresh: batch statistics move the features far from those it was fitted to.
     (params, head), buffers = train(
-        loss, (backbone.params, head), backbone.buffers, training, args.steps, 1e-3
+        loss, (backbone.params, blank), backbone.buffers, training, args.steps, 3e-3
     )
     tuned = backbone.replace(params=params, buffers=buffers)
     report("after fine-tuning", tuned, head)

@@ -95,7 +95,9 @@ def test_gradients_match_pytorch(loaded, monkeypatch):
             ours[number] = ours.get(number, 0) + turn(np.squeeze(gradient))
     # Some gradients, such as that of a key's bias, are 0 but for rounding.
     floor = 1e-3 * max(np.abs(gradient).max() for _, gradient in pairs)
-    worst = max(np.abs(g - pairs[i][1]).max() / max(np.abs(pairs[i][1]).max(), floor) for i, g in ours.items())
+    worst = max(
+        np.abs(g - pairs[i][1]).max() / max(np.abs(pairs[i][1]).max(), floor) for i, g in ours.items()
+    )
     print(f"{name}: gradient error {worst:.1e} over {len(ours)} of {len(pairs)} parameters")
     assert worst <= 1e-3
     assert len(ours) == len(pairs) or name in FOLDED
