@@ -118,17 +118,16 @@ def _spread_by_cell(how: Sampling, sizes: tuple[int, ...], points: list[Array], 
     corners = list(itertools.product((0, 1), repeat=len(sizes)))
     cells, (batch, channels, count) = [size + 1 for size in sizes], cotangent.shape
 
-    def locate(*points: Array) -> tuple[Array, list[Array]]:
-        index, inside, fractions = jnp.int32(0), jnp.bool_(True), []
+    def locate(*points: Array) -> Array:
+        index, inside = jnp.int32(0), jnp.bool_(True)
         for c, size in zip(points, sizes):
-            first, fraction = first_tap(c, how.mode)
+            first = first_tap(c, how.mode)[0]
             index, inside = index * (size + 1) + first + 1, inside & (first >= -1) & (first < size)
-            fractions.append(fraction)
-        return jnp.where(inside, index, -1), fractions
+        return jnp.where(inside, index, -1)
 
-    index, fractions = apart(locate, *points)
-    values = cotangent.mT[:, :, None]
-    for axis, fraction in enumerate(fractions):
+    index, values = apart(locate, *points), cotangent.mT[:, :, None]
+    for axis, c in enumerate(points):
+        fraction = first_tap(c, how.mode)[1]
         is_far = lax.broadcasted_iota(np.int32, (1, 1, len(corners), 1), 2) >> (len(sizes) - 1 - axis) & 1
         values = values * jnp.where(is_far == 1, fraction[..., None, None], 1 - fraction[..., None, None])
     total = jnp.zeros_like(values, shape=(batch, math.prod(cells), len(corners) * channels))
