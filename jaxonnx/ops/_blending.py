@@ -1,7 +1,6 @@
 """The sampler's forward pass: gather each tap, and blend them axis by axis."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -9,42 +8,29 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxonnx.ops._dtypes import is_float
-from jaxonnx.ops._fusion import apart
-from jaxonnx.ops._taps import TAP_COUNT, Sampling, axis_taps
+from jaxonnx.ops._fusion import unfused
+from jaxonnx.ops._taps import Sampling, axis_taps
 from jaxonnx.ops._values import Array
 
-_MANY_CHANNELS = 8
 
-
-def _take(table: Array, index: Array) -> Array:
+@jax.vmap
+def take(table: Array, index: Array) -> Array:
+    """Each image at its own indices. The batch stays a batching dimension, which sharding needs."""
     return table.at[index].get(mode="clip", wrap_negative_indices=False)
-
-
-# Each image at its own indices. The batch stays a batching dimension, which sharding needs.
-take = jax.vmap(_take)
-
-
-def reads_rows(x: Array, points: Array, how: Sampling) -> bool:
-    """A pixel's channels load as one vector, which repays two transposes if enough pixels are read."""
-    reads = points.shape[1] * TAP_COUNT[how.mode] ** (x.ndim - 2)
-    return x.shape[1] >= _MANY_CHANNELS and reads >= 2 * math.prod(x.shape[2:])
 
 
 def sample_points(how: Sampling, x: Array, *points: Array) -> Array:
     """(N, C, *spatial) at points of (N, P) gives (N, C, P)."""
-    sizes, planes = x.shape[2:], x.reshape(*x.shape[:2], -1)
-    if reads_rows(x, points[0], how):
-        return apart(functools.partial(from_rows, how, sizes), planes.mT, *points).mT
-    return from_planes(how, sizes, planes, *points)
+    sample, planes = functools.partial(from_planes, how, x.shape[2:]), x.reshape(*x.shape[:2], -1)
+    # Fused with two readers, each would blend the taps itself, from gathers that are all stored.
+    return sample(planes, *points) if how.mode == "nearest" else unfused(sample, planes, *points)
 
 
 def from_planes(how: Sampling, sizes: tuple[int, ...], planes: Array, *points: Array) -> Array:
-    read = jax.vmap(jax.vmap(_take, (0, None)))
-    return blend(functools.partial(read, planes), points, sizes, how, (1,))
+    def read(index: Array) -> Array:  # with an index for each channel, XLA keeps the channels first
+        return jax.vmap(take)(planes, jnp.broadcast_to(index[:, None], (*planes.shape[:2], index.shape[1])))
 
-
-def from_rows(how: Sampling, sizes: tuple[int, ...], rows: Array, *points: Array) -> Array:
-    return blend(functools.partial(take, rows), points, sizes, how, (2,))
+    return blend(read, points, sizes, how, (1,))
 
 
 def blend(

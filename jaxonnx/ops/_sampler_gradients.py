@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._blending import blend, from_planes, from_rows, reads_rows, take
+from jaxonnx.ops._blending import blend, from_planes, take
 from jaxonnx.ops._fusion import apart
 from jaxonnx.ops._pull_back import of_some
 from jaxonnx.ops._taps import TAP_COUNT, Sampling, first_tap, tap_at, tap_weights
 from jaxonnx.ops._values import Array
 
 _MOST_UNROLLED_READS = 64
+_MOST_UNROLLED_CHANNELS = 4
 # A CPU scatters rows up to this wide as fast as single values.
 _CHEAP_ROW = 4
 # Elements scattered at a time on a CPU. Larger temporaries leave the cache, and cost page faults.
@@ -44,32 +45,44 @@ def _slope(function: Callable[..., Array], points: Sequence[Array], axis: int) -
 def _point_cotangents(
     how: Sampling, x: Array, points: list[Array], axes: list[int], cotangent: Array
 ) -> list[Array]:
-    sizes, planes = x.shape[2:], x.reshape(*x.shape[:2], -1)
-    by_rows = reads_rows(x, points[0], how)
-    if by_rows or x.shape[1] * TAP_COUNT[how.mode] ** len(sizes) > _MOST_UNROLLED_READS or x[0].size >= 2**31:
+    sizes, channels, pixels = x.shape[2:], x.shape[1], math.prod(x.shape[2:])
+    most = max(min(_MOST_UNROLLED_READS // TAP_COUNT[how.mode] ** len(sizes), _MOST_UNROLLED_CHANNELS), 1)
+    step = max(n for n in range(1, most + 1) if channels % n == 0)
 
-        def by_channel(axis: int, table: Array, given: Array, *points: Array) -> Array:
-            sample = functools.partial(from_rows if by_rows else from_planes, how, sizes, table)
-            return _slope(sample, points, axis) * given
+    def all_at_once() -> list[Array]:
+        sample = functools.partial(from_planes, how, sizes, x.reshape(len(x), channels, pixels))
+        return [(_slope(sample, points, axis) * cotangent).sum(1) for axis in axes]
 
-        operands = (planes.mT, cotangent.mT) if by_rows else (planes, cotangent)
-        return [
-            apart(functools.partial(by_channel, axis), *operands, *points).sum(1 + by_rows) for axis in axes
-        ]
-
-    def in_one_loop(some: list[int], flat: Array, given: Array, *points: Array) -> Array:
+    def in_one_loop(some: list[int], start: Array, flat: Array, given: Array, *points: Array) -> Array:
         def read(index: Array) -> Array:  # unrolled, because XLA is slow to reduce over a short axis
-            return sum(take(flat, index + c * planes.shape[2]) * given[:, c] for c in range(x.shape[1]))  # type: ignore[return-value]
+            return sum(take(flat, index + (start + c) * pixels) * given[:, c] for c in range(step))  # type: ignore[return-value]
 
         slopes = [_slope(lambda *points: blend(read, points, sizes, how), points, axis) for axis in some]
         # A fused loop has one result, so two slopes share their gathers only as one complex number.
         return lax.complex(*slopes) if len(slopes) == 2 else slopes[0]
 
-    results = []
-    for some in (axes[i : i + 2] for i in range(0, len(axes), 2)):
-        packed = apart(functools.partial(in_one_loop, some), x.reshape(len(x), -1), cotangent, *points)
-        results += [packed.real, packed.imag] if len(some) == 2 else [packed]
-    return results
+    def of_channels(start: Array) -> list[Array]:
+        results, given = [], lax.dynamic_slice_in_dim(cotangent, start, step, 1)
+        for some in (axes[i : i + 2] for i in range(0, len(axes), 2)):
+            loop = functools.partial(in_one_loop, some)
+            packed = apart(loop, start, x.reshape(len(x), -1), given, *points)
+            results += [packed.real, packed.imag] if len(some) == 2 else [packed]
+        return results
+
+    def in_steps() -> list[Array]:
+        def add(totals: list[Array], start: Array) -> tuple[list[Array], None]:
+            return list(map(lax.add, totals, of_channels(start))), None
+
+        zeros = [jnp.zeros_like(points[axis]) for axis in axes]
+        return lax.scan(add, zeros, jnp.arange(0, channels, step, dtype=np.int32))[0]
+
+    if channels * pixels >= 2**31:  # too many for one flat index
+        return all_at_once()
+    return (
+        of_channels(jnp.int32(0))
+        if step == channels
+        else lax.platform_dependent(cpu=in_steps, default=all_at_once)
+    )
 
 
 @jax.vmap

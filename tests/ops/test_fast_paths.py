@@ -171,7 +171,7 @@ def scipy_sample(x, grid):
         ((1, 20, 9, 9), (2, 3)),
         ((1, 2, 3, 4, 5), (3, 3, 5)),
     ],
-    ids=["by cell", "by tap", "by rows", "few points of many channels", "volume"],
+    ids=["by cell", "by tap", "channels in steps", "few points of many channels", "volume"],
 )
 def test_sampling_matches_map_coordinates(image, points, platform, monkeypatch):
     monkeypatch.setattr(_sampler_gradients, "_TILE", 50)
