@@ -8,9 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxonnx.ops._dtypes import is_float
-from jaxonnx.ops._fusion import unfused
-from jaxonnx.ops._taps import Sampling, axis_taps
+from jaxonnx.ops._fusion import in_parts, unfused
+from jaxonnx.ops._taps import TAP_COUNT, Sampling, axis_taps
 from jaxonnx.ops._values import Array
+
+# With more, XLA stores each axis's taps.
+_MOST_FUSED_TAPS = 16
 
 
 @jax.vmap
@@ -21,9 +24,16 @@ def take(table: Array, index: Array) -> Array:
 
 def sample_points(how: Sampling, x: Array, *points: Array) -> Array:
     """(N, C, *spatial) at points of (N, P) gives (N, C, P)."""
-    sample, planes = functools.partial(from_planes, how, x.shape[2:]), x.reshape(*x.shape[:2], -1)
+    sample = functools.partial(from_planes, how, x.shape[2:], x.reshape(*x.shape[:2], -1))
     # Fused with two readers, each would blend the taps itself, from gathers that are all stored.
-    return sample(planes, *points) if how.mode == "nearest" else unfused(sample, planes, *points)
+    return sample(*points) if how.mode == "nearest" else over_points(how, len(points), sample, *points)
+
+
+def over_points(how: Sampling, rank: int, function: Callable[..., Array], *operands: Array) -> Array:
+    """Compile by itself a function of arrays whose last axis is the points."""
+    if TAP_COUNT[how.mode] ** rank <= _MOST_FUSED_TAPS:
+        return unfused(function, *operands)
+    return in_parts(function, *operands, axis=-1, cost=TAP_COUNT[how.mode] * rank)
 
 
 def from_planes(how: Sampling, sizes: tuple[int, ...], planes: Array, *points: Array) -> Array:

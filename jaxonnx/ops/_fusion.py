@@ -42,23 +42,25 @@ def apart(function: Callable[..., Any], *operands: Any) -> Any:
     )
 
 
-def by_channels(function: Callable[..., Any], *operands: Any) -> Any:
-    """`function` of (N, C, ...) arrays. A CPU takes a few channels at a time, so that temporaries stay small.
+def in_parts(function: Callable[..., Any], *operands: Any, axis: int, cost: int = 1) -> Any:
+    """`unfused`, for a function that works item by item along `axis`. A CPU takes some items at a time.
 
-    Large ones are fresh memory at every call, and their page faults can cost more than the work.
+    Large temporaries are fresh memory at every call, and their page faults can cost more than the work.
+    `cost` is how many of them the function needs for each element of the first operand.
     """
-    count, share = operands[0].shape[1], operands[0].size // operands[0].shape[1]
-    step = max(n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * share <= _MOST_AT_ONCE))
-    if step == count:
+    count = operands[0].shape[axis]
+    parts = min(-(-operands[0].size * cost // _MOST_AT_ONCE), count)
+    if parts <= 1:
         return unfused(function, *operands)
+    step = -(-count // parts)
 
-    def on_channels(start: Any, *operands: Any) -> Any:
-        return function(*(lax.dynamic_slice_in_dim(x, start, step, 1) for x in operands))
+    def on_part(start: Any, *operands: Any) -> Any:
+        return function(*(lax.dynamic_slice_in_dim(x, start, step, axis % x.ndim) for x in operands))
 
     def in_steps(*operands: Any) -> Any:
-        def fill(result: Any, start: Any) -> tuple[Any, None]:
-            part = unfused(on_channels, start, *operands)
-            return lax.dynamic_update_slice_in_dim(result, part, start, 1), None
+        def fill(result: Any, start: Any) -> tuple[Any, None]:  # the last part overlaps the one before
+            part = unfused(on_part, start, *operands)
+            return lax.dynamic_update_slice_in_dim(result, part, start, axis % part.ndim), None
 
         like = jax.eval_shape(function, *operands)
         blank = jnp.zeros_like(operands[0], like.dtype, like.shape)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._blending import blend, from_planes, take
+from jaxonnx.ops._blending import blend, from_planes, over_points, take
 from jaxonnx.ops._fusion import apart
 from jaxonnx.ops._pull_back import of_some
 from jaxonnx.ops._taps import TAP_COUNT, Sampling, first_tap, tap_at, tap_weights
@@ -64,8 +64,8 @@ def _point_cotangents(
     def of_channels(start: Array) -> list[Array]:
         results, given = [], lax.dynamic_slice_in_dim(cotangent, start, step, 1)
         for some in (axes[i : i + 2] for i in range(0, len(axes), 2)):
-            loop = functools.partial(in_one_loop, some)
-            packed = apart(loop, start, x.reshape(len(x), -1), given, *points)
+            loop = functools.partial(in_one_loop, some, start, x.reshape(len(x), -1))
+            packed = over_points(how, len(sizes), loop, given, *points)
             results += [packed.real, packed.imag] if len(some) == 2 else [packed]
         return results
 

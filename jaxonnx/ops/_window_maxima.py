@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxonnx.ops._dtypes import is_float
-from jaxonnx.ops._fusion import by_channels, unfused
+from jaxonnx.ops._fusion import in_parts, unfused
 from jaxonnx.ops._pull_back import with_pull_back
 from jaxonnx.ops._values import Array
 from jaxonnx.ops._windows import MOST_UNROLLED_TAPS, Window
@@ -39,7 +39,7 @@ def winners(x: Array, y: Array, window: Window) -> Array:
     x, y = lax.stop_gradient((x, y))
     if not _unrolls(window):
         return _winners_by_reduction(x, window)
-    return by_channels(functools.partial(_winners_by_comparison, window=window), x, y)
+    return in_parts(functools.partial(_winners_by_comparison, window=window), x, y, axis=1)
 
 
 def _winners_by_comparison(x: Array, y: Array, window: Window) -> Array:

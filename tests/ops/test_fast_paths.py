@@ -179,6 +179,16 @@ def test_sampling_matches_map_coordinates(image, points, platform, monkeypatch):
     assert_close(derivatives(plain(ops.grid_sample), x, grid), derivatives(scipy_sample, x, grid), 1e-4, 1e-4)
 
 
+def test_cubic_sampling_of_a_volume_gives_the_same_in_parts(monkeypatch):
+    x, grid = normal(2, 2, 3, 4, 5), normal(2, 1, 1, 37, 3) * 0.7
+    results = []
+    for most in (2**20, 400):
+        monkeypatch.setattr(_fusion, "_MOST_AT_ONCE", most)
+        y, pull_back = jax.vjp(jax.jit(functools.partial(plain(ops.grid_sample), mode="cubic")), x, grid)
+        results.append([y, *pull_back(y)])
+    assert_close(*results)
+
+
 def peak_over_operands(function, *shapes):
     sizes = (
         jax.jit(function)
@@ -191,13 +201,18 @@ def peak_over_operands(function, *shapes):
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 @pytest.mark.parametrize(
-    "shape", [(8, 3, 256, 256), (2, 1, 256, 256), (4, 64, 64, 64), (1, 2, 64, 64, 64)], ids=str
+    "shape", [(8, 3, 256, 256), (2, 1, 256, 256), (4, 64, 64, 64), (1, 1, 64, 64, 64)], ids=str
 )
 def test_the_gradient_of_sampling_needs_at_most_three_times_its_operands(mode, shape):
     def gradients(x, grid, cotangent):
         return jax.vjp(functools.partial(ops.grid_sample, mode=mode), x, grid)[1](cotangent)
 
-    assert peak_over_operands(gradients, shape, (shape[0], *shape[2:], len(shape) - 2), shape) <= 3
+    def loss(x, grid):  # here both passes read the result
+        return (ops.grid_sample(x, grid, mode=mode) ** 2).sum()
+
+    grid = (shape[0], *shape[2:], len(shape) - 2)
+    assert peak_over_operands(gradients, shape, grid, shape) <= 3
+    assert peak_over_operands(jax.grad(loss, (0, 1)), shape, grid) <= 3
 
 
 def test_one_image_under_many_grids_is_not_copied_for_each():
