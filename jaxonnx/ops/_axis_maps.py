@@ -5,7 +5,7 @@ too, so the gradient can read through that.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -14,10 +14,11 @@ import numpy as np
 from jax import lax
 
 from jaxonnx.ops._fusion import unfused
+from jaxonnx.ops._pull_back import with_pull_back
 from jaxonnx.ops._values import Array
 
 # With more taps than this, one read and one sum make a shorter program.
-_MOST_UNROLLED = 16
+_MOST_UNROLLED = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +51,7 @@ class AxisMap:
 
 def apply_maps(x: Array, maps: Mapping[int, AxisMap]) -> Array:
     """Apply each axis's map, in the order given."""
-    for done, (axis, taps) in enumerate(maps.items()):
-        if done and taps.index.shape[1] > 1:
-            # Fused, two maps would read the product of their tap counts. Flat, `x` keeps its layout.
-            x = unfused(lambda flat: flat, x.ravel()).reshape(x.shape)
+    for axis, taps in maps.items():
         x = _apply(x, taps, axis)
     return x
 
@@ -66,7 +64,14 @@ def _read(x: Array, index: np.ndarray, axis: int) -> Array:
             return lax.slice_in_dim(x, int(index[0]), int(index[-1]) + 1, step, axis)
         if count % size == 0 and (index == np.arange(count) // (count // size)).all():
             return jnp.repeat(x, count // size, axis)
-    return x.at[(slice(None),) * axis + (index,)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def take(x: Array, index: Array) -> Array:
+        return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    # With the leading axes as batches, XLA keeps the layout; else it puts `axis` first, and transposes.
+    for _ in range(axis):
+        take = jax.vmap(take)
+    return take(x, jnp.broadcast_to(index, x.shape[:axis] + index.shape))
 
 
 def _weighted(x: Array, index: np.ndarray, weight: np.ndarray, axis: int) -> Array:
@@ -85,16 +90,13 @@ def _product(x: Array, taps: AxisMap, axis: int) -> Array:
     return functools.reduce(jnp.add, (_weighted(x, *tap, axis) for tap in zip(taps.index.T, taps.weight.T)))
 
 
-_apply = jax.custom_jvp(_product, nondiff_argnums=(1, 2))
+def _apply(x: Array, taps: AxisMap, axis: int) -> Array:
+    def forward(x: Array) -> Array:
+        product = functools.partial(_product, taps=taps, axis=axis)
+        # Fused, two maps would read the product of their tap counts.
+        return unfused(product, x) if taps.index.shape[1] > 1 else product(x)
 
+    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
+        return [_apply(dy, taps.transposed(), axis)]
 
-@_apply.defjvp
-def _apply_jvp(
-    taps: AxisMap, axis: int, primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[Array, Array]:
-    y = _apply(primals[0], taps, axis)
-    if not jnp.issubdtype(y.dtype, jnp.inexact):
-        return y, np.zeros(y.shape, jax.dtypes.float0)  # type: ignore[return-value]
-    # Reverse mode transposes this once more, and is left with reads.
-    (dy,) = jax.linear_transpose(functools.partial(_product, taps=taps.transposed(), axis=axis), y)(*tangents)
-    return y, dy
+    return with_pull_back(forward, pull_back, None)(x) if jnp.issubdtype(x.dtype, jnp.inexact) else forward(x)

@@ -35,7 +35,7 @@ class _Rule:
 
 
 def with_pull_back(
-    function: Callable[..., Array], pull_back: PullBack, item_axes: ItemAxes
+    function: Callable[..., Array], pull_back: PullBack, item_axes: ItemAxes | None
 ) -> Callable[..., Array]:
     """`function` of float arrays, whose reverse-mode derivative is `pull_back`."""
     wrapped = jax.custom_jvp(lambda *arguments: function(*arguments))
