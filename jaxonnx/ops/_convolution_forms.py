@@ -14,8 +14,9 @@ from jaxonnx.ops._depthwise import depthwise
 from jaxonnx.ops._fusion import unfused
 from jaxonnx.ops._pull_back import with_gradients
 from jaxonnx.ops._values import Array
-from jaxonnx.ops._windows import MOST_UNROLLED_TAPS, Window
+from jaxonnx.ops._windows import MOST_UNROLLED_TAPS, Window, sliding_window
 
+_FEW_CHANNELS = 4
 _WIDEST_AS_DEPTHWISE = 4  # channels in a group
 
 
@@ -48,6 +49,23 @@ def _dense(x: Array, w: Array, window: Window) -> Array:
     return _by_library(x, w, window)
 
 
+def _over_tiles(x: Array, filters: Array, window: Window) -> Array:
+    """A strided convolution as one of stride 1, over tiles whose pixels become channels."""
+    kernel = tuple(-(-k // s) for k, s in zip(window.kernel, window.strides))
+    size = tuple(n + k - 1 for n, k in zip(window.output, kernel))
+
+    def tiled(x: Array, counts: tuple[int, ...], starts: list[int]) -> Array:
+        axes = list(zip(counts, window.strides, starts, x.shape[1:-1]))
+        pads = [(start, count * stride - n - start, 0) for count, stride, start, n in axes]
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *pads, (0, 0, 0)])
+        x = x.reshape(len(x), *(n for axis in axes for n in axis[:2]), x.shape[-1])
+        x = jnp.moveaxis(x, range(1, 2 * window.rank, 2), range(1, window.rank + 1))
+        return lax.collapse(x, window.rank + 1)
+
+    w = jnp.moveaxis(tiled(jnp.moveaxis(filters, -1, 0), kernel, [0] * window.rank), -1, 1)
+    return _by_library(tiled(x, size, [lo for lo, _ in window.pads]), w, sliding_window(size, kernel))
+
+
 def _by_library(x: Array, w: Array, window: Window) -> Array:
     """XLA's convolution, and both its gradients, in the one layout for which it calls a tuned library.
 
@@ -62,6 +80,9 @@ def _by_library(x: Array, w: Array, window: Window) -> Array:
         return correlate(x, filters, window.strides, window.pads, None, window.dilations)
 
     def image_gradient(x: Array, filters: Array, dy: Array) -> Array:
+        if x.shape[-1] <= _FEW_CHANNELS and max(window.strides) > 1 and max(window.dilations) == 1:
+            # The library is slow to make few channels, and would work on the zeros between strides too.
+            return jax.vjp(lambda x: _over_tiles(x, filters, window), x)[1](dy)[0]
         mirrored = jnp.flip(filters, range(rank)).swapaxes(-1, -2)
         return correlate(dy, mirrored, (1,) * rank, window.transposed_pads, window.strides, window.dilations)
 
