@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxonnx.ops._fusion import unfused
 from jaxonnx.ops._pull_back import with_gradients
 from jaxonnx.ops._values import Array
 from jaxonnx.ops._windows import MOST_UNROLLED_TAPS, Window
@@ -32,7 +33,9 @@ def depthwise(x: Array, w: Array, window: Window, channel_axis: int) -> Array:
         return _tap_products(window.pad(x, 0, first_axis), dy, window, first_axis)
 
     repeated = jnp.repeat(x, len(w) // x.shape[channel_axis], channel_axis)
-    return with_gradients(forward, image_gradient, filter_gradient)(repeated, jnp.moveaxis(w[:, 0], 0, -1))
+    # Fused with its neighbours, a sum of so many shifts runs at about half the speed.
+    sums = (functools.partial(unfused, part) for part in (forward, image_gradient))
+    return with_gradients(*sums, filter_gradient)(repeated, jnp.moveaxis(w[:, 0], 0, -1))
 
 
 def _channel_axis(window: Window, first_axis: int) -> int:
