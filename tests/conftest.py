@@ -1,7 +1,8 @@
 import os
 
-# Must come before JAX starts: the sharding tests split batches over four devices.
+# Must come before JAX starts: the sharding tests need four devices, and most of the time goes on compiling.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
+os.environ["XLA_FLAGS"] += " --xla_llvm_disable_expensive_passes=true"
 
 import hypothesis
 import jax

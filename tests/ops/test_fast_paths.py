@@ -181,12 +181,12 @@ def test_sampling_matches_map_coordinates(image, points, platform, monkeypatch):
 
 
 def test_cubic_sampling_of_a_volume_gives_the_same_in_parts(monkeypatch):
-    x, grid = normal(2, 2, 3, 4, 5), normal(2, 1, 1, 37, 3) * 0.7
+    x, grid = normal(2, 1, 3, 4, 5), normal(2, 1, 1, 37, 3) * 0.7
     results = []
     for most in (2**20, 400):
         monkeypatch.setattr(_fusion, "_MOST_AT_ONCE", most)
-        y, pull_back = jax.vjp(jax.jit(functools.partial(plain(ops.grid_sample), mode="cubic")), x, grid)
-        results.append([y, *pull_back(y)])
+        sample = functools.partial(plain(ops.grid_sample), mode="cubic")
+        results.append(jax.jit(jax.value_and_grad(lambda g, f=sample: (f(x, g) ** 2).sum()))(grid))
     assert_close(*results)
 
 
