@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxonnx.ops._dtypes import is_float
-from jaxonnx.ops._fusion import in_parts, unfused
+from jaxonnx.ops._fusion import apart, in_parts
 from jaxonnx.ops._taps import TAP_COUNT, Sampling, axis_taps
 from jaxonnx.ops._values import Array
 
@@ -24,16 +24,17 @@ def take(table: Array, index: Array) -> Array:
 
 def sample_points(how: Sampling, x: Array, *points: Array) -> Array:
     """(N, C, *spatial) at points of (N, P) gives (N, C, P)."""
-    sample = functools.partial(from_planes, how, x.shape[2:], x.reshape(*x.shape[:2], -1))
+    sample, planes = functools.partial(from_planes, how, x.shape[2:]), x.reshape(*x.shape[:2], -1)
     # Fused with two readers, each would blend the taps itself, from gathers that are all stored.
-    return sample(*points) if how.mode == "nearest" else over_points(how, len(points), sample, *points)
+    return sample(planes, *points) if how.mode == "nearest" else over_points(how, x, sample, planes, *points)
 
 
-def over_points(how: Sampling, rank: int, function: Callable[..., Array], *operands: Array) -> Array:
-    """Compile by itself a function of arrays whose last axis is the points."""
+def over_points(how: Sampling, x: Array, function: Callable[..., Array], table: Array, *rest: Array) -> Array:
+    """Compile by itself a function of a table of `x`'s pixels, and arrays whose last axis is the points."""
+    rank = x.ndim - 2
     if TAP_COUNT[how.mode] ** rank <= _MOST_FUSED_TAPS:
-        return unfused(function, *operands)
-    return in_parts(function, *operands, axis=-1, cost=TAP_COUNT[how.mode] * rank)
+        return apart(function, table, *rest)
+    return in_parts(functools.partial(function, table), *rest, axis=-1, cost=TAP_COUNT[how.mode] * rank)
 
 
 def from_planes(how: Sampling, sizes: tuple[int, ...], planes: Array, *points: Array) -> Array:

@@ -28,18 +28,14 @@ def unfused(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def apart(function: Callable[..., Any], *operands: Any) -> Any:
-    """`unfused`, with axes merged at the border, so that XLA does not carry an operand's layout inside."""
-    flat, structure = jax.tree.flatten(operands)
+    """`unfused`, without axes of length 1 at the border: XLA copies an array just to move one of those."""
     function = jax.jit(function)
 
-    def on_merged(*merged: Any) -> Any:
-        restored = [x.reshape(jnp.shape(original)) for x, original in zip(merged, flat)]
-        return jax.tree.map(_merged, function(*jax.tree.unflatten(structure, restored)))
+    def on_squeezed(*squeezed: Any) -> Any:
+        return jax.tree.map(jnp.squeeze, function(*(x.reshape(o.shape) for x, o in zip(squeezed, operands))))
 
-    merged = unfused(on_merged, *map(_merged, flat))
-    return jax.tree.map(
-        lambda y, result: y.reshape(result.shape), merged, jax.eval_shape(function, *operands)
-    )
+    results = unfused(on_squeezed, *map(jnp.squeeze, operands))
+    return jax.tree.map(lambda y, like: y.reshape(like.shape), results, jax.eval_shape(function, *operands))
 
 
 def in_parts(function: Callable[..., Any], *operands: Any, axis: int, cost: int = 1) -> Any:
@@ -67,7 +63,3 @@ def in_parts(function: Callable[..., Any], *operands: Any, axis: int, cost: int 
         return lax.scan(fill, blank, jnp.arange(0, count, step))[0]
 
     return lax.platform_dependent(*operands, cpu=in_steps, default=function)
-
-
-def _merged(x: Any) -> Any:
-    return lax.collapse(x, 1) if jnp.ndim(x) > 2 else x

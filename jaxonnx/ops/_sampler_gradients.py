@@ -64,8 +64,8 @@ def _point_cotangents(
     def of_channels(start: Array) -> list[Array]:
         results, given = [], lax.dynamic_slice_in_dim(cotangent, start, step, 1)
         for some in (axes[i : i + 2] for i in range(0, len(axes), 2)):
-            loop = functools.partial(in_one_loop, some, start, x.reshape(len(x), -1))
-            packed = over_points(how, len(sizes), loop, given, *points)
+            loop = functools.partial(in_one_loop, some, start)
+            packed = over_points(how, x, loop, x.reshape(len(x), -1), given, *points)
             results += [packed.real, packed.imag] if len(some) == 2 else [packed]
         return results
 
