@@ -32,7 +32,12 @@ def pull_back(
     slopes = _point_cotangents(how, x, points, [position - 1 for position in wanted if position], cotangent)
     if 0 not in wanted:
         return slopes
-    narrow = x.shape[1] * 2 ** len(points) <= _CHEAP_ROW and math.prod(x.shape[2:]) <= 3 * cotangent.shape[2]
+    (_, channels, count), pixels = cotangent.shape, math.prod(x.shape[2:])
+    if 2 * count * TAP_COUNT[how.mode] ** len(points) <= pixels:
+        # So few points do not repay transposing the image: each plane is scattered into by itself.
+        points = [jnp.repeat(c, channels, 0) for c in points]
+        cotangent = cotangent.reshape(-1, 1, count)
+    narrow = channels * 2 ** len(points) <= _CHEAP_ROW and pixels <= 3 * count
     spread = _spread_by_cell if narrow and how.mode == "linear" and how.padding != "wrap" else _spread_by_tap
     return [spread(how, x.shape[2:], points, cotangent).mT.reshape(x.shape), *slopes]
 

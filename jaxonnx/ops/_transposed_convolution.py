@@ -1,13 +1,15 @@
 """ConvTranspose."""
 
-import math
+import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxonnx.ops._checks import ints, one_of, require, require_rank
 from jaxonnx.ops._convolution import add_bias, convolve
+from jaxonnx.ops._pull_back import with_gradients
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Ints, Tensor
 from jaxonnx.ops._windows import pad_pairs, per_axis, sliding_window, split_padding
@@ -66,34 +68,28 @@ def conv_transpose(
 
     if 0 in (*x.shape, *w.shape):
         return add_bias(jnp.zeros((len(x), w.shape[1] * group, *output), x.dtype), b)
-    y = _stamp(x, _as_filters(w.astype(x.dtype), group), steps, spacing, group)
+    y = _stamp(x, w.astype(x.dtype), steps, spacing, group)
     crop = [(-start, start + n - full, 0) for start, n, full in zip(starts, output, y.shape[2:])]
     return add_bias(lax.pad(y, np.zeros((), y.dtype), [(0, 0, 0), (0, 0, 0), *crop]), b)
 
 
-def _as_filters(w: Array, group: int) -> Array:
-    """Mirror the stamps, and lay them out as Conv's (M, C / group, *kernel)."""
-    inputs, kernel = len(w) // group, w.shape[2:]
-    filters = w.reshape(group, inputs, -1, *kernel).swapaxes(1, 2).reshape(-1, inputs, *kernel)
-    return jnp.flip(filters, range(2, w.ndim))
-
-
 def _stamp(x: Array, w: Array, strides: tuple[int, ...], dilations: tuple[int, ...], group: int) -> Array:
-    """Everything that the stamps reach."""
-    kernel, rank = w.shape[2:], x.ndim - 2
-    if any(s > 1 and (d > 1 or k % s) for k, s, d in zip(kernel, strides, dilations)):
-        pads = [(d * (k - 1),) * 2 for k, d in zip(kernel, dilations)]
-        return lax.conv_general_dilated(
-            x, w, (1,) * rank, pads, strides, dilations, feature_group_count=group
-        )
-    # Each phase of the stride is a short filter of its own, so no work goes on inserted zeros.
-    short = [k // s for k, s in zip(kernel, strides)]
-    split = w.reshape(*w.shape[:2], *(n for pair in zip(short, strides) for n in pair))
-    phases = range(3, split.ndim, 2)
-    filters = jnp.moveaxis(jnp.flip(split, phases), phases, range(1, rank + 1))
-    filters = filters.reshape(len(w) * math.prod(strides), w.shape[1], *short)
-    margins = [d * (k - 1) for k, d in zip(short, dilations)]
-    window = sliding_window(x.shape[2:], short, None, margins * 2, dilations)
-    y = convolve(x, filters, window, group).reshape(len(x), len(w), *strides, *window.output)
-    y = jnp.moveaxis(y, range(2, 2 + rank), phases)
-    return y.reshape(len(x), len(w), *(n * s for n, s in zip(window.output, strides)))
+    """Everything that the stamps reach: the image gradient of the convolution that leads back to `x`."""
+    size = tuple(
+        s * (n - 1) + d * (k - 1) + 1 for n, k, s, d in zip(x.shape[2:], w.shape[2:], strides, dilations)
+    )
+    back = functools.partial(
+        convolve, window=sliding_window(size, w.shape[2:], strides, None, dilations), group=group
+    )
+
+    def forward(x: Array, w: Array) -> Array:
+        blank = jnp.zeros_like(x, shape=(len(x), w.shape[1] * group, *size))
+        return jax.vjp(lambda y: back(y, w), blank)[1](x)[0]
+
+    def image_gradient(x: Array, w: Array, dy: Array) -> Array:
+        return back(dy, w)
+
+    def filter_gradient(x: Array, w: Array, dy: Array) -> Array:
+        return jax.vjp(lambda w: back(dy, w), w)[1](x)[0]
+
+    return with_gradients(forward, image_gradient, filter_gradient)(x, w)
