@@ -5,9 +5,11 @@ But for depthwise ones, they work on (N, *spatial, C). Filters stay as ONNX has 
 
 import functools
 import math
+from dataclasses import astuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxonnx.ops._depthwise import depthwise
@@ -17,13 +19,13 @@ from jaxonnx.ops._values import Array
 from jaxonnx.ops._windows import MOST_UNROLLED_TAPS, Window, sliding_window
 
 _FEW_CHANNELS = 4
-_WIDEST_AS_DEPTHWISE = 4  # channels in a group
 
 
 def for_cpu(x: Array, w: Array, window: Window, group: int, channel_axis: int) -> Array:
     """The channels of `x`, and of the result, lie on `channel_axis`: 1 or the last."""
     width = w.shape[1]
-    if group > 1 and width <= _WIDEST_AS_DEPTHWISE:
+    is_large_filter = len(w) <= _FEW_CHANNELS and w[0].size > MOST_UNROLLED_TAPS  # such as a blur
+    if width <= _FEW_CHANNELS and (group > 1 or is_large_filter):
         grouped = x.reshape(*x.shape[:channel_axis], group, width, *x.shape[channel_axis + 1 :])
         images = jnp.unstack(grouped, axis=channel_axis + 1)
         parts = (depthwise(image, w[:, c, None], window, channel_axis) for c, image in enumerate(images))
@@ -46,7 +48,15 @@ def _dense(x: Array, w: Array, window: Window) -> Array:
     # XLA transposes the filters on every call. Where they are the larger part, rearrange the image instead.
     if taps == 1 or (taps <= MOST_UNROLLED_TAPS and positions <= 2 * len(w)):
         return _by_patches(x, w, window)
-    return _by_library(x, w, window)
+    return _by_library(x, w, window) if window.rank <= 2 else _slice_by_slice(x, w, window)
+
+
+def _slice_by_slice(x: Array, w: Array, window: Window) -> Array:
+    """The tuned library has only two axes, so the first one joins the batch, and its taps the channels."""
+    first, rest = (Window(*(field[part] for field in astuple(window))) for part in (slice(1), slice(1, None)))
+    slices = lax.collapse(jnp.concatenate(_views(x, first, 1), -1), 0, 2)
+    y = _dense(slices, lax.collapse(w.swapaxes(1, 2), 1, 3), rest)
+    return y.reshape(len(x), *window.output, len(w))
 
 
 def _over_tiles(x: Array, filters: Array, window: Window) -> Array:
@@ -80,8 +90,9 @@ def _by_library(x: Array, w: Array, window: Window) -> Array:
         return correlate(x, filters, window.strides, window.pads, None, window.dilations)
 
     def image_gradient(x: Array, filters: Array, dy: Array) -> Array:
-        if x.shape[-1] <= _FEW_CHANNELS and max(window.strides) > 1 and max(window.dilations) == 1:
-            # The library is slow to make few channels, and would work on the zeros between strides too.
+        repays = x.shape[-1] <= _FEW_CHANNELS or not np.mod(window.kernel, window.strides).any()
+        if repays and max(window.strides) > 1 and max(window.dilations) == 1:
+            # The library would work on the zeros between strides too, and is slow to make few channels.
             return jax.vjp(lambda x: _over_tiles(x, filters, window), x)[1](dy)[0]
         mirrored = jnp.flip(filters, range(rank)).swapaxes(-1, -2)
         return correlate(dy, mirrored, (1,) * rank, window.transposed_pads, window.strides, window.dilations)
