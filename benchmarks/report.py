@@ -71,9 +71,8 @@ def hardware():
     info = Path("/proc/cpuinfo")
     names = [x for x in info.read_text().splitlines() if x.startswith("model name")] if info.exists() else []
     processor = names[0].partition(": ")[2] if names else platform.processor()
-    device = (
-        jax.devices()[0].device_kind if ON_GPU else f"{THREADS} cores of {processor} ({platform.machine()})"
-    )
+    vectors = torch.backends.cpu.get_cpu_capability()  # a virtual machine's name hides the generation
+    device = jax.devices()[0].device_kind if ON_GPU else f"{THREADS} cores of {processor} ({vectors})"
     peers = f"PyTorch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}"
     return f"{device}; JAX {jax.__version__}, {peers}."
 

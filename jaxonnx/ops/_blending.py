@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxonnx.ops._dtypes import is_float
 from jaxonnx.ops._fusion import apart, in_parts
-from jaxonnx.ops._taps import TAP_COUNT, Sampling, axis_taps
+from jaxonnx.ops._taps import TAP_COUNT, Sampling, axis_taps, cell_start, cell_taps, has_cells
 from jaxonnx.ops._values import Array
 
 # With more, XLA stores each axis's taps.
@@ -22,11 +23,24 @@ def take(table: Array, index: Array) -> Array:
     return table.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
+def corners_of(points: Sequence[Array], sizes: tuple[int, ...]) -> Array:
+    """The flat index of each point's cell.
+
+    Without fast gathers, LLVM computes addresses one by one. So these get a loop of their own, which it
+    vectorises, and leave only a constant offset for each tap.
+    """
+    index = jnp.uint32(0)
+    for c, size in zip(points, sizes):
+        index = index * size + cell_start(c, size).astype(np.int32).astype(np.uint32)
+    return index
+
+
 def sample_points(how: Sampling, x: Array, *points: Array) -> Array:
     """(N, C, *spatial) at points of (N, P) gives (N, C, P)."""
     sample, planes = functools.partial(from_planes, how, x.shape[2:]), x.reshape(*x.shape[:2], -1)
+    operands = (planes, corners_of(points, x.shape[2:]), *points)
     # Fused with two readers, each would blend the taps itself, from gathers that are all stored.
-    return sample(planes, *points) if how.mode == "nearest" else over_points(how, x, sample, planes, *points)
+    return sample(*operands) if how.mode == "nearest" else over_points(how, x, sample, *operands)
 
 
 def over_points(how: Sampling, x: Array, function: Callable[..., Array], table: Array, *rest: Array) -> Array:
@@ -37,27 +51,36 @@ def over_points(how: Sampling, x: Array, function: Callable[..., Array], table: 
     return in_parts(functools.partial(function, table), *rest, axis=-1, cost=TAP_COUNT[how.mode] * rank)
 
 
-def from_planes(how: Sampling, sizes: tuple[int, ...], planes: Array, *points: Array) -> Array:
+def from_planes(
+    how: Sampling, sizes: tuple[int, ...], planes: Array, corners: Array, *points: Array
+) -> Array:
     def read(index: Array) -> Array:  # with an index for each channel, XLA keeps the channels first
         return jax.vmap(take)(planes, jnp.broadcast_to(index[:, None], (*planes.shape[:2], index.shape[1])))
 
-    return blend(read, points, sizes, how, (1,))
+    return blend(read, corners, points, sizes, how, (1,))
 
 
 def blend(
     read: Callable[[Array], Array],
+    corners: Array,
     points: Sequence[Array],
     sizes: tuple[int, ...],
     how: Sampling,
     channel_axes: tuple[int, ...] = (),
 ) -> Array:
     """The weighted sum of `read(flat index)` over the taps. What it reads has `channel_axes` added."""
-    axes = [axis_taps(c, size, how) for c, size in zip(points, sizes)]
+    first: Array | int = 0
+    if has_cells(how, sizes):
+        axes = [cell_taps(c, size) for c, size in zip(points, sizes)]
+        # This changes no corner, but shows the compiler that no tap needs a check of its own.
+        first = jnp.minimum(corners, int(np.ravel_multi_index([size - 2 for size in sizes], sizes)))
+    else:
+        axes = [axis_taps(c, size, how) for c, size in zip(points, sizes)]
     spread = functools.partial(lax.expand_dims, dimensions=channel_axes)
 
     def along(axis: int, index: Array | int, inside: Array | bool) -> Array:
         if axis == len(sizes):
-            values = read(jnp.asarray(index))
+            values = read(jnp.asarray(first + index))
             return jnp.where(spread(inside), values, jnp.zeros((), values.dtype))
         parts = [along(axis + 1, index * sizes[axis] + tap.index, inside & tap.inside) for tap in axes[axis]]
         if how.mode != "nearest":

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._blending import blend, from_planes, over_points, take
+from jaxonnx.ops._blending import blend, corners_of, from_planes, over_points, take
 from jaxonnx.ops._fusion import apart
 from jaxonnx.ops._pull_back import of_some
-from jaxonnx.ops._taps import TAP_COUNT, Sampling, first_tap, tap_at, tap_weights
+from jaxonnx.ops._taps import TAP_COUNT, Sampling, cell_taps, first_tap, has_cells, tap_at, tap_weights
 from jaxonnx.ops._values import Array
 
 _MOST_UNROLLED_READS = 64
@@ -38,7 +38,7 @@ def pull_back(
         points = [jnp.repeat(c, channels, 0) for c in points]
         cotangent = cotangent.reshape(-1, 1, count)
     narrow = channels * 2 ** len(points) <= _CHEAP_ROW and pixels <= 3 * count
-    spread = _spread_by_cell if narrow and how.mode == "linear" and how.padding != "wrap" else _spread_by_tap
+    spread = _spread_by_cell if narrow and has_cells(how, x.shape[2:]) else _spread_by_tap
     return [spread(how, x.shape[2:], points, cotangent).mT.reshape(x.shape), *slopes]
 
 
@@ -51,18 +51,28 @@ def _point_cotangents(
     how: Sampling, x: Array, points: list[Array], axes: list[int], cotangent: Array
 ) -> list[Array]:
     sizes, channels, pixels = x.shape[2:], x.shape[1], math.prod(x.shape[2:])
+    corners = corners_of(points, sizes)
     most = max(min(_MOST_UNROLLED_READS // TAP_COUNT[how.mode] ** len(sizes), _MOST_UNROLLED_CHANNELS), 1)
     step = max(n for n in range(1, most + 1) if channels % n == 0)
 
     def all_at_once() -> list[Array]:
-        sample = functools.partial(from_planes, how, sizes, x.reshape(len(x), channels, pixels))
+        sample = functools.partial(from_planes, how, sizes, x.reshape(len(x), channels, pixels), corners)
         return [(_slope(sample, points, axis) * cotangent).sum(1) for axis in axes]
 
-    def in_one_loop(some: list[int], start: Array, flat: Array, given: Array, *points: Array) -> Array:
-        def read(index: Array) -> Array:  # unrolled, because XLA is slow to reduce over a short axis
-            return sum(take(flat, index + (start + c) * pixels) * given[:, c] for c in range(step))  # type: ignore[return-value]
+    def in_one_loop(
+        some: list[int], start: Array, flat: Array, given: Array, corners: Array, *points: Array
+    ) -> Array:
+        start = jnp.clip(start, 0, channels - step)  # spares the taps their checks, as in `blend`
 
-        slopes = [_slope(lambda *points: blend(read, points, sizes, how), points, axis) for axis in some]
+        def read(index: Array) -> Array:  # unrolled, because XLA is slow to reduce over a short axis
+            return sum(
+                take(flat, index + (start.astype(index.dtype) + c) * pixels) * given[:, c]
+                for c in range(step)
+            )  # type: ignore[return-value]
+
+        slopes = [
+            _slope(lambda *points: blend(read, corners, points, sizes, how), points, axis) for axis in some
+        ]
         # A fused loop has one result, so two slopes share their gathers only as one complex number.
         return lax.complex(*slopes) if len(slopes) == 2 else slopes[0]
 
@@ -70,7 +80,7 @@ def _point_cotangents(
         results, given = [], lax.dynamic_slice_in_dim(cotangent, start, step, 1)
         for some in (axes[i : i + 2] for i in range(0, len(axes), 2)):
             loop = functools.partial(in_one_loop, some, start)
-            packed = over_points(how, x, loop, x.reshape(len(x), -1), given, *points)
+            packed = over_points(how, x, loop, x.reshape(len(x), -1), given, corners, *points)
             results += [packed.real, packed.imag] if len(some) == 2 else [packed]
         return results
 
@@ -95,9 +105,28 @@ def _add_rows(table: Array, index: Array, rows: Array) -> Array:
     return table.at[index].add(rows, mode="drop", wrap_negative_indices=False)
 
 
+def _sum_tiles(
+    add: Callable[..., Array], shape: tuple[int, ...], cotangent: Array, points: list[Array], tiles: int
+) -> Array:
+    """Fill zeros of `shape` by `add(total, cotangent, *points)`. A CPU takes the points in `tiles` parts."""
+    length = cotangent.shape[-1]
+    tile, blank = -(-length // tiles), jnp.zeros_like(cotangent, shape=shape)
+
+    def add_tile(total: Array, fresh: Array) -> tuple[Array, None]:
+        start = jnp.minimum(fresh, length - tile)  # the last tile overlaps the one before
+        given, *here = (lax.dynamic_slice_in_dim(a, start, tile, a.ndim - 1) for a in (cotangent, *points))
+        given = jnp.where((start + jnp.arange(tile, dtype=np.int32) >= fresh)[None, None], given, 0)
+        return add(total, given, *here), None
+
+    return lax.platform_dependent(
+        cpu=lambda: lax.scan(add_tile, blank, jnp.arange(0, length, tile, dtype=np.int32))[0],
+        default=lambda: add(blank, cotangent, *points),
+    )
+
+
 def _spread_by_tap(how: Sampling, sizes: tuple[int, ...], points: list[Array], cotangent: Array) -> Array:
     """Scatter each point's row of channels once for each tap, giving (N, pixels, C)."""
-    count, (batch, channels, length) = TAP_COUNT[how.mode], cotangent.shape
+    count, (batch, channels, _) = TAP_COUNT[how.mode], cotangent.shape
     spare = int(channels == 3)  # rows of four take half the time
 
     def locate(number: Array, *points: Array) -> tuple[Array, Array]:
@@ -109,51 +138,36 @@ def _spread_by_tap(how: Sampling, sizes: tuple[int, ...], points: list[Array], c
             index, inside, weight = index * size + tap.index, inside & tap.inside, weight * tap.weight
         return jnp.where(inside, index, -1), weight
 
-    def in_tiles(tile: int) -> Array:
-        def add_tile(total: Array, fresh: Array) -> tuple[Array, None]:
-            start = jnp.minimum(fresh, length - tile)  # the last tile overlaps the one before
-            given, *here = (
-                lax.dynamic_slice_in_dim(a, start, tile, a.ndim - 1) for a in (cotangent, *points)
-            )
-            given = jnp.where((start + jnp.arange(tile, dtype=np.int32) >= fresh)[None, None], given, 0)
-            rows = jnp.pad(given, ((0, 0), (0, spare), (0, 0))).mT
+    def add(total: Array, given: Array, *points: Array) -> Array:
+        rows = jnp.pad(given, ((0, 0), (0, spare), (0, 0))).mT
 
-            def add_tap(total: Array, number: Array) -> tuple[Array, None]:
-                index, weight = apart(locate, number, *here)
-                return _add_rows(total, index, rows * weight[..., None]), None
+        def add_tap(total: Array, number: Array) -> tuple[Array, None]:
+            index, weight = apart(locate, number, *points)
+            return _add_rows(total, index, rows * weight[..., None]), None
 
-            return lax.scan(add_tap, total, jnp.arange(count ** len(sizes), dtype=np.int32))
+        return lax.scan(add_tap, total, jnp.arange(count ** len(sizes), dtype=np.int32))[0]
 
-        total = jnp.zeros_like(cotangent, shape=(batch, math.prod(sizes), channels + spare))
-        return lax.scan(add_tile, total, jnp.arange(0, length, tile, dtype=np.int32))[0][..., :channels]
-
-    tiles = -(-cotangent.size // _TILE)
-    return lax.platform_dependent(cpu=lambda: in_tiles(-(-length // tiles)), default=lambda: in_tiles(length))
+    shape = (batch, math.prod(sizes), channels + spare)
+    return _sum_tiles(add, shape, cotangent, points, -(-cotangent.size // _TILE))[..., :channels]
 
 
 def _spread_by_cell(how: Sampling, sizes: tuple[int, ...], points: list[Array], cotangent: Array) -> Array:
-    """The same in one scatter: each gap between pixels first collects a row for all its corners."""
-    corners = list(itertools.product((0, 1), repeat=len(sizes)))
-    cells, (batch, channels, count) = [size + 1 for size in sizes], cotangent.shape
+    """The same in one scatter: each cell first collects a row for all its pixels."""
+    steps, (batch, channels, _) = list(itertools.product((0, 1), repeat=len(sizes))), cotangent.shape
 
-    def locate(*points: Array) -> Array:
-        index, inside = jnp.int32(0), jnp.bool_(True)
-        for c, size in zip(points, sizes):
-            first = first_tap(c, how.mode)[0]
-            index, inside = index * (size + 1) + first + 1, inside & (first >= -1) & (first < size)
-        return jnp.where(inside, index, -1)
+    def add(total: Array, given: Array, *points: Array) -> Array:
+        rows, number = given.mT[:, :, None], lax.broadcasted_iota(np.int32, (1, 1, len(steps), 1), 2)
+        for axis, (c, size) in enumerate(zip(points, sizes)):
+            (near, far), is_far = cell_taps(c[..., None, None], size), number >> (len(sizes) - 1 - axis) & 1
+            rows = rows * jnp.where(is_far, far.weight, near.weight)
+            rows = jnp.where(jnp.where(is_far, far.inside, near.inside), rows, 0)
+        return _add_rows(total, corners_of(points, sizes), lax.collapse(rows, 2))
 
-    index, values = apart(locate, *points), cotangent.mT[:, :, None]
-    for axis, c in enumerate(points):
-        fraction = first_tap(c, how.mode)[1]
-        is_far = lax.broadcasted_iota(np.int32, (1, 1, len(corners), 1), 2) >> (len(sizes) - 1 - axis) & 1
-        values = values * jnp.where(is_far == 1, fraction[..., None, None], 1 - fraction[..., None, None])
-    total = jnp.zeros_like(values, shape=(batch, math.prod(cells), len(corners) * channels))
-    total = _add_rows(total, index, values.reshape(batch, count, -1)).reshape(
-        batch, *cells, len(corners), channels
-    )
+    tiles = max(-(-cotangent.size * len(steps) // _TILE), 2)  # all rows at once would be the peak of memory
+    total = _sum_tiles(add, (batch, math.prod(sizes), len(steps) * channels), cotangent, points, tiles)
+    total = total.reshape(batch, *sizes, len(steps), channels)
     parts = (
-        total[:, *(slice(1 - offset, 1 - offset + size) for offset, size in zip(corner, sizes)), number]
-        for number, corner in enumerate(corners)
+        lax.pad(total[..., number, :], total.dtype.type(0), [(n, -n, 0) for n in (0, *step, 0)])
+        for number, step in enumerate(steps)
     )
     return functools.reduce(jnp.add, parts).reshape(batch, -1, channels)

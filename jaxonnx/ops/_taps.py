@@ -103,3 +103,24 @@ def axis_taps(c: Array, size: int, how: Sampling) -> list[Tap]:
     """The taps of positions that `fold_point` has placed."""
     first, fraction = first_tap(c, how.mode)
     return [tap_at(first + offset, w, size, how) for offset, w in enumerate(tap_weights(fraction, how.mode))]
+
+
+def has_cells(how: Sampling, sizes: tuple[int, ...]) -> bool:
+    """Whether all that a position reads lies in one block of two pixels a side, which float32 can locate."""
+    return how.mode == "linear" and how.padding != "wrap" and all(2 <= size <= 2**24 for size in sizes)
+
+
+def cell_start(c: Array, size: int) -> Array:
+    """The first of two neighbours in the image that hold all the linear taps of a folded position."""
+    return lax.stop_gradient(jnp.clip(jnp.floor(c), 0, size - 2))
+
+
+def cell_taps(c: Array, size: int) -> list[Tap]:
+    """`axis_taps` where `has_cells` holds, with indices counted from `cell_start`."""
+    base = lax.stop_gradient(jnp.floor(c))
+    shift, fraction = base - cell_start(c, size), c - base
+    weights = (jnp.where(shift == 0, 1 - fraction, fraction), jnp.where(shift == 0, fraction, 1 - fraction))
+    return [
+        Tap(jnp.uint32(offset), (shift == offset) | (shift == offset - 1), weight)
+        for offset, weight in enumerate(weights)
+    ]

@@ -40,6 +40,17 @@ def test_a_tap_outside_adds_zero_whatever_the_edge_holds(mode):
     assert_close([y, *gradients], [0.0, np.zeros_like(x), np.zeros_like(grid)], 0, 0)
 
 
+def test_a_point_past_a_corner_reads_that_pixel_alone():
+    x = np.full((1, 1, 3, 3), np.inf, np.float32)
+    x[..., ::2, ::2] = [[4, 8], [12, 16]]
+    grid = np.array([[[[-1.5, -1.5], [1.5, -1.5]], [[-1.5, 1.5], [1.5, 1.5]]]], np.float32)
+    y, pull_back = jax.vjp(functools.partial(ops.grid_sample, align_corners=True), x, grid)
+    to_image, to_grid = pull_back(np.array([[[[np.inf, 4], [4, 4]]]], np.float32))
+    assert y[0, 0].tolist() == [[1, 2], [3, 4]]
+    assert to_image[0, 0].tolist() == [[np.inf, 0, 1], [0, 0, 0], [1, 0, 1]]
+    assert to_grid[0, 1].tolist() == [[24, -24], [-32, -32]]
+
+
 @pytest.mark.parametrize(
     ("rank", "mode", "padding"),
     [

@@ -173,8 +173,18 @@ def scipy_sample(x, grid):
         ((2, 9, 4, 3), (7, 5)),
         ((1, 20, 9, 9), (2, 3)),
         ((1, 2, 3, 4, 5), (3, 3, 5)),
+        ((1, 1, 2, 2), (3, 5)),
+        ((1, 1, 1, 4), (3, 5)),
     ],
-    ids=["by cell", "by tap", "channels in steps", "few points of many channels", "volume"],
+    ids=[
+        "by cell",
+        "by tap",
+        "channels in steps",
+        "few points of many channels",
+        "volume",
+        "one cell",
+        "no cell",
+    ],
 )
 def test_sampling_matches_map_coordinates(image, points, platform, monkeypatch):
     monkeypatch.setattr(_sampler_gradients, "_TILE", 50)
@@ -204,7 +214,9 @@ def peak_over_operands(function, *shapes):
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 @pytest.mark.parametrize(
-    "shape", [(8, 3, 256, 256), (2, 1, 256, 256), (4, 64, 64, 64), (1, 1, 64, 64, 64)], ids=str
+    "shape",
+    [(8, 3, 256, 256), (64, 1, 28, 28), (2, 1, 256, 256), (4, 64, 64, 64), (1, 1, 64, 64, 64)],
+    ids=str,
 )
 def test_the_gradient_of_sampling_needs_at_most_three_times_its_operands(mode, shape):
     def gradients(x, grid, cotangent):
