@@ -47,7 +47,8 @@ def best(function, number):
 def warm_call():
     model, x = jaxonnx.load(layers(1, 4)), jax.device_put(normal(1, 4))
     bare, (w, b) = jax.jit(lambda w, b, x: jax.numpy.tanh(x @ w + b) + x), model.params.values()
-    ours, theirs = best(lambda: model(x), 5000), best(lambda: bare(w, b, x), 5000)
+    turns = [(best(lambda: model(x), 100), best(lambda: bare(w, b, x), 100)) for _ in range(50)]
+    ours, theirs = np.median(turns, axis=0)
     print(f"Warm call: {ours * 1e6:.1f} us, {ours / theirs:.2f}x a bare jitted function's")
 
 

@@ -38,9 +38,34 @@ def corners_of(points: Sequence[Array], sizes: tuple[int, ...]) -> Array:
 def sample_points(how: Sampling, x: Array, *points: Array) -> Array:
     """(N, C, *spatial) at points of (N, P) gives (N, C, P)."""
     sample, planes = functools.partial(from_planes, how, x.shape[2:]), x.reshape(*x.shape[:2], -1)
-    operands = (planes, corners_of(points, x.shape[2:]), *points)
+    if how.mode == "nearest":
+        return _nearest(how, planes, x.shape[2:], points)
     # Fused with two readers, each would blend the taps itself, from gathers that are all stored.
-    return sample(*operands) if how.mode == "nearest" else over_points(how, x, sample, *operands)
+    return over_points(how, x, sample, planes, corners_of(points, x.shape[2:]), *points)
+
+
+def _nearest(how: Sampling, planes: Array, sizes: tuple[int, ...], points: Sequence[Array]) -> Array:
+    outside, undefined = planes.shape[2], planes.shape[2] + 1
+
+    def locate(*points: Array) -> Array:
+        index, inside, is_nan = jnp.int32(0), jnp.bool_(True), jnp.bool_(False)
+        for c, size in zip(points, sizes):
+            (tap,) = axis_taps(c, size, how)
+            index, inside, is_nan = index * size + tap.index, inside & tap.inside, is_nan | jnp.isnan(c)
+        return jnp.where(is_nan, np.uint32(undefined), jnp.where(inside, index, outside).astype(np.uint32))
+
+    index = apart(locate, *points)  # as in `corners_of`
+    values = jnp.where(index[:, None] < outside, _from_each(planes, index), jnp.zeros((), planes.dtype))
+    return (
+        jnp.where(index[:, None] == np.uint32(undefined), jnp.nan, values)
+        if is_float(planes.dtype)
+        else values
+    )
+
+
+def _from_each(planes: Array, index: Array) -> Array:
+    # With an index for each channel, XLA keeps the channels first.
+    return jax.vmap(take)(planes, jnp.broadcast_to(index[:, None], (*planes.shape[:2], index.shape[1])))
 
 
 def over_points(how: Sampling, x: Array, function: Callable[..., Array], table: Array, *rest: Array) -> Array:
@@ -54,10 +79,7 @@ def over_points(how: Sampling, x: Array, function: Callable[..., Array], table: 
 def from_planes(
     how: Sampling, sizes: tuple[int, ...], planes: Array, corners: Array, *points: Array
 ) -> Array:
-    def read(index: Array) -> Array:  # with an index for each channel, XLA keeps the channels first
-        return jax.vmap(take)(planes, jnp.broadcast_to(index[:, None], (*planes.shape[:2], index.shape[1])))
-
-    return blend(read, corners, points, sizes, how, (1,))
+    return blend(functools.partial(_from_each, planes), corners, points, sizes, how, (1,))
 
 
 def blend(
@@ -83,14 +105,6 @@ def blend(
             values = read(jnp.asarray(first + index))
             return jnp.where(spread(inside), values, jnp.zeros((), values.dtype))
         parts = [along(axis + 1, index * sizes[axis] + tap.index, inside & tap.inside) for tap in axes[axis]]
-        if how.mode != "nearest":
-            return functools.reduce(
-                lax.add, (part * spread(tap.weight) for part, tap in zip(parts, axes[axis]))
-            )
-        return (
-            jnp.where(spread(jnp.isnan(points[axis])), jnp.nan, parts[0])
-            if is_float(parts[0].dtype)
-            else parts[0]
-        )
+        return functools.reduce(lax.add, (part * spread(tap.weight) for part, tap in zip(parts, axes[axis])))
 
     return along(0, 0, True)
