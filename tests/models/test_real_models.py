@@ -19,6 +19,8 @@ pytestmark = pytest.mark.filterwarnings(
 TOLERANCE = dict.fromkeys(ZOO, 1e-3) | {"minilm-int8": 3e-2}
 # Their exporters fuse or fold some parameters, which then have no counterpart in PyTorch.
 FOLDED = {"resnet-50", "mobilenet-v2", "rt-detr", "deformable-detr"}
+# Of their millions of Relu inputs a few are within rounding of 0, so our side needs float64 too.
+WIDENED = {"resnet-50-unfused"}
 
 
 @pytest.fixture(scope="module", params=ZOO)
@@ -84,10 +86,15 @@ def test_gradients_match_pytorch(loaded, monkeypatch):
     pairs = pytorch_gradients(ZOO[name].source(), feeds.values(), weights, monkeypatch)
 
     def loss(params):
-        return sum((y * w).sum() for y, w in zip(model.run(feeds, params=params).values(), weights))
+        return sum(
+            (y * w.astype(y.dtype)).sum() for y, w in zip(model.run(feeds, params=params).values(), weights)
+        )
 
+    with jax.enable_x64(name in WIDENED):
+        params = jax.tree.map(lambda p: p.astype(float), model.params)
+        gradients = jax.device_get(jax.jit(jax.grad(loss))(params))
     ours = {}
-    for key, gradient in jax.jit(jax.grad(loss))(model.params).items():
+    for key, gradient in gradients.items():
         assert np.isfinite(gradient).all(), key
         number, turn = counterpart(np.asarray(model.params[key]), pairs)
         assert number is not None or name in FOLDED, f"{key} trains, but is no parameter in PyTorch"
