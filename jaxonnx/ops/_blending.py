@@ -41,7 +41,7 @@ def sample_points(how: Sampling, x: Array, *points: Array) -> Array:
     if how.mode == "nearest":
         return _nearest(how, planes, x.shape[2:], points)
     # Fused with two readers, each would blend the taps itself, from gathers that are all stored.
-    return over_points(how, x, sample, planes, corners_of(points, x.shape[2:]), *points)
+    return over_points(how, len(points), sample, planes, corners_of(points, x.shape[2:]), *points)
 
 
 def _nearest(how: Sampling, planes: Array, sizes: tuple[int, ...], points: Sequence[Array]) -> Array:
@@ -68,9 +68,10 @@ def _from_each(planes: Array, index: Array) -> Array:
     return jax.vmap(take)(planes, jnp.broadcast_to(index[:, None], (*planes.shape[:2], index.shape[1])))
 
 
-def over_points(how: Sampling, x: Array, function: Callable[..., Array], table: Array, *rest: Array) -> Array:
-    """Compile by itself a function of a table of `x`'s pixels, and arrays whose last axis is the points."""
-    rank = x.ndim - 2
+def over_points(
+    how: Sampling, rank: int, function: Callable[..., Array], table: Array, *rest: Array
+) -> Array:
+    """Compile by itself a function of a table of pixels, and arrays whose last axis is the points."""
     if TAP_COUNT[how.mode] ** rank <= _MOST_FUSED_TAPS:
         return apart(function, table, *rest)
     return in_parts(functools.partial(function, table), *rest, axis=-1, cost=TAP_COUNT[how.mode] * rank)

@@ -24,7 +24,7 @@ _FEW_CHANNELS = 4
 def for_cpu(x: Array, w: Array, window: Window, group: int, channel_axis: int) -> Array:
     """The channels of `x`, and of the result, lie on `channel_axis`: 1 or the last."""
     width = w.shape[1]
-    is_large_filter = len(w) <= _FEW_CHANNELS and w[0].size > MOST_UNROLLED_TAPS  # such as a blur
+    is_large_filter = len(w) <= _FEW_CHANNELS and math.prod(w.shape[1:]) > MOST_UNROLLED_TAPS  # a blur, say
     if width <= _FEW_CHANNELS and (group > 1 or is_large_filter):
         grouped = x.reshape(*x.shape[:channel_axis], group, width, *x.shape[channel_axis + 1 :])
         images = jnp.unstack(grouped, axis=channel_axis + 1)

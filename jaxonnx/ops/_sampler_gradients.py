@@ -29,7 +29,8 @@ def pull_back(
 ) -> list[Array]:
     """Cotangents for some of (image, *points), given that of the (N, C, P) result."""
     x, *points = arguments
-    slopes = _point_cotangents(how, x, points, [position - 1 for position in wanted if position], cotangent)
+    axes = [position - 1 for position in wanted if position]
+    slopes = _point_cotangents(how, x, points, axes, cotangent) if axes else []
     if 0 not in wanted:
         return slopes
     (_, channels, count), pixels = cotangent.shape, math.prod(x.shape[2:])
@@ -80,7 +81,7 @@ def _point_cotangents(
         results, given = [], lax.dynamic_slice_in_dim(cotangent, start, step, 1)
         for some in (axes[i : i + 2] for i in range(0, len(axes), 2)):
             loop = functools.partial(in_one_loop, some, start)
-            packed = over_points(how, x, loop, x.reshape(len(x), -1), given, corners, *points)
+            packed = over_points(how, len(sizes), loop, x.reshape(len(x), -1), given, corners, *points)
             results += [packed.real, packed.imag] if len(some) == 2 else [packed]
         return results
 

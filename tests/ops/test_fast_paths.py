@@ -193,12 +193,13 @@ def test_sampling_matches_map_coordinates(image, points, platform, monkeypatch):
 
 
 def test_cubic_sampling_of_a_volume_gives_the_same_in_parts(monkeypatch):
-    x, grid = normal(2, 1, 3, 4, 5), normal(2, 1, 1, 37, 3) * 0.7
+    x, grid = normal(2, 2, 3, 4, 5), normal(2, 1, 1, 37, 3) * 0.7
     results = []
     for most in (2**20, 400):
         monkeypatch.setattr(_fusion, "_MOST_AT_ONCE", most)
         sample = functools.partial(plain(ops.grid_sample), mode="cubic")
-        results.append(jax.jit(jax.value_and_grad(lambda g, f=sample: (f(x, g) ** 2).sum()))(grid))
+        loss = jax.value_and_grad(lambda x, grid, f=sample: (f(x, grid) ** 2).sum(), (0, 1))
+        results.append([jax.jit(sample)(x, grid), jax.jit(loss)(x, grid)])
     assert_close(*results)
 
 
