@@ -29,6 +29,10 @@ class MissingFileError(FileError, FileNotFoundError):
     """A model or its weights are not where they should be."""
 
 
+class ModelWarning(UserWarning):
+    """The model runs, but probably not as meant. Given once for each model and cause."""
+
+
 # What JAX and NumPy raise for operands that do not fit together.
 OPERAND_ERRORS = (ArithmeticError, IndexError, MemoryError, NotImplementedError, TypeError, ValueError)
 

@@ -9,6 +9,7 @@ from jax import lax
 from jaxonnx.ops._casting import bit_width, cast
 from jaxonnx.ops._checks import axis_of, require
 from jaxonnx.ops._dtypes import canonical, element_type, is_float, is_integer, working_type
+from jaxonnx.ops._exact import divided
 from jaxonnx.ops._registry import operator, plain
 from jaxonnx.ops._values import Array, Tensor
 
@@ -95,15 +96,6 @@ def fake_quantize(
         x - lax.stop_gradient(x) - jnp.where(inside, ratio, 0) * (step - lax.stop_gradient(step))
     )
     return (y + jnp.where(inside, zero_with_slope, 0)).astype(_real_type(0, scale, "the scale"))
-
-
-def divided(x: Array, divisor: Tensor) -> Array:
-    """`x / divisor`, correctly rounded.
-
-    XLA multiplies by the reciprocal of a constant or broadcast divisor, which moves ties to the
-    wrong side. A divisor that depends on `x` is neither, and still fuses.
-    """
-    return x / jnp.where(jnp.isnan(x), x, divisor)
 
 
 def centred(q: Tensor, zero_point: Tensor | None, dtype: Any = np.float32) -> Array:

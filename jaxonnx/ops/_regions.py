@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxonnx.ops._checks import check_bounds, ints, one_of, require, require_integers, require_rank
 from jaxonnx.ops._dtypes import working_type
+from jaxonnx.ops._exact import divided
 from jaxonnx.ops._gathering import signed
 from jaxonnx.ops._loops import bounded_loop
 from jaxonnx.ops._registry import operator
@@ -35,7 +36,7 @@ class _Samples:
     def taps(self, visit: Array) -> tuple[list[Tap], Array, Array]:
         """One sample's taps, whether the bin has that sample, and whether it touches the image."""
         number = self.first + visit.astype(self.first.dtype)
-        c = self.start + _quotient((number + 0.5) * self.width, jnp.maximum(self.count, 1))
+        c = self.start + divided((number + 0.5) * self.width, jnp.maximum(self.count, 1))
         inside = (c >= -1) & (c <= self.size)
         c = fold_point(jnp.where(inside, c, 0), self.size, Sampling(padding="border"))
         return axis_taps(c, self.size, Sampling(padding="border")), visit < self.visits, inside
@@ -136,7 +137,7 @@ def _samples(low: Array, high: Array, bins: int, size: int, ratio: int, shifted:
     if shifted:
         low, high = low - 0.5, high - 0.5
     extent = high - low if shifted else jnp.where(high - low < 1, 1, high - low)
-    width = _quotient(extent, bins)
+    width = divided(extent, bins)
     start = low + width * np.arange(bins, dtype=width.dtype)[None]
     if ratio:
         count = jnp.full_like(width, ratio)
@@ -199,7 +200,7 @@ def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Ints, spatial_scale: 
 
 def _whole_bins(low: Array, high: Array, bins: int, size: int) -> tuple[Array, Array]:
     """The first pixel of each bin inside the image, and how many it has."""
-    edges = _quotient(jnp.maximum(high - low + 1, 1), bins) * np.arange(bins + 1, dtype=low.dtype)[None]
+    edges = divided(jnp.maximum(high - low + 1, 1), bins) * np.arange(bins + 1, dtype=low.dtype)[None]
     first, stop = (
         (edge + low).clip(0, size).astype(np.int32)
         for edge in (jnp.floor(edges[:, :-1]), jnp.ceil(edges[:, 1:]))
@@ -231,11 +232,6 @@ def _read(pixels: Array, image: Array, row: Array, column: Array) -> Array:
 def _outer(combine: Any, rows: Array, columns: Array) -> Array:
     """Pair up every row and column of bins: (boxes, height, width, 1)."""
     return combine(rows[:, :, None, None], columns[:, None, :, None])
-
-
-def _quotient(a: Array, b: Array | int) -> Array:
-    """`a / b`, rounded once. XLA multiplies by a constant's reciprocal, and 14 / 7 would round up to 3."""
-    return a / jnp.where(jnp.isnan(a), a, b)
 
 
 def _beats(value: Array, best: Array) -> Array:
