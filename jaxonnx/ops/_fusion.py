@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxonnx.ops._sharding import varying_like
+
 _MOST_AT_ONCE = 2**20  # elements
 
 
@@ -59,7 +61,7 @@ def in_parts(function: Callable[..., Any], *operands: Any, axis: int, cost: int 
             return lax.dynamic_update_slice_in_dim(result, part, start, axis % part.ndim), None
 
         like = jax.eval_shape(function, *operands)
-        blank = jnp.zeros_like(operands[0], like.dtype, like.shape)
+        blank = varying_like(jnp.zeros_like(operands[0], like.dtype, like.shape), like)
         return lax.scan(fill, blank, jnp.arange(0, count, step))[0]
 
     return lax.platform_dependent(*operands, cpu=in_steps, default=function)

@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxonnx.ops._sharding import varying_like
 from jaxonnx.ops._values import Array
 
 # (arguments, the positions whose cotangents are wanted, the result's cotangent) -> those cotangents
@@ -37,7 +38,10 @@ class _Rule:
 def with_pull_back(
     function: Callable[..., Array], pull_back: PullBack, item_axes: ItemAxes | None
 ) -> Callable[..., Array]:
-    """`function` of float arrays, whose reverse-mode derivative is `pull_back`."""
+    """`function` of float arrays, whose reverse-mode derivative is `pull_back`.
+
+    Inside `shard_map` both see arguments that all vary alike, and JAX sums a replicated one's cotangent.
+    """
     wrapped = jax.custom_jvp(lambda *arguments: function(*arguments))
 
     def jvp(arguments: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
@@ -46,7 +50,7 @@ def with_pull_back(
         return y, _tangent.bind(*arguments, *(tangents[i] for i in wanted), rule=rule, type_=jax.typeof(y))
 
     wrapped.defjvp(jvp, symbolic_zeros=True)
-    return wrapped
+    return lambda *arguments: wrapped(*varying_like(arguments))
 
 
 def with_gradients(function: Callable[..., Array], *gradients: Callable[..., Array]) -> Callable[..., Array]:
@@ -81,7 +85,7 @@ def _transpose(cotangent: Any, *operands: Any, rule: _Rule, type_: Any) -> list[
     wanted = tuple(position for position, is_unknown in zip(rule.wanted, unknown) if is_unknown)
     if isinstance(cotangent, ad.Zero):
         return [None] * len(operands)
-    results = iter(rule.pull_back(operands[: rule.count], wanted, cotangent))
+    results = iter(varying_like(rule.pull_back(operands[: rule.count], wanted, cotangent), cotangent))
     return [None] * rule.count + [next(results) if is_unknown else None for is_unknown in unknown]
 
 
@@ -97,6 +101,8 @@ def _batch(
     operands: Sequence[Array], dims: Sequence[int | None], *, rule: _Rule, type_: Any
 ) -> tuple[Array, int]:
     size = next(x.shape[dim] for x, dim in zip(operands, dims) if dim is not None)
+    if size == 0:
+        return varying_like(jnp.zeros((0, *type_.shape), type_.dtype), operands), 0
     if rule.item_axes is not None:
         axes = (*rule.item_axes[:-1], *(rule.item_axes[i] for i in rule.wanted))
         if all(dim is None for dim, axis in zip(dims, axes) if axis is None):

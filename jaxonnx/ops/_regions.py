@@ -18,6 +18,7 @@ from jaxonnx.ops._exact import divided
 from jaxonnx.ops._gathering import signed
 from jaxonnx.ops._loops import bounded_loop
 from jaxonnx.ops._registry import operator
+from jaxonnx.ops._sharding import varying_like
 from jaxonnx.ops._taps import Sampling, Tap, axis_taps, fold_point
 from jaxonnx.ops._values import Array, Ints, Tensor, on_host
 
@@ -111,6 +112,7 @@ def roi_align(
         return jnp.where(exists, _first_max(pooled, sample), pooled)
 
     y = jnp.full((shape[0], *shape[2:], shape[1]), 0 if mode == "avg" else -np.inf, dtype)
+    y = varying_like(y, pixels, image, boxes)
     if sampling_ratio:
         y = lax.scan(
             lambda y, i: (visit(i, y), None), y, jnp.arange(sampling_ratio**2, dtype=np.int32), unroll=4
@@ -192,7 +194,7 @@ def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Ints, spatial_scale: 
         return jnp.where(wins, value, best[0]), jnp.where(wins, place, best[1])
 
     # The search needs no gradient; one more read of the winners has it.
-    _, place = lax.fori_loop(jnp.int32(1), height.max() * across, visit, pixel(jnp.int32(0)))
+    _, place = lax.fori_loop(jnp.int32(1), height.max() * across, visit, varying_like(pixel(jnp.int32(0))))
     channels = np.arange(shape[1], dtype=np.int32).reshape(1, 1, 1, -1)
     y = x.reshape(*x.shape[:2], -1)[image[..., None], channels, place]
     return _finished(jnp.where(_outer(jnp.logical_and, height > 0, width > 0), y, 0), valid, x.dtype)

@@ -1,10 +1,34 @@
-"""Running under a mesh with Explicit axes, where JAX refuses to guess how a gather or scan is sharded."""
+"""Running where sharding is part of a value's type: under a mesh with Explicit axes, and in `shard_map`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
+
+Tree = TypeVar("Tree")
+
+
+def varying_like(tree: Tree, *others: Any) -> Tree:
+    """`tree`, with each array marked as differing between devices wherever one in it or in `others` does.
+
+    Inside `shard_map`, a loop's carry must start with the marks that it will end with, and all branches
+    of a `cond` must give the same. A marked array's cotangent is summed over the devices. Outside
+    `shard_map` this does nothing.
+    """
+    everywhere = frozenset().union(*map(_varying_axes, jax.tree.leaves((tree, others))))
+
+    def marked(leaf: Any) -> Any:
+        missing = everywhere - _varying_axes(leaf)
+        return lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
+
+    return jax.tree.map(marked, tree) if everywhere else tree
+
+
+def _varying_axes(leaf: Any) -> frozenset[Any]:
+    is_typed = isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct)
+    return jax.typeof(leaf).manual_axis_type.varying if is_typed else frozenset()
 
 
 def with_automatic_axes(function: Callable[..., Any], *args: Any) -> Any:

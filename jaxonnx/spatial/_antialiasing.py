@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxonnx.ops._sharding import varying_like
 from jaxonnx.ops._values import Array
 from jaxonnx.spatial._coordinates import slopes
 
@@ -46,6 +47,7 @@ def average_footprints(
         return total + read(stack, jnp.concatenate([probe, level], axis=-1)), None
 
     start = jnp.zeros((*x.shape[:2], *points.shape[1:-1]), x.dtype)
+    start = varying_like(start, jax.eval_shape(read, x, points))
     total, _ = lax.scan(add_probe, start, offsets.astype(points.dtype))
     return total / count, functools.reduce(jnp.maximum, squares)[..., 0] > 1
 
