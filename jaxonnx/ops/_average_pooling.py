@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxonnx.ops._checks import flag, require, require_rank
 from jaxonnx.ops._dtypes import working_type
+from jaxonnx.ops._exact import divided
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Ints, Tensor
 from jaxonnx.ops._windows import Window, sliding_window
@@ -43,10 +44,9 @@ def average_pool(
     count = jnp.ones((), y.dtype)
     for axis, size in enumerate(window.size):
         before, after = window.pads[axis] if counts_padding else (0, 0)
-        positions = window.positions(axis)
-        counted = ((positions >= -before) & (positions < size + after)).sum(1)
+        counted = window.taps_between(axis, -before, size + after)
         count = count[..., None] * np.maximum(counted, 1).astype(y.dtype)
-    return (y / count[None, None]).astype(x.dtype)
+    return divided(y, count[None, None]).astype(x.dtype)
 
 
 @operator("LpPool", since=2)
@@ -70,7 +70,8 @@ def lp_pool(
 @operator("GlobalAveragePool")
 def global_average_pool(x: Tensor) -> Array:
     """The mean of each channel of `x`: (N, C, *spatial) becomes (N, C, 1, ..., 1)."""
-    return _pooled(_planes(_floats(x)).mean(2), x)
+    planes = _planes(_floats(x))
+    return _pooled(divided(planes.sum(2), float(planes.shape[2])), x)
 
 
 @operator("GlobalLpPool", since=2)
@@ -119,11 +120,26 @@ def _window_sum(x: Array, window: Window) -> Array:
         return jnp.zeros(x.shape[:2] + window.output, x.dtype)
     x = window.pad(x, 0)
     for axis, taps in enumerate(window.kernel):
-        # reduce_window cannot be differentiated with a dilation.
-        if taps <= _MOST_SLICES or window.dilations[axis] > 1:
+        if taps <= _MOST_SLICES:
             x = functools.reduce(jnp.add, (window.shifted(x, axis, tap) for tap in range(taps)))
+        elif window.dilations[axis] == 1:
+            x = _running_sum(x, 2 + axis, taps, window.strides[axis])
         else:
-            kernel, strides = [1] * x.ndim, [1] * x.ndim
-            kernel[2 + axis], strides[2 + axis] = taps, window.strides[axis]
-            x = lax.reduce_window(x, 0.0, lax.add, kernel, strides, "VALID")
+            x = window.shifted(_dilated_sum(x, 2 + axis, taps, window.dilations[axis]), axis, 0)
     return x
+
+
+def _running_sum(x: Array, axis: int, taps: int, stride: int) -> Array:
+    kernel, strides = [1] * x.ndim, [1] * x.ndim
+    kernel[axis], strides[axis] = taps, stride
+    return lax.reduce_window(x, 0.0, lax.add, kernel, strides, "VALID")
+
+
+def _dilated_sum(x: Array, axis: int, taps: int, dilation: int) -> Array:
+    """reduce_window cannot be differentiated with a dilation. In rows of that length, taps are neighbours."""
+    rows, config = -(-x.shape[axis] // dilation), [(0, 0, 0)] * x.ndim
+    config[axis] = (0, rows * dilation - x.shape[axis], 0)
+    folded = lax.pad(x, np.zeros((), x.dtype), config).reshape(
+        *x.shape[:axis], rows, dilation, *x.shape[axis + 1 :]
+    )
+    return lax.collapse(_running_sum(folded, axis, taps, 1), axis, axis + 2)

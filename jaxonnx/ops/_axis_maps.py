@@ -15,10 +15,12 @@ from jax import lax
 
 from jaxonnx.ops._fusion import unfused
 from jaxonnx.ops._pull_back import with_pull_back
-from jaxonnx.ops._values import Array
+from jaxonnx.ops._values import Array, Tensor
 
 # With more taps than this, one read and one sum make a shorter program.
 _MOST_UNROLLED = 32
+# Every row of a map is as wide as its widest. A transposed map that this inflates more often is scattered.
+_MOST_INFLATION = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +38,23 @@ class AxisMap:
         """The map of a matrix given by its entries, which broadcast. Those in one place add up."""
         rows, columns, values = np.broadcast_arrays(rows, columns, values)
         used = values != 0
-        places, entry = np.unique(rows[used].astype(np.int64) * shape[1] + columns[used], return_inverse=True)
-        rows, columns = np.divmod(places, shape[1])
+        places = rows[used].astype(np.int64) * shape[1] + columns[used]
+        order = np.argsort(places, kind="stable")  # the quickest for what is nearly sorted
+        is_new = np.diff(places[order], prepend=-1) != 0
+        rows, columns = np.divmod(places[order[is_new]], shape[1])
         slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
         index = np.zeros((shape[0], slots.max(initial=0) + 1), np.int32)
         weight = np.zeros(index.shape)
-        index[rows, slots], weight[rows, slots] = columns, np.bincount(entry, values[used])
+        index[rows, slots], weight[rows, slots] = (
+            columns,
+            np.bincount(is_new.cumsum() - 1, values[used][order]),
+        )
         return cls(index, weight, shape[1])
+
+    def is_lopsided(self) -> bool:
+        """Whether a few pixels have most of the readers, as where a tiny crop is enlarged."""
+        most_readers = np.bincount(self.index[self.weight != 0]).max(initial=0)
+        return bool(most_readers * self.size > _MOST_INFLATION * (self.index.size + self.size))
 
     def transposed(self) -> "AxisMap":
         count = len(self.index)
@@ -64,6 +76,11 @@ def _read(x: Array, index: np.ndarray, axis: int) -> Array:
             return lax.slice_in_dim(x, int(index[0]), int(index[-1]) + 1, step, axis)
         if count % size == 0 and (index == np.arange(count) // (count // size)).all():
             return jnp.repeat(x, count // size, axis)
+    return read_along(x, index, axis)
+
+
+def read_along(x: Array, index: Tensor, axis: int) -> Array:
+    """`jnp.take`, for an `index` that is in bounds."""
 
     def take(x: Array, index: Array) -> Array:
         return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
@@ -97,6 +114,8 @@ def _apply(x: Array, taps: AxisMap, axis: int) -> Array:
         return unfused(product, x) if taps.index.shape[1] > 1 else product(x)
 
     def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
+        if taps.is_lopsided():
+            return list(jax.vjp(forward, *arguments)[1](dy))
         return [_apply(dy, taps.transposed(), axis)]
 
     return with_pull_back(forward, pull_back, None)(x) if jnp.issubdtype(x.dtype, jnp.inexact) else forward(x)

@@ -76,4 +76,5 @@ def add_bias(y: Array, b: Tensor | None, channel_axis: int = 1) -> Array:
     require_rank(b, "the bias", 1)
     count = y.shape[channel_axis]
     require(len(b) == count, f"a bias of length {len(b)}", f"{count}, one for each filter")
-    return y + lax.broadcast_in_dim(b.astype(y.dtype), y.shape, [channel_axis])
+    wide = widened(y)  # the bias's cotangent is a long sum
+    return (wide + lax.broadcast_in_dim(b.astype(wide.dtype), y.shape, [channel_axis])).astype(y.dtype)

@@ -6,6 +6,7 @@ But for depthwise ones, they work on (N, *spatial, C). Filters stay as ONNX has 
 import functools
 import math
 from dataclasses import astuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +16,13 @@ from jax import lax
 from jaxonnx.ops._depthwise import depthwise
 from jaxonnx.ops._fusion import unfused
 from jaxonnx.ops._pull_back import with_gradients
+from jaxonnx.ops._stamps import tap_by_tap, within_stamps
 from jaxonnx.ops._values import Array
 from jaxonnx.ops._windows import MOST_UNROLLED_TAPS, Window, sliding_window
 
 _FEW_CHANNELS = 4
+# With more taps on a volume's first axis, one gather makes a shorter program than a slice for each.
+_MOST_SLICES = 8
 
 
 def for_cpu(x: Array, w: Array, window: Window, group: int, channel_axis: int) -> Array:
@@ -54,13 +58,60 @@ def _dense(x: Array, w: Array, window: Window) -> Array:
 def _slice_by_slice(x: Array, w: Array, window: Window) -> Array:
     """The tuned library has only two axes, so the first one joins the batch, and its taps the channels."""
     first, rest = (Window(*(field[part] for field in astuple(window))) for part in (slice(1), slice(1, None)))
-    slices = lax.collapse(jnp.concatenate(_views(x, first, 1), -1), 0, 2)
-    y = _dense(slices, lax.collapse(w.swapaxes(1, 2), 1, 3), rest)
+    if window.kernel[0] <= _MOST_SLICES:
+        slices = jnp.concatenate(_views(x, first, 1), -1)
+    else:
+        positions = (first.positions(0) + first.pads[0][0]).astype(np.int32)
+        taps = first.pad(x, 0, 1).at[:, positions].get(mode="promise_in_bounds")
+        slices = lax.collapse(jnp.moveaxis(taps, 2, -2), -2)
+    y = _dense(lax.collapse(slices, 0, 2), lax.collapse(w.swapaxes(1, 2), 1, 3), rest)
     return y.reshape(len(x), *window.output, len(w))
 
 
-def _over_tiles(x: Array, filters: Array, window: Window) -> Array:
-    """A strided convolution as one of stride 1, over tiles whose pixels become channels."""
+def _correlate(x: Array, filters: Array, *geometry: Any) -> Array:
+    """XLA's convolution in the one layout for which it calls a tuned library: filters of (*kernel, C, M).
+
+    It converts other layouts itself, but not inside a branch or loop, where they run 20 times slower.
+    """
+    rank = x.ndim - 2
+    image = (0, rank + 1, *range(1, rank + 1))
+    axes = lax.ConvDimensionNumbers(image, (rank + 1, rank, *range(rank)), image)
+    return lax.conv_general_dilated(x, filters, *geometry, dimension_numbers=axes)
+
+
+def _by_library(x: Array, w: Array, window: Window) -> Array:
+    """XLA's convolution, with both its gradients in the same layout."""
+
+    def forward(x: Array, filters: Array) -> Array:
+        return _correlate(x, filters, window.strides, window.pads, None, window.dilations)
+
+    def image_gradient(x: Array, filters: Array, dy: Array) -> Array:
+        is_uneven = bool(np.mod(window.kernel, window.strides).any())
+        # The library would work on the zeros between strides too, and is slow to make few channels.
+        repays = x.shape[-1] <= _FEW_CHANNELS or not is_uneven
+        tiles = repays and 1 < max(window.strides) <= max(window.kernel) and max(window.dilations) == 1
+        fast = functools.partial(_back_over_tiles if tiles else _back_by_library, window=window)
+        plain = functools.partial(tap_by_tap, window=window, first_axis=1, through_tap=jnp.inner)
+        return within_stamps(fast, plain, dy, filters, pads_filters=tiles and is_uneven)
+
+    def filter_gradient(x: Array, filters: Array, dy: Array) -> Array:
+        sums = _correlate(
+            x.swapaxes(0, -1), jnp.moveaxis(dy, 0, -2), window.dilations, window.reach, None, window.strides
+        )
+        return jnp.moveaxis(sums, 0, -2)[tuple(map(slice, window.kernel))]
+
+    return with_gradients(forward, image_gradient, filter_gradient)(x, jnp.moveaxis(w, (0, 1), (-1, -2)))
+
+
+def _back_by_library(dy: Array, filters: Array, window: Window) -> Array:
+    """The image gradient: the mirrored filters run over `dy`, spread out by the strides."""
+    mirrored = jnp.flip(filters, range(window.rank)).swapaxes(-1, -2)
+    ones = (1,) * window.rank
+    return _correlate(dy, mirrored, ones, window.transposed_pads, window.strides, window.dilations)
+
+
+def _back_over_tiles(dy: Array, filters: Array, window: Window) -> Array:
+    """The image gradient of a strided convolution as one of stride 1, on tiles whose pixels are channels."""
     kernel = tuple(-(-k // s) for k, s in zip(window.kernel, window.strides))
     size = tuple(n + k - 1 for n, k in zip(window.output, kernel))
 
@@ -72,38 +123,10 @@ def _over_tiles(x: Array, filters: Array, window: Window) -> Array:
         x = jnp.moveaxis(x, range(1, 2 * window.rank, 2), range(1, window.rank + 1))
         return lax.collapse(x, window.rank + 1)
 
-    w = jnp.moveaxis(tiled(jnp.moveaxis(filters, -1, 0), kernel, [0] * window.rank), -1, 1)
-    return _by_library(tiled(x, size, [lo for lo, _ in window.pads]), w, sliding_window(size, kernel))
-
-
-def _by_library(x: Array, w: Array, window: Window) -> Array:
-    """XLA's convolution, and both its gradients, in the one layout for which it calls a tuned library.
-
-    It converts other layouts itself, but not inside a branch or loop, where they run 20 times slower.
-    """
-    rank = window.rank
-    image = (0, rank + 1, *range(1, rank + 1))
-    axes = lax.ConvDimensionNumbers(image, (rank + 1, rank, *range(rank)), image)
-    correlate = functools.partial(lax.conv_general_dilated, dimension_numbers=axes)
-
-    def forward(x: Array, filters: Array) -> Array:
-        return correlate(x, filters, window.strides, window.pads, None, window.dilations)
-
-    def image_gradient(x: Array, filters: Array, dy: Array) -> Array:
-        repays = x.shape[-1] <= _FEW_CHANNELS or not np.mod(window.kernel, window.strides).any()
-        if repays and max(window.strides) > 1 and max(window.dilations) == 1:
-            # The library would work on the zeros between strides too, and is slow to make few channels.
-            return jax.vjp(lambda x: _over_tiles(x, filters, window), x)[1](dy)[0]
-        mirrored = jnp.flip(filters, range(rank)).swapaxes(-1, -2)
-        return correlate(dy, mirrored, (1,) * rank, window.transposed_pads, window.strides, window.dilations)
-
-    def filter_gradient(x: Array, filters: Array, dy: Array) -> Array:
-        sums = correlate(
-            x.swapaxes(0, -1), jnp.moveaxis(dy, 0, -2), window.dilations, window.reach, None, window.strides
-        )
-        return jnp.moveaxis(sums, 0, -2)[tuple(map(slice, window.kernel))]
-
-    return with_gradients(forward, image_gradient, filter_gradient)(x, jnp.moveaxis(w, (0, 1), (-1, -2)))
+    tiled_filters = jnp.moveaxis(tiled(jnp.moveaxis(filters, -1, 0), kernel, [0] * window.rank), 0, -1)
+    tiles = _back_by_library(dy, tiled_filters, sliding_window(size, kernel))
+    image = jnp.zeros_like(tiles, shape=(len(dy), *window.size, filters.shape[-2]))
+    return jax.vjp(lambda x: tiled(x, size, [lo for lo, _ in window.pads]), image)[1](tiles)[0]
 
 
 def _views(x: Array, window: Window, first_axis: int) -> list[Array]:

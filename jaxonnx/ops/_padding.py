@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxonnx.ops._arithmetic import one_element
 from jaxonnx.ops._checks import axes_of, ints, one_of, require
 from jaxonnx.ops._creating import sizes_of
+from jaxonnx.ops._dtypes import widened
+from jaxonnx.ops._growth import require_feasible
 from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Ints, Tensor, is_text, namespace
+from jaxonnx.ops._values import Array, Ints, Tensor, is_text, namespace, on_host
 
 
 def blank(x: Tensor) -> np.ndarray:
@@ -28,18 +31,39 @@ def _padded(data: Tensor, by_axis: dict[int, tuple[int, int]], mode: str, value:
     require(min(shape, default=0) >= 0, f"pads {widths}", f"no more cut off than the shape {data.shape} has")
     if shape == data.shape and not np.any(widths):
         return data
+    require_feasible(shape, data.shape)
     added = [(max(lo, 0), max(hi, 0)) for lo, hi in widths]
     if mode == "constant":
         # Some exporters write an empty tensor for an input that they mean to leave out.
         fill = blank(data) if value is None or value.size == 0 else one_element(value, "constant_value")
         if xp is np:
             return _cropped(np.pad(data, added, constant_values=fill.astype(data.dtype)), widths)
-        return lax.pad(data, fill.astype(data.dtype), [(lo, hi, 0) for lo, hi in widths])
+        # A traced value's cotangent is a sum over all the padding.
+        wide = data if on_host(fill) else widened(data)
+        return lax.pad(wide, fill.astype(wide.dtype), [(lo, hi, 0) for lo, hi in widths]).astype(data.dtype)
     if 0 in shape:
         return xp.zeros(shape, data.dtype)
     kept = _cropped(data, widths)
     require(kept.size, f"mode={mode!r} with {kept.shape} left to pad", "an element to copy")
-    return xp.pad(kept, added, mode)
+    if xp is np:
+        return xp.pad(kept, added, mode)
+    return _with_copies(widened(kept), added, mode).astype(data.dtype)
+
+
+def _with_copies(x: Array, widths: Sequence[tuple[int, int]], mode: str) -> Array:
+    """`jnp.pad` alone would write out every repetition of an axis that is shorter than its pads."""
+    narrow = list(widths)
+    for axis, (size, (before, after)) in enumerate(zip(x.shape, widths)):
+        if mode == "edge" or max(before, after) < size:
+            continue
+        period, narrow[axis] = x, (0, 0)
+        if mode == "reflect" and size > 2:
+            period = jnp.concatenate([x, jnp.flip(lax.slice_in_dim(x, 1, -1, axis=axis), axis)], axis)
+        start, length = -before % period.shape[axis], before + size + after
+        copies = [1] * x.ndim
+        copies[axis] = -(-(start + length) // period.shape[axis])
+        x = lax.slice_in_dim(jnp.tile(period, copies), start, start + length, axis=axis)
+    return jnp.pad(x, narrow, mode)
 
 
 @operator("Pad", since=11, static=("pads", "axes"), folds=True)

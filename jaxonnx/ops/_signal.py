@@ -9,8 +9,12 @@ from jax import lax
 
 from jaxonnx.ops._checks import axis_of, flag, require, require_rank, scalar
 from jaxonnx.ops._dtypes import element_type, working_type
+from jaxonnx.ops._growth import require_feasible
 from jaxonnx.ops._registry import operator, plain
 from jaxonnx.ops._values import Array, Tensor
+
+# A long window is computed in pieces, so that its float64 temporaries stay small.
+_SAMPLES_AT_ONCE = 2**16
 
 
 @operator("DFT", since=20, static=("dft_length", "axis"))
@@ -38,7 +42,8 @@ def dft(
     length = 2 * (x.shape[along] - 1) if backward and half else x.shape[along]
     if dft_length is not None:
         length = scalar(dft_length, "dft_length")
-    require(length > 0, f"a transform of length {length}", "1 or more")
+    require(0 < length < 2**31, f"a transform of length {length}", "1 or more, and below 2**31")
+    require_feasible((*x.shape[:along], length, *x.shape[along + 1 :]), x.shape)
     parts = jnp.unstack(x.astype(working_type(x.dtype)), axis=-1)
     z = parts[0] if len(parts) == 1 else lax.complex(*parts)
     if backward:
@@ -75,6 +80,7 @@ def stft(
     require(step > 0, f"frame_step={step}", "1 or more")
     require(0 < length <= x.shape[1], f"frames of length {length}", f"1 to {x.shape[1]}")
     x = x.astype(working_type(x.dtype))
+    require_feasible((len(x), (x.shape[1] - length) // step + 1, length), x.shape)
     starts = np.arange(0, x.shape[1] - length + 1, step).astype(np.int32)
     frames = jax.vmap(lambda start: lax.dynamic_slice_in_dim(x, start, length, 1), out_axes=1)(starts)
     if window is not None:
@@ -87,10 +93,14 @@ def _cosine_window(size: Tensor, periodic: int, output_datatype: Any, *coefficie
     count = scalar(size, "size")
     require(0 <= count <= 2**26, f"size={count}", "0 to 2**26")
     period = count if flag(periodic, "periodic") else count - 1
-    # A symmetric window of one sample is its own centre.
-    phase = 2 * np.pi * np.arange(count) / period if period > 0 else np.full(count, np.pi)
-    window = np.sum([c * np.cos(k * phase) for k, c in enumerate(coefficients)], 0)
-    return window.astype(element_type(output_datatype))
+    window = np.empty(count, element_type(output_datatype))
+    for start in range(0, count, _SAMPLES_AT_ONCE):
+        n = np.arange(start, min(start + _SAMPLES_AT_ONCE, count))
+        # A symmetric window of one sample is its own centre.
+        phase = 2 * np.pi * n / period if period > 0 else np.full(1, np.pi)
+        terms = (c * np.cos(k * phase) for k, c in enumerate(coefficients[1:], 1))
+        window[start : start + len(n)] = sum(terms, coefficients[0])
+    return window
 
 
 @operator("HannWindow", since=17, static=("size",), folds=True, differentiable=False)
@@ -133,6 +143,8 @@ def mel_weight_matrix(
     given = (num_mel_bins, dft_length, sample_rate, lower_edge_hertz, upper_edge_hertz)
     bands, length, rate, low, high = map(scalar, given, _MEL_INPUTS)
     require(bands >= 0 and min(length, rate) > 0, f"the sizes {bands}, {length} and {rate}", "positive ones")
+    shape = (length // 2 + 1, bands)
+    require(shape[0] * max(bands, 1) <= 2**26, f"a mel matrix of shape {shape}", "at most 2**26 elements")
     require(0 <= low <= high, f"edges at {low} and {high} Hz", "0 <= lower <= upper")
     mels = np.linspace(np.log1p(low / 700), np.log1p(high / 700), bands + 2, endpoint=False)
     corners = (length + 1) * 700 * np.expm1(mels) // rate

@@ -9,6 +9,8 @@ from jax import lax
 
 from jaxonnx.ops._checks import ints, one_of, require, require_rank
 from jaxonnx.ops._convolution import add_bias, convolve
+from jaxonnx.ops._dtypes import is_half, widened
+from jaxonnx.ops._growth import require_feasible
 from jaxonnx.ops._pull_back import with_gradients
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Ints, Tensor
@@ -66,6 +68,7 @@ def conv_transpose(
         output = tuple(full - sum(pair) for full, pair in zip(whole, pairs))
         require(min(output) >= 0, f"pads that leave the shape {output}", "no negative size")
 
+    require_feasible((len(x), w.shape[1] * group, *map(max, whole, output)), x.shape)
     if 0 in (*x.shape, *w.shape):
         return add_bias(jnp.zeros((len(x), w.shape[1] * group, *output), x.dtype), b)
     y = _stamp(x, w.astype(x.dtype), steps, spacing, group)
@@ -92,4 +95,9 @@ def _stamp(x: Array, w: Array, strides: tuple[int, ...], dilations: tuple[int, .
     def filter_gradient(x: Array, w: Array, dy: Array) -> Array:
         return jax.vjp(lambda w: back(dy, w), w)[1](x)[0]
 
-    return with_gradients(forward, image_gradient, filter_gradient)(x, w)
+    stamp = with_gradients(forward, image_gradient, filter_gradient)
+
+    def in_float32(x: Array, w: Array) -> Array:  # as a CPU convolves anyway, and so `vmap` sums in it too
+        return stamp(widened(x), widened(w)).astype(x.dtype)
+
+    return lax.platform_dependent(x, w, cpu=in_float32, default=stamp) if is_half(x) else stamp(x, w)

@@ -9,9 +9,13 @@ import numpy as np
 from jaxonnx.ops._axis_maps import AxisMap, apply_maps
 from jaxonnx.ops._checks import check_bounds, ints, require, require_integers, require_rank
 from jaxonnx.ops._dtypes import index_type, widened
+from jaxonnx.ops._growth import require_feasible
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Ints, Tensor, known
-from jaxonnx.ops._windows import pad_pairs, per_axis, sliding_window
+from jaxonnx.ops._windows import Window, pad_pairs, per_axis, sliding_window
+
+# A table of what each pixel reads is faster than a scatter, but a larger one takes the host too long.
+_LARGEST_TABLE = 2**22
 
 
 @operator("Col2Im", since=18, static=("image_shape", "block_shape"))
@@ -37,17 +41,33 @@ def col2im(
         x.shape[1] % taps == 0 and x.shape[2] == blocks, f"x of shape {x.shape}", f"(N, C * {taps}, {blocks})"
     )
     planes = (len(x), x.shape[1] // taps)
+    require_feasible(planes + size, x.shape)
+    require(max(window.padded_size) < 2**31, f"an image of {size}", "sides below 2**31")
     if 0 in (*x.shape, *size):
         return jnp.zeros(planes + size, x.dtype)
     y = widened(x).reshape(planes + window.kernel + window.output)
     y = jnp.moveaxis(y, range(2, 2 + window.rank), range(2, y.ndim, 2))
     y = y.reshape(*planes, *(k * n for k, n in zip(window.kernel, window.output)))
-    maps = {}
-    for axis, length in enumerate(size):
+    for axis in range(window.rank):
+        y = _overlap_added(y, window, axis)
+    return y.astype(x.dtype)
+
+
+def _overlap_added(y: Array, window: Window, axis: int) -> Array:
+    """Add each (tap, block) on one spatial axis to its pixel."""
+    length, taps, blocks = window.size[axis], window.kernel[axis], window.output[axis]
+    overlap = min(blocks, taps, (taps - 1) * window.dilations[axis] // window.strides[axis] + 1)
+    if max(taps * blocks, length * overlap) <= _LARGEST_TABLE:
         target = window.positions(axis).T.ravel()
         inside = (target >= 0) & (target < length)
-        maps[2 + axis] = AxisMap.of_entries(target, np.arange(len(target)), inside, (length, len(target)))
-    return apply_maps(y, maps).astype(x.dtype)
+        reads = AxisMap.of_entries(target, np.arange(len(target)), inside, (length, len(target)))
+        return apply_maps(y, {2 + axis: reads})
+    # A step that is never taken may be of any size.
+    spacing, stride = (min(step[axis], 2**31 - 1) for step in (window.dilations, window.strides))
+    pixels = jnp.arange(taps)[:, None] * spacing + jnp.arange(blocks)[None] * stride - window.pads[axis][0]
+    image = jnp.zeros_like(y, shape=(*y.shape[: 2 + axis], length, *y.shape[3 + axis :]))
+    places = image.at[(*[slice(None)] * (2 + axis), pixels.ravel())]
+    return places.add(y, mode="drop", wrap_negative_indices=False)
 
 
 def _unpooled_shape(

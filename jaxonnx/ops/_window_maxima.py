@@ -11,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._dtypes import is_float
+from jaxonnx.ops._dtypes import is_float, widened
 from jaxonnx.ops._fusion import in_parts, unfused
 from jaxonnx.ops._pull_back import with_pull_back
 from jaxonnx.ops._values import Array
 from jaxonnx.ops._windows import MOST_UNROLLED_TAPS, Window
+
+# Unrolled, each axis needs a table on the host of what every tap of every window reads.
+_LARGEST_TABLE = 2**24
 
 
 def window_max(x: Array, window: Window) -> Array:
@@ -58,7 +61,8 @@ def _winners_by_comparison(x: Array, y: Array, window: Window) -> Array:
 
 
 def _unrolls(window: Window) -> bool:
-    return math.prod(window.kernel) <= MOST_UNROLLED_TAPS
+    entries = max(count * taps for count, taps in zip(window.output, window.kernel))
+    return math.prod(window.kernel) <= MOST_UNROLLED_TAPS and entries <= _LARGEST_TABLE
 
 
 def _inside(window: Window, axis: int) -> np.ndarray:
@@ -94,9 +98,9 @@ def _collected(where: Array, dy: Array, window: Window) -> Array:
     def share(shift: tuple[int, ...]) -> Array:
         part = (..., *(slice(start, start + count) for start, count in zip(shift, tiles)))
         winner, given = (lax.broadcast_in_dim(a[part], shape, tile_axes) for a in (where, dy))
-        return jnp.where(winner == own, given, 0)
+        return jnp.where(winner == own, widened(given), 0)
 
-    return functools.reduce(lax.add, map(share, itertools.product(*shifts)))
+    return functools.reduce(lax.add, map(share, itertools.product(*shifts))).astype(dy.dtype)
 
 
 def _lowest(dtype: np.dtype) -> float:
@@ -104,7 +108,7 @@ def _lowest(dtype: np.dtype) -> float:
 
 
 def _larger(a: Array, b: Array) -> Array:
-    """Given `lax.max`, a CPU may hand the windows to a kernel that skips NaN."""
+    """Given `lax.max`, a CPU may hand the windows, or a sum that follows, to a kernel that skips NaN."""
     return lax.select((a > b) | (a != a), a, b)
 
 
@@ -115,7 +119,7 @@ def _maxima(x: Array, window: Window) -> Array:
 
     def on_cpu(x: Array) -> Array:
         if _unrolls(window) and window.kernel == window.strides and not np.any(window.reach):
-            return functools.reduce(lax.max, (view for _, view in window.taps(x)))
+            return functools.reduce(_larger, (view for _, view in window.taps(x)))
         for axis in range(window.rank):
             x = _reduce(x, np.array(_lowest(x.dtype), x.dtype), _larger, window, [axis])
         return x
@@ -129,9 +133,9 @@ def _maxima_jvp(window: Window, primals: tuple[Array], tangents: tuple[Array]) -
     (x,), (dx,) = primals, tangents
     y = _maxima(x, window)
     where = winners(x, y, window)
-    planes = x.shape[:2] + (-1,)
-    dy = jnp.take_along_axis(dx.reshape(planes), where.reshape(planes), 2, mode="promise_in_bounds")
-    return y, dy.reshape(where.shape)
+    planes = lax.collapse(widened(dx), 2)  # one pixel may win many windows
+    dy = jnp.take_along_axis(planes, lax.collapse(where, 2), 2, mode="promise_in_bounds")
+    return y, dy.reshape(where.shape).astype(dx.dtype)
 
 
 def _reduce(operands: Any, initial: Any, combine: Any, window: Window, axes: Any) -> Any:

@@ -1,6 +1,7 @@
 """The geometry of a sliding window, shared by pooling and convolution."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,6 +13,10 @@ from jaxonnx.ops._values import Array, Ints
 
 # One slice for each tap of a larger kernel would make too long a program.
 MOST_UNROLLED_TAPS = 64
+# Padding that makes an image this many times larger is not paid for by any data, so it has limits.
+_MOSTLY_PADDING = 64
+_MOST_PADDED_PIXELS = 2**26
+_MOST_PADDED_READS = 2**34
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,10 @@ class Window:
         return tuple((lo, max(0, (o - 1) * s + (k - 1) * d + 1 - lo - n)) for n, k, s, d, (lo, _), o in axes)
 
     @property
+    def padded_size(self) -> tuple[int, ...]:
+        return tuple(n + sum(ends) for n, ends in zip(self.size, self.reach))
+
+    @property
     def transposed_pads(self) -> tuple[tuple[int, int], ...]:
         """What the output, spread out by the strides, needs for the mirrored kernel to give `size` back."""
         axes = zip(self.size, self.kernel, self.strides, self.dilations, self.pads, self.output)
@@ -45,6 +54,19 @@ class Window:
         """The unpadded position that each tap of each window reads along `axis`: (output, kernel)."""
         starts = np.arange(self.output[axis]) * self.strides[axis] - self.pads[axis][0]
         return starts[:, None] + np.arange(self.kernel[axis]) * self.dilations[axis]
+
+    def taps_between(self, axis: int, start: int, stop: int) -> np.ndarray:
+        """How many taps of each window read a position from `start` up to `stop` along `axis`."""
+        starts = np.arange(self.output[axis]) * self.strides[axis] - self.pads[axis][0]
+
+        def taps_before(position: int) -> np.ndarray:
+            return np.clip(-((starts - position) // self.dilations[axis]), 0, self.kernel[axis])
+
+        return taps_before(stop) - taps_before(start)
+
+    def tap_offsets(self) -> np.ndarray:
+        """Where each tap, in row-major order, lies in its window: (taps, rank)."""
+        return (np.indices(self.kernel).reshape(self.rank, -1).T * self.dilations).astype(np.int32)
 
     def pad(self, x: Array, value: float, first_axis: int = 2) -> Array:
         config = [(0, 0, 0)] * x.ndim
@@ -115,4 +137,16 @@ def sliding_window(
             count -= 1  # that window would start in the padding
         require(count > 0 or n == 0, f"a window of {span} on spatial axis {axis}", f"at most {padded}")
         output.append(max(count, 0))
-    return Window(tuple(size), kernel, steps, spacing, tuple(pairs), tuple(output))
+    window = Window(tuple(size), kernel, steps, spacing, tuple(pairs), tuple(output))
+    _check_padding(window)
+    return window
+
+
+def _check_padding(window: Window) -> None:
+    pixels, reads = math.prod(window.padded_size), math.prod(window.output + window.kernel)
+    if pixels > _MOSTLY_PADDING * math.prod(window.size):
+        require(
+            pixels <= _MOST_PADDED_PIXELS and reads <= _MOST_PADDED_READS,
+            f"an image of {window.size} padded to {window.padded_size}, under a kernel of {window.kernel}",
+            "at most 2**26 pixels and 2**34 reads of them, since nearly all are padding",
+        )

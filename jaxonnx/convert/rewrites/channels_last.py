@@ -5,6 +5,7 @@ transpose of the twin's result, and is computed only if something else reads it.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,7 @@ from jaxonnx.convert.graph import Graph, Node, derived
 from jaxonnx.ops._checks import axes_of, axis_of, require_rank
 from jaxonnx.ops._convolution import add_bias, conv_window, convolve
 from jaxonnx.ops._dtypes import widened
+from jaxonnx.ops._exact import divided
 from jaxonnx.ops._registry import Operator, plain
 from jaxonnx.ops._values import Array, Ints
 from jaxonnx.ops._windows import pad_pairs, per_axis
@@ -55,7 +57,8 @@ def _pool(function: Function, x: Array, *, kernel_shape: Ints, **attributes: Any
 
 
 def _global_pool(function: Function, x: Array) -> Array:
-    return widened(x).mean(range(1, x.ndim - 1), keepdims=True).astype(x.dtype)
+    total = widened(x).sum(range(1, x.ndim - 1), keepdims=True)
+    return divided(total, float(math.prod(x.shape[1:-1]))).astype(x.dtype)
 
 
 def _batch_norm(function: Function, x: Array, *rest: Any, **attributes: Any) -> Any:
