@@ -5,28 +5,32 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx.ops._axis_maps import AxisMap, apply_maps
 from jaxonnx.ops._checks import axes_of, flag, ints, one_of, require
-from jaxonnx.ops._dtypes import is_integer, working_type
+from jaxonnx.ops._dtypes import is_integer, widened, working_type
+from jaxonnx.ops._growth import require_feasible
+from jaxonnx.ops._moving_crops import Filter, crop_positions, interpolated, pixels_at
 from jaxonnx.ops._registry import operator, plain
 from jaxonnx.ops._taps import TAP_COUNT, cubic_far, cubic_near
-from jaxonnx.ops._values import Array, Ints, Tensor
+from jaxonnx.ops._values import Array, Ints, Tensor, namespace
 
 _CROP = "tf_crop_and_resize"
 _TRANSFORMATIONS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
     *(_CROP, "tf_half_pixel_for_nn"),
 )
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda c: np.ceil(c - 0.5),
-    "round_prefer_ceil": lambda c: np.floor(c + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda c: namespace(c).ceil(c - 0.5),
+    "round_prefer_ceil": lambda c: namespace(c).floor(c + 0.5),
+    "floor": lambda c: namespace(c).floor(c),
+    "ceil": lambda c: namespace(c).ceil(c),
 }
 _LONGEST_AXIS = 2**26
+_MOST_TAPS = 2**26  # in the tables of all axes together
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,20 @@ class _Stretch:
         return (float(first * unit) + np.arange(self.count) * float(step * unit)) / float(unit)
 
 
-@operator("Resize", since=11, static=("roi", "scales", "sizes"))
+@dataclass(frozen=True)
+class _Method:
+    """How positions become values: by `rounding` to the nearest pixel if that is given, else by a filter."""
+
+    filter_for: Callable[[_Stretch], Filter]
+    rounding: Callable[[Tensor], Tensor] | None
+    extrapolation_value: float
+
+    def prepared(self, x: Array) -> Array:
+        """Floats are widened even to be copied, because the copies' cotangents add up."""
+        return widened(x) if self.rounding or jnp.iscomplexobj(x) else x.astype(working_type(x.dtype))
+
+
+@operator("Resize", since=11, static=("scales", "sizes"), helpful=("roi",))
 def resize(
     x: Tensor,
     roi: Tensor | None = None,
@@ -80,6 +97,7 @@ def resize(
     Args:
         x: Any rank. Integers are interpolated as floats, then rounded and saturated.
         roi: All the starts and then all the ends, from 0 to 1. Only "tf_crop_and_resize" reads it.
+            It may be traced, and has a gradient in the linear and cubic modes.
         scales: An axis of `n` pixels gets `floor(n * scale)`.
         sizes: The new lengths, or bounds on them if `keep_aspect_ratio_policy` is "not_larger" or
             "not_smaller".
@@ -99,35 +117,74 @@ def resize(
     one_of(nearest_mode, "nearest_mode", _ROUNDINGS)
     widens, excludes = flag(antialias, "antialias"), flag(exclude_outside, "exclude_outside")
     crops = coordinate_transformation_mode == _CROP
-    stretches = _stretches(x.shape, axes, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
+    box = roi if crops and roi is not None and np.size(roi) else None
+    known_box = None if isinstance(box, jax.Array) else box
+    stretches = _stretches(x.shape, axes, known_box, scales, sizes, keep_aspect_ratio_policy)
     counts = {stretch.axis: stretch.count for stretch in stretches}
     shape = tuple(counts.get(axis, size) for axis, size in enumerate(x.shape))
     if 0 in shape:
         return jnp.zeros(shape, x.dtype)
+    require_feasible(shape, x.shape)
 
+    def filter_for(stretch: _Stretch) -> Filter:
+        return Filter(mode, min(float(stretch.scale), 1.0) if widens else 1.0, cubic_coeff_a, excludes)
+
+    method = _Method(filter_for, _ROUNDINGS[nearest_mode] if mode == "nearest" else None, extrapolation_value)
+    changing = [s for s in stretches if (s.count, s.scale, s.start, s.end) != (s.size, 1, 0, 1)]
+    taps = sum(s.count * (1 if method.rounding else len(filter_for(s).offsets)) for s in changing)
+    require(taps <= _MOST_TAPS, f"{taps} taps to resize {x.shape} to {shape}", "at most 2**26 over all axes")
+    if isinstance(box, jax.Array):
+        return _by_traced_roi(x, box.ravel(), stretches, method)
+    return _by_tables(x, stretches, coordinate_transformation_mode, method)
+
+
+def _by_tables(x: Array, stretches: list[_Stretch], transformation: str, method: _Method) -> Array:
     maps, beyond = {}, []
     for stretch in sorted(stretches, key=_cheapest_order):
-        c = stretch.positions(coordinate_transformation_mode)
-        if np.array_equal(c, np.arange(stretch.size)) and not (widens and stretch.scale < 1):
+        c, filter_ = stretch.positions(transformation), method.filter_for(stretch)
+        if len(c) == stretch.size and np.array_equal(c, np.arange(len(c))) and filter_.squeeze == 1:
             continue
-        if crops:
+        if transformation == _CROP:
             outside = (c < 0) | (c > stretch.size - 1)
-            beyond.append(outside.reshape([-1 if axis == stretch.axis else 1 for axis in range(x.ndim)]))
+            beyond.append(_along(outside, stretch.axis, x.ndim))
             c = np.clip(c, 0, stretch.size - 1)
-        if mode == "nearest":
-            index, weight = _ROUNDINGS[nearest_mode](c)[:, None], np.ones((len(c), 1))
+        if method.rounding:
+            index, weight = method.rounding(c)[:, None], np.ones((len(c), 1))
         else:
-            squeeze = min(float(stretch.scale), 1.0) if widens else 1.0
-            index, weight = _filter(c, mode, squeeze, cubic_coeff_a, stretch.size if excludes else None)
+            index, weight = _taps(c, filter_, stretch.size)
         columns = np.clip(index, 0, stretch.size - 1).astype(np.int64)
         maps[stretch.axis] = AxisMap.of_entries(
             np.arange(len(c))[:, None], columns, weight, (len(c), stretch.size)
         )
-    keeps_type = mode == "nearest" or not maps or jnp.iscomplexobj(x)
-    y = _like(apply_maps(x if keeps_type else x.astype(working_type(x.dtype)), maps), x.dtype)
+    y = _like(apply_maps(method.prepared(x), maps), x.dtype) if maps else x
     for outside in filter(np.any, beyond):
-        y = jnp.where(outside, _like(jnp.float32(extrapolation_value), x.dtype), y)
+        y = jnp.where(outside, _like(jnp.float32(method.extrapolation_value), x.dtype), y)
     return y
+
+
+def _by_traced_roi(x: Array, roi: Array, stretches: list[_Stretch], method: _Method) -> Array:
+    require(len(roi) == 2 * len(stretches), f"a roi of length {len(roi)}", f"{2 * len(stretches)}")
+    boxes = zip(stretches, roi[: len(stretches)], roi[len(stretches) :])
+    y, dtype, beyond = method.prepared(x), working_type(x.real.dtype, roi.dtype), []
+    # What shrinks most goes first, since even the batch and the channels have to be read.
+    for stretch, start, end in sorted(boxes, key=lambda box: box[0].count / box[0].size):
+        if stretch.size == stretch.count == 1:
+            continue
+        c, outside = crop_positions(start, end, stretch.size, stretch.count, dtype)
+        beyond.append(_along(outside, stretch.axis, x.ndim))
+        if method.rounding:
+            y = pixels_at(y, method.rounding(c), stretch.axis)
+        else:
+            y = interpolated(y, c, method.filter_for(stretch), stretch.axis)
+    y = _like(y, x.dtype)
+    for outside in beyond:
+        y = jnp.where(outside, _like(jnp.float32(method.extrapolation_value), x.dtype), y)
+    # A box that is not finite cannot be refused here, but must not pass for a picture.
+    return jnp.where(jnp.isfinite(roi).all(), y, _like(jnp.float32(np.nan), x.dtype))
+
+
+def _along(values: Tensor, axis: int, rank: int) -> Tensor:
+    return values.reshape([len(values) if other == axis else 1 for other in range(rank)])
 
 
 @operator("Upsample", since=7, static=("scales",))
@@ -186,19 +243,16 @@ def _fractions(values: Tensor | None, name: str) -> list[Fraction]:
     return [s if np.float32(s) == np.float32(e) else e for s, e in zip(simple, exact)]
 
 
-def _filter(
-    c: np.ndarray, mode: str, squeeze: float, a: float, limit: int | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels around each position and their weights, without those outside `limit` if it is given."""
-    radius = math.ceil(TAP_COUNT[mode] / 2 / squeeze)
-    index = np.floor(c)[:, None] + np.arange(1 - radius, radius + 1)
-    distance = np.abs(index - c[:, None]) * squeeze
-    if mode == "linear":
+def _taps(c: np.ndarray, filter_: Filter, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels around each position, and their weights."""
+    index = np.floor(c)[:, None] + np.arange(filter_.offsets.start, filter_.offsets.stop)
+    distance, a = np.abs(index - c[:, None]) * filter_.squeeze, filter_.cubic_coeff_a
+    if filter_.mode == "linear":
         weight = np.maximum(1 - distance, 0)
     else:
         weight = np.where(distance <= 1, cubic_near(distance, a), cubic_far(np.minimum(distance, 2), a))
-    if limit is not None:
-        weight = weight * ((index >= 0) & (index < limit))
+    if filter_.excludes_outside:
+        weight = weight * ((index >= 0) & (index < size))
     total = weight.sum(1, keepdims=True)
     return index, weight / np.where(total == 0, 1, total)
 
