@@ -59,6 +59,7 @@ from jaxonnx.ops._convolution import conv
 from jaxonnx.ops._creating import constant_of_shape, eye_like, one_hot, range
 from jaxonnx.ops._cumulative import cum_prod, cum_sum, log_cum_sum_exp
 from jaxonnx.ops._deformable import deform_conv
+from jaxonnx.ops._determinants import det
 from jaxonnx.ops._elementary import (
     acos,
     acosh,
@@ -83,7 +84,7 @@ from jaxonnx.ops._gathering import gather, gather_elements, gather_nd, slice
 from jaxonnx.ops._gguf import dequantize_packed
 from jaxonnx.ops._grids import affine_grid, grid_sample
 from jaxonnx.ops._integer_products import conv_integer, matmul_integer, qlinear_conv, qlinear_matmul
-from jaxonnx.ops._linear_algebra import det, einsum, gemm, grouped_matmul, matmul
+from jaxonnx.ops._linear_algebra import einsum, gemm, grouped_matmul, matmul
 from jaxonnx.ops._logic import (
     and_,
     bit_shift,

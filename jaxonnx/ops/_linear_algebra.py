@@ -1,14 +1,15 @@
-"""Matrix products and determinants. Products follow JAX's `default_matmul_precision`."""
+"""Matrix products. They follow JAX's `default_matmul_precision`."""
 
+import functools
 import re
+from collections import Counter
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx.ops._activations import require_broadcast
 from jaxonnx.ops._checks import require, require_integers, require_rank
-from jaxonnx.ops._dtypes import canonical, is_float, widened
+from jaxonnx.ops._dtypes import canonical, in_float32, is_float, is_half, widened
 from jaxonnx.ops._gathering import check_positions
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Tensor
@@ -55,33 +56,24 @@ def einsum(*inputs: Tensor, equation: str) -> Array:
     term = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
     valid = re.fullmatch(f"{term}(,{term})*(->{term})?", terms) and terms.count(",") + 1 == len(inputs)
     require(valid, f"equation={equation!r}", f"one term of letters for each of the {len(inputs)} inputs")
+    # A matrix product adds up in float32 by itself, but a plain sum does not.
+    if any(map(is_half, inputs)) and _sums_one_operand(terms, [np.shape(x) for x in inputs]):
+        return in_float32(functools.partial(jnp.einsum, terms), *inputs)
     return jnp.einsum(terms, *inputs).astype(jnp.result_type(*inputs))
 
 
-@operator("Det", since=11)
-def det(x: Tensor) -> Array:
-    """The determinant of each matrix: (..., M, M) -> (...)."""
-    require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], f"x of shape {x.shape}", "square matrices")
-    closed_form = x.shape[-1] in (0, 2, 3)
-    return (jnp.linalg.det if closed_form else _determinant)(widened(x)).astype(x.dtype)
-
-
-@jax.custom_jvp
-def _determinant(x: Array) -> Array:
-    return jnp.linalg.det(x)
-
-
-@_determinant.defjvp
-def _determinant_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """JAX's own rule gives 0 for some singular matrices. Their cofactors come from the SVD instead."""
-    (x,), (tangent,) = primals, tangents
-    value, eye = _determinant(x), np.eye(x.shape[-1], dtype=x.dtype)
-    scale = value[..., None, None]
-    regular = scale * jnp.linalg.inv(jnp.where(scale == 0, eye, x)).mT
-    u, s, vt = jnp.linalg.svd(jax.lax.stop_gradient(x), full_matrices=False)
-    others = jnp.where(eye == 1, 1, s[..., None, :]).prod(-1)
-    singular = jnp.linalg.det(u @ vt)[..., None, None] * ((u * others[..., None, :]) @ vt)
-    return value, (jnp.where(scale == 0, singular, regular) * tangent).sum((-2, -1))
+def _sums_one_operand(terms: str, shapes: list[tuple[int, ...]]) -> bool:
+    """Whether an axis is summed that only one operand has, or that the others broadcast."""
+    operands, arrow, result = terms.partition("->")
+    if not arrow:
+        result = "." + "".join(letter for letter in operands if operands.count(letter) == 1)
+    owners: Counter[tuple[str, int]] = Counter()
+    for term, shape in zip(operands.split(","), shapes):
+        before, _, after = term.partition("...")
+        unnamed = [(".", place) for place in range(len(shape) - len(before + after), 0, -1)]
+        axes = [*((letter, 0) for letter in before), *unnamed, *((letter, 0) for letter in after)]
+        owners.update({axis for axis, size in zip(axes, shape) if size > 1})
+    return any(count == 1 and letter not in result for (letter, _), count in owners.items())
 
 
 def _check_groups(x: Tensor, weights: Tensor, group_indices: Tensor, *_: Tensor, **__: int) -> None:
@@ -109,9 +101,11 @@ def grouped_matmul(
         return jnp.zeros((tokens, choices, width), x.dtype)
     require(groups, "no groups", "at least one")
     slots, owners, block = _blocks_by_group(group_indices.ravel().astype(np.int32), groups)
-    rows = jnp.zeros((len(owners) * block, depth), x.dtype).at[slots].set(x.repeat(choices, 0), mode="drop")
-    blocks = rows.reshape(len(owners), block, depth)
-    y = jnp.matmul(blocks, weights[owners], preferred_element_type=widened(x).dtype)
+    # Copies are made in float32, where their cotangents add up; the product keeps the operands' types.
+    copies = widened(x).repeat(choices, 0)
+    rows = jnp.zeros((len(owners) * block, depth), copies.dtype).at[slots].set(copies, mode="drop")
+    blocks = rows.reshape(len(owners), block, depth).astype(x.dtype)
+    y = jnp.matmul(blocks, widened(weights)[owners].astype(weights.dtype), preferred_element_type=rows.dtype)
     if bias is not None:
         y += widened(bias)[owners, None]
     y = y.reshape(len(rows), width).at[slots].get(mode="fill")
