@@ -27,6 +27,19 @@ def with_arguments_of(sibling: Callable[..., Any]) -> Callable[[Function], Funct
     return decorate
 
 
+def with_attributes_of(sibling: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Declare that a function's `**options` are the keyword-only arguments of `sibling`."""
+
+    def decorate(function: Function) -> Function:
+        own = inspect.signature(function)
+        inputs = [p for p in own.parameters.values() if p.kind != p.VAR_KEYWORD]
+        attributes = [p for p in inspect.signature(sibling).parameters.values() if p.kind == p.KEYWORD_ONLY]
+        vars(function)["__signature__"] = own.replace(parameters=inputs + attributes)
+        return function
+
+    return decorate
+
+
 def split_heads(x: Array, heads: int | None, name: str) -> Array:
     """(batch, length, heads * width) as (batch, heads, length, width)."""
     require_rank(x, name, 3)

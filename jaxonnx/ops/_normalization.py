@@ -61,7 +61,7 @@ def batch_normalization(
     wide = widened(x)
     scale, b, mean, var = _per_channel(wide, scale=scale, b=b, input_mean=input_mean, input_var=input_var)
     if flag(training_mode, "training_mode"):
-        mean, var = (moment.reshape(mean.shape) for moment in batch_moments(x))
+        mean, var = (moment.reshape(mean.shape) for moment in batch_moments(wide))
     return ((wide - mean) * (scale * lax.rsqrt(var + epsilon)) + b).astype(x.dtype)
 
 

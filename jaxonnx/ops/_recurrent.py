@@ -38,14 +38,16 @@ class _Direction(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Options:
-    hidden_size: int | None
-    direction: str
-    layout: int
-    clip: float | None
-    activations: Sequence[str] | None
-    alphas: Sequence[float] | None
-    betas: Sequence[float] | None
+class Options:
+    """The attributes that all three operators have."""
+
+    hidden_size: int | None = None
+    direction: str = "forward"
+    layout: int = 0
+    clip: float | None = None
+    activations: Sequence[str] | None = None
+    activation_alpha: Sequence[float] | None = None
+    activation_beta: Sequence[float] | None = None
 
     def functions(self, defaults: Sequence[str], directions: int) -> list[list[Activation]]:
         """The activations of each direction."""
@@ -53,12 +55,12 @@ class _Options:
         # RNN's default lists two, whatever the direction.
         fits = len(names) == each * directions or (each, len(names)) == (1, 2)
         require(fits, f"activations={names}", f"{each * directions} names")
-        alphas, betas = iter(self.alphas or ()), iter(self.betas or ())
+        alphas, betas = iter(self.activation_alpha or ()), iter(self.activation_beta or ())
         functions = [named_activation(name, alpha=alphas, beta=betas) for name in names]
         return [functions[i * each : (i + 1) * each] for i in range(directions)]
 
 
-def _check_lengths(
+def check_lengths(
     x: Tensor,
     w: Tensor,
     r: Tensor,
@@ -73,7 +75,7 @@ def _check_lengths(
             raise OutOfRangeError(f"found the sequence length {wrong[0]}, expected 0 to {steps}")
 
 
-@operator("RNN", since=7, outputs=2, check=_check_lengths)
+@operator("RNN", since=7, outputs=2, check=check_lengths)
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -112,11 +114,11 @@ def rnn(
     def cell(d: _Direction, x: Array, h: Array) -> State:
         return (d.gate(0, x + h @ d.r + d.r_bias),)
 
-    options = _Options(hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta)
+    options = Options(hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta)
     return _run(cell, 1, ["Tanh"], options, x, w, r, b, sequence_lens, {"initial_h": initial_h})
 
 
-@operator("GRU", since=7, outputs=2, check=_check_lengths)
+@operator("GRU", since=7, outputs=2, check=check_lengths)
 def gru(
     x: Tensor,
     w: Tensor,
@@ -150,11 +152,11 @@ def gru(
             kept = (reset * h) @ d.r[:, split:] + d.r_bias[:, split:]
         return ((1 - update) * d.gate(1, x[:, split:] + kept) + update * h,)
 
-    options = _Options(hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta)
+    options = Options(hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta)
     return _run(cell, 3, ["Sigmoid", "Tanh"], options, x, w, r, b, sequence_lens, {"initial_h": initial_h})
 
 
-@operator("LSTM", since=7, outputs=3, check=_check_lengths)
+@operator("LSTM", since=7, outputs=3, check=check_lengths)
 def lstm(
     x: Tensor,
     w: Tensor,
@@ -180,10 +182,24 @@ def lstm(
     `c` to the first three gates. `activations` are by default "Sigmoid", "Tanh" and "Tanh".
     `input_forget` makes the forget gate 1 minus the input gate.
     """
+    options = Options(hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta)
+    return run_lstm(options, (x, w, r, b, sequence_lens), initial_h, initial_c, p, input_forget)
+
+
+def run_lstm(
+    options: Options,
+    inputs: tuple[Array, Array, Array, Array | None, Array | None],
+    initial_h: Array | None,
+    initial_c: Array | None,
+    peepholes: Array | None,
+    input_forget: int,
+    fed_back: Callable[[Array], Array] = lambda h: h,
+) -> tuple[Array, Array, Array]:
+    """`lstm` on its first five `inputs`, with `fed_back(h)` as what the next step sees of `h`."""
     coupled = flag(input_forget, "input_forget")
 
     def cell(d: _Direction, x: Array, h: Array, c: Array) -> State:
-        *gates, candidate = jnp.split(x + h @ d.r + d.r_bias, 4, 1)
+        *gates, candidate = jnp.split(x + fed_back(h) @ d.r + d.r_bias, 4, 1)
 
         def gate(i: int, c: Array) -> Array:
             return d.gate(
@@ -194,16 +210,15 @@ def lstm(
         c = (1 - admit if coupled else gate(2, c)) * c + admit * d.gate(1, candidate)
         return gate(1, c) * d.activations[2](c), c
 
-    options = _Options(hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta)
     initial = {"initial_h": initial_h, "initial_c": initial_c}
-    return _run(cell, 4, ["Sigmoid", "Tanh", "Tanh"], options, x, w, r, b, sequence_lens, initial, p)
+    return _run(cell, 4, ["Sigmoid", "Tanh", "Tanh"], options, *inputs, initial, peepholes)
 
 
 def _run(
     cell: Callable[..., State],
     gates: int,
     default_activations: Sequence[str],
-    options: _Options,
+    options: Options,
     x: Array,
     w: Array,
     r: Array,

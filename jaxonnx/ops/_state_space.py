@@ -52,7 +52,7 @@ def linear_attention_with_states(
     batch, _, length, width = q.shape
     fits = k.shape[::2] == v.shape[::2] == (batch, length) and k.shape[3] == width > 0
     require(fits, f"heads of shapes {q.shape}, {k.shape} and {v.shape}", "one batch, length and key width")
-    q, k = (jnp.repeat(x, heads // kv_num_heads, 1) for x in (q, k))
+    q, k = (jnp.repeat(x.astype(dtype), heads // kv_num_heads, 1) for x in (q, k))
     shape = (batch, heads, width, v.shape[3])
     state = jnp.zeros(shape, result_type) if past_state is None else past_state
     require(state.shape == shape, f"past_state of shape {state.shape}", f"{shape}")

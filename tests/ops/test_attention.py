@@ -5,7 +5,7 @@ import pytest
 
 import jaxonnx
 from jaxonnx import ops
-from tests.support import assert_close, assert_matches, normal, run_onnxruntime
+from tests.support import assert_close, assert_matches, node_model, normal, run_onnxruntime, run_ours
 
 Q, K, V = normal(2, 4, 3, 4), normal(2, 2, 5, 4), normal(2, 2, 5, 6)
 
@@ -65,3 +65,14 @@ def test_states_join_chunks():
     assert_close(
         [np.concatenate([first, second], 2), state], ops.causal_conv_with_state(x, weight, dilation=2)
     )
+
+
+@pytest.mark.parametrize("mask", [np.zeros((2, 1), np.float32), np.ones(1, bool)])
+@pytest.mark.parametrize(("opset", "expected"), [(23, 4), (24, 1)])
+@pytest.mark.parametrize("outputs", [1, 3, 4])
+def test_a_mask_of_width_one_broadcasts_until_opset_24(mask, opset, expected, outputs):
+    """Equal scores give the mean of the values that are seen: all three, or the first."""
+    past, v = np.split(np.float32([1, 4, 7]).reshape(1, 1, 3, 1), [1], 2)
+    inputs = [np.zeros_like(v), v, v, mask, past, past]
+    y = run_ours(*node_model("Attention", inputs, opset=opset, outputs=outputs))[0]
+    assert_close(y.ravel(), np.float32([expected] * 2))

@@ -1,9 +1,11 @@
 """ONNX Runtime's own float operators, against ONNX Runtime."""
 
+import jax
 import numpy as np
 import pytest
-from scipy import special
+from scipy import spatial, special
 
+import jaxonnx
 from tests.support import assert_close, node_model, normal, run_onnxruntime, run_ours
 
 X, SKIP, GAMMA, BETA = normal(2, 3, 16), normal(2, 3, 16, seed=1), normal(16), normal(16, seed=1)
@@ -102,6 +104,24 @@ NODES = [
     ),
     ("GroupQueryAttention", [normal(2, 3, 128), None, None, *grouped(3, 0, [3, 2])[3:]], GROUPS),
     ("GroupQueryAttention", grouped(3, 0, [3]), GROUPS | {"causal": 0}),
+    (
+        "GroupQueryAttention",
+        grouped(3, 0, [3, 3], COS, SIN, np.int64([[2, 7, 9], [5, 1, 0]]), normal(1, 4, 3, 3)),
+        GROUPS | {"do_rotary": 1},
+    ),
+    ("GroupQueryAttention", grouped(1, 0, [1, 1], COS, SIN, np.int64([[2], [5]])), GROUPS | {"do_rotary": 1}),
+    (
+        "ConvTransposeWithDynamicPads",
+        [IMAGE, normal(2, 3, 3, 3), np.int64([0, 1, 2, 0])],
+        {"strides": [2, 2]},
+    ),
+    (
+        "ConvTransposeWithDynamicPads",
+        [IMAGE, normal(2, 1, 3, 3), np.int64([1, 1, 0, 1]), normal(2)],
+        {"strides": [2, 3], "group": 2, "output_padding": [1, 0], "dilations": [1, 2]},
+    ),
+    ("CDist", [X[0], KEYS[0]], {"metric": "sqeuclidean"}),
+    ("CDist", [X[0], KEYS[0]], {"metric": "euclidean"}),
 ]
 
 
@@ -155,3 +175,14 @@ def test_bias_split_gelu():
 def test_what_is_missing_is_refused(op_type, inputs, options):
     with pytest.raises(NotImplementedError, match="jaxonnx does not"):
         run_ours(*model_of(op_type, inputs, **options))
+
+
+@pytest.mark.parametrize("rows", [0, 3, 300])
+def test_distances_between_far_points_and_their_gradient_where_two_meet(rows):
+    points = 1000 + normal(300, 64)
+    model = jaxonnx.load(model_of("CDist", [points[:rows], points], metric="euclidean", stored=(1,))[0])
+    assert not model.params
+    expected = spatial.distance.cdist(points[:rows], points)
+    assert_close(model(points[:rows]), expected)
+    directions = (points[:rows, None] - points) / np.where(expected, expected, 1)[..., None]
+    assert_close(jax.grad(lambda a: model(a).sum())(points[:rows]), directions.sum(1), 1e-4, 1e-4)

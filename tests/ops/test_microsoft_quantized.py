@@ -146,3 +146,54 @@ def test_functions_of_several_tensors(dtype):
     compare("QLinearMul", [*a, *b, *result])
     compare("QLinearConcat", [*result, *a, *b], axis=0)
     compare("QLinearWhere", [normal(9, 1) > 0, *a, *b, *result])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize(
+    "window", [{"pads": [1, 0, 1, 1], "strides": [2, 2], "ceil_mode": 1}, {"auto_pad": "SAME_LOWER"}]
+)
+def test_max_pool_with_channels_last(dtype, window):
+    compare("NhwcMaxPool", [codes(2, 6, 5, 3, dtype=dtype)], kernel_shape=[3, 2], **window)
+
+
+@pytest.mark.parametrize("per_column", [False, True])
+@pytest.mark.parametrize("cached", [False, True])
+def test_quantized_attention(per_column, cached):
+    columns = (48,) * per_column
+    inputs = [codes(2, 3, 16), codes(16, 48), normal(48), f32(0.01), scales(*columns) / 50]
+    inputs += [np.int32([3, 2]), np.uint8(120), codes(*columns), *[normal(2, 2, 2, 2, 8)] * cached]
+    model, feeds = microsoft_model(
+        "QAttention", inputs, num_heads=2, unidirectional=cached, outputs=1 + cached
+    )
+    assert_close(run_ours(model, feeds), run_onnxruntime(model, feeds), 1e-4, 1e-4)
+
+
+def lstm_model(direction, per_column, optional, **options):
+    sides = 1 + (direction == "bidirectional")
+    shape = (sides, 16) if per_column else (sides,)
+    ranges = [(1 + normal(*shape, seed=seed) ** 2) / 500 for seed in (0, 1)]
+    zero = np.full(shape, 128, np.uint8)
+    inputs = [normal(5, 2, 3), codes(sides, 3, 16), codes(sides, 4, 16), normal(sides, 32), *optional]
+    inputs += [ranges[0], zero, ranges[1], zero]
+    options |= {"hidden_size": 4, "direction": direction, "outputs": 3, "stored": range(1, 12)}
+    return microsoft_model("DynamicQuantizeLSTM", inputs, **options)
+
+
+@pytest.mark.parametrize("per_column", [False, True])
+@pytest.mark.parametrize(
+    ("direction", "optional", "options"),
+    [
+        ("bidirectional", [None] * 4, {}),
+        ("reverse", [None, normal(1, 2, 4), normal(1, 2, 4, seed=1), normal(1, 12)], {"input_forget": 1}),
+    ],
+)
+def test_dynamically_quantized_lstm(direction, per_column, optional, options):
+    model, feeds = lstm_model(direction, per_column, optional, **options)
+    assert_close(run_ours(model, feeds), run_onnxruntime(model, feeds))
+    assert {"in1", "in2", "in8", "in9", "in10", "in11"} <= jaxonnx.load(model).buffers.keys()
+
+
+def test_dynamically_quantized_lstm_on_sequences_of_two_lengths():
+    """Finished rows may widen the range of `h` differently, so the two agree to within a level."""
+    model, feeds = lstm_model("bidirectional", False, [np.int32([5, 2]), None, None, None])
+    assert_close(run_ours(model, feeds), run_onnxruntime(model, feeds), 0, 1 / 255)

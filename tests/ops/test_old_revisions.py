@@ -6,7 +6,7 @@ import pytest
 import jaxonnx
 from tests.support import assert_close, assert_matches, node_model, normal, run_onnxruntime, run_ours
 
-X = normal(2, 4, 3)
+X, IMAGE = normal(2, 4, 3), normal(2, 3, 5, 6)
 STATISTICS = [normal(4), normal(4, seed=1), normal(4, seed=2), normal(4, seed=3) ** 2]
 
 
@@ -42,6 +42,18 @@ STATISTICS = [normal(4), normal(4, seed=1), normal(4, seed=2), normal(4, seed=3)
         ("BatchNormalization", 9, [X, *STATISTICS], {}),
         ("BatchNormalization", 7, [X, *(np.stack([s, 2 * s, s], 1) for s in STATISTICS)], {"spatial": 0}),
         ("MeanVarianceNormalization", 9, [X], {"axes": [0, 2]}),
+        ("MeanVarianceNormalization", 8, [IMAGE], {}),
+        ("MeanVarianceNormalization", 8, [IMAGE], {"across_channels": 1}),
+        ("MeanVarianceNormalization", 8, [IMAGE], {"normalize_variance": 0}),
+        ("ImageScaler", 8, [IMAGE], {"scale": 0.5, "bias": [1.0, -2.0, 3.0]}),
+        ("Affine", 8, [X], {"alpha": 2.0, "beta": -1.0}),
+        ("Scale", 8, [X], {"scale": 2.5}),
+        ("ScaledTanh", 8, [X], {"alpha": 2.0, "beta": 0.5}),
+        ("ParametricSoftplus", 8, [X], {"alpha": 2.0, "beta": 0.5}),
+        ("ThresholdedRelu", 8, [X], {"alpha": 0.5}),
+        ("Crop", 8, [IMAGE], {"border": [1, 2, 0, 1]}),
+        ("Crop", 8, [IMAGE], {"border": [1, 2, 0, 1], "scale": [2, 3]}),
+        ("DynamicSlice", 9, [X, [1, -2], [3, 9], [1, 2]], {}),
     ],
 )
 def test_matches_onnxruntime(op_type, opset, inputs, options):

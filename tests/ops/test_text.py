@@ -70,6 +70,13 @@ def test_n_grams_match_onnxruntime(mode):
         {"separators": [" ", r"\.|-"]},
         {"separators": [""]},
         {"tokenexp": "q"},
+        {"tokenexp": "a|ab|A(?i:b)??c?"},
+        {"tokenexp": r"\w+?"},
+        {"tokenexp": r"a?(ab)?|\Qa.\E{1,2}c$|(1|12){2,}"},
+        {"tokenexp": r"a|\pL\pL", "mincharnum": 2},
+        {"tokenexp": r"ab|bc?|.1|1_$", "mincharnum": 2},
+        {"separators": ["a|ab", "B|Bc"]},
+        {"separators": ["b*"]},
     ],
 )
 @pytest.mark.parametrize("mark", [0, 1])

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxonnx.convert.operators.microsoft_quantized import matmul_integer_to_float
 from jaxonnx.errors import UnsupportedError, listing
 from jaxonnx.ops._attention import (
     attention_scores,
@@ -19,9 +20,11 @@ from jaxonnx.ops._attention import (
     mix,
     probabilities,
     split_heads,
+    with_attributes_of,
     with_past,
 )
 from jaxonnx.ops._checks import check_bounds, require, require_rank, scalar
+from jaxonnx.ops._dtypes import widened
 from jaxonnx.ops._linear_algebra import matmul
 from jaxonnx.ops._normalization import rms_normalization
 from jaxonnx.ops._registry import plain, register
@@ -64,15 +67,15 @@ def _padded_scores(
     return jnp.where(last, scores, band(scores, past, -1, 0)) if causal else scores
 
 
-@microsoft("Attention", outputs=2)
-def attention(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    mask_index: Tensor | None = None,
-    past: Tensor | None = None,
-    attention_bias: Tensor | None = None,
-    past_sequence_length: Tensor | None = None,
+def _with_bias(x: Array, bias: Array | None) -> Array:
+    return x if bias is None else (widened(x) + widened(bias)[None, None]).astype(x.dtype)
+
+
+def _self_attention(
+    projected: Array,
+    mask_index: Array | None,
+    past: Array | None,
+    attention_bias: Array | None = None,
     *,
     num_heads: int,
     qkv_hidden_sizes: Sequence[int] = (),
@@ -84,26 +87,59 @@ def attention(
     past_present_share_buffer: int = 0,
     output_count: int = 2,
 ) -> tuple[Array, ...]:
-    _refuse(
-        do_rotary=do_rotary,
-        past_present_share_buffer=past_present_share_buffer,
-        past_sequence_length=past_sequence_length,
-    )
-    require_rank(weights, "weights", 2)
-    sizes = list(qkv_hidden_sizes) or [weights.shape[1] // 3] * 3
+    """Attention between the queries, keys and values that lie side by side in `projected`."""
+    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    width = projected.shape[-1]
+    sizes = list(qkv_hidden_sizes) or [width // 3] * 3
     require(
-        len(sizes) == 3 and sum(sizes) == weights.shape[1],
-        f"the hidden sizes {sizes}",
-        f"three that sum to {weights.shape[1]}",
+        len(sizes) == 3 and sum(sizes) == width, f"the hidden sizes {sizes}", f"three that sum to {width}"
     )
-    projected = plain(matmul)(x, weights)
-    parts = jnp.split(projected if bias is None else projected + bias[None, None], np.cumsum(sizes[:2]), -1)
+    parts = jnp.split(projected, np.cumsum(sizes[:2]), -1)
     q, k, v = (split_heads(part, num_heads, name) for part, name in zip(parts, "qkv"))
     length, k, v = with_past(k, v, *((None, None) if past is None else jnp.unstack(past)))
     scores = attention_scores(q, k, v, scale or None)
     scores = _padded_scores(scores, mask_index, attention_bias, mask_filter_value, unidirectional, length)
-    y = merge_heads(mix(probabilities(scores), v)).astype(x.dtype)
+    y = merge_heads(mix(probabilities(scores), v)).astype(projected.dtype)
     return (y, jnp.stack([k, v])) if output_count > 1 and k.shape == v.shape else (y,)
+
+
+@microsoft("Attention", outputs=2)
+@with_attributes_of(_self_attention)
+def attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    mask_index: Tensor | None = None,
+    past: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_sequence_length: Tensor | None = None,
+    **options: Any,
+) -> tuple[Array, ...]:
+    _refuse(past_sequence_length=past_sequence_length)
+    require_rank(weights, "weights", 2)
+    projected = _with_bias(plain(matmul)(x, weights), bias)
+    return _self_attention(projected, mask_index, past, attention_bias, **options)
+
+
+@microsoft("QAttention", outputs=2)
+@with_attributes_of(_self_attention)
+def quantized_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask_index: Tensor | None = None,
+    x_zero_point: Tensor | None = None,
+    weight_zero_point: Tensor | None = None,
+    past: Tensor | None = None,
+    **options: Any,
+) -> tuple[Array, ...]:
+    """Attention whose projection is a product of 8-bit integers."""
+    require_rank(weights, "weights", 2)
+    zero_points = (x_zero_point, weight_zero_point)
+    projected = matmul_integer_to_float(x, weights, x_scale, weight_scale, *zero_points, bias)
+    return _self_attention(projected, mask_index, past, **options)
 
 
 @microsoft("MultiHeadAttention", outputs=4)
@@ -135,10 +171,10 @@ def multi_head_attention(
     elif v is None:
         k, v = unpacked(k)
     require_rank(q, "query", 3)
-    biases = [None] * 3 if bias is None else jnp.split(bias[None, None], [q.shape[2], 2 * q.shape[2]], 2)
+    biases = [None] * 3 if bias is None else jnp.split(bias, [q.shape[2], 2 * q.shape[2]])
     # Keys and values of rank 4 come from a cache, and have had their bias.
     q, k, v = (
-        x if x.ndim == 4 else split_heads(x if b is None else x + b, num_heads, name)
+        x if x.ndim == 4 else split_heads(_with_bias(x, b), num_heads, name)
         for x, b, name in zip((q, k, v), biases, "qkv")
     )
     length, k, v = with_past(k, v, past_key, past_value)
@@ -269,6 +305,9 @@ def group_query_attention(
             if position_ids is None
             else position_ids
         )
+        if position_ids is not None and length == total:  # a first prompt counts on from one position
+            positions = position_ids.ravel()[:1]
+        cos_cache, sin_cache = widened(cos_cache), widened(sin_cache)
         q, k = (rotary(x, positions, cos_cache, sin_cache, interleaved=rotary_interleaved) for x in (q, k))
     capacity = max(total, 0 if past_key is None else past_key.shape[2])
     k, v = _appended(past_key, k, start, capacity), _appended(past_value, v, start, capacity)
@@ -280,6 +319,6 @@ def group_query_attention(
     )
     scores = band(scores, start, max(local_window_size - 1, -1), 0 if causal else -1)
     if head_sink is not None or smooth_softmax == 1:  # one more key, which has no value
-        sink = 0 if head_sink is None else head_sink[:, None, None]
+        sink = 0 if head_sink is None else widened(head_sink)[:, None, None]
         scores = jnp.concatenate([scores, jnp.full((*scores.shape[:3], 1), sink, scores.dtype)], 3)
     return merge_heads(mix(probabilities(scores)[..., :total], v[:, :, :total])).astype(q.dtype), k, v

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -11,9 +12,11 @@ from jax import lax
 from jaxonnx.errors import UnsupportedError
 from jaxonnx.ops._activations import gelu, require_broadcast, swish
 from jaxonnx.ops._arithmetic import clip
-from jaxonnx.ops._checks import axis_of, check_bounds, require, require_rank
+from jaxonnx.ops._attention import with_attributes_of
+from jaxonnx.ops._checks import axis_of, check_bounds, one_of, require, require_rank
 from jaxonnx.ops._convolution import conv
 from jaxonnx.ops._dtypes import widened
+from jaxonnx.ops._elementary import safe_sqrt
 from jaxonnx.ops._gathering import gather
 from jaxonnx.ops._grids import grid_sample
 from jaxonnx.ops._linear_algebra import gemm, matmul
@@ -24,9 +27,12 @@ from jaxonnx.ops._normalization import (
     rms_normalization,
 )
 from jaxonnx.ops._registry import plain, register
+from jaxonnx.ops._transposed_convolution import conv_transpose
 from jaxonnx.ops._values import Array, Ints, Tensor
 
 microsoft = functools.partial(register, domain="com.microsoft")
+
+_MOST_DIFFERENCES = 2**22  # that CDist works on at a time
 
 microsoft("GridSample")(functools.partial(plain(grid_sample)))
 microsoft("Gelu")(functools.partial(plain(gelu)))
@@ -184,6 +190,33 @@ def fused_conv(
     if activation == "Clip":
         return plain(clip)(y, *np.array(activation_params, y.dtype)).astype(x.dtype)
     return _activated(y, activation, **dict(zip(("alpha", "beta"), activation_params))).astype(x.dtype)
+
+
+@microsoft("ConvTransposeWithDynamicPads", static=("dynamic_pads",))
+@with_attributes_of(conv_transpose)
+def conv_transpose_with_dynamic_pads(
+    x: Tensor, w: Tensor, dynamic_pads: Ints | None = None, b: Tensor | None = None, **window: Any
+) -> Array:
+    window["pads"] = dynamic_pads if window.get("auto_pad", "NOTSET") == "NOTSET" else None
+    return plain(conv_transpose)(x, w, b, **window)
+
+
+@microsoft("CDist")
+def cdist(a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Array:
+    """The distance from each row of `a` to each of `b`. It takes differences: dot products would cancel."""
+    one_of(metric, "metric", ("sqeuclidean", "euclidean"))
+    fits = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[1]
+    require(fits, f"the shapes {a.shape} and {b.shape}", "(M, K) and (N, K)")
+    rows, others = widened(a), widened(b)
+
+    def squares(row: Array) -> Array:
+        return jnp.square(row[None] - others).sum(1)
+
+    if len(a) * b.size <= _MOST_DIFFERENCES:
+        total = jax.vmap(squares)(rows)
+    else:
+        total = lax.map(jax.checkpoint(squares), rows, batch_size=max(_MOST_DIFFERENCES // b.size, 1))
+    return (safe_sqrt(total) if metric == "euclidean" else total).astype(a.dtype)
 
 
 @microsoft("FusedGemm")

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx.errors import UnsupportedError
+from jaxonnx.ops._attention import with_attributes_of
 from jaxonnx.ops._average_pooling import average_pool, global_average_pool
 from jaxonnx.ops._checks import axis_of, flag, one_of, require, require_integers, require_rank
-from jaxonnx.ops._dtypes import working_type
+from jaxonnx.ops._dtypes import widened, working_type
 from jaxonnx.ops._integer_products import matmul_integer, product_scale, qlinear_conv, requantized, single
+from jaxonnx.ops._max_pooling import max_pool
 from jaxonnx.ops._packing import bit_fields
 from jaxonnx.ops._quantization import (
     centred,
@@ -23,6 +25,7 @@ from jaxonnx.ops._quantization import (
     quantize_linear,
     saturated,
 )
+from jaxonnx.ops._recurrent import Options, check_lengths, lstm, run_lstm
 from jaxonnx.ops._registry import plain, register
 from jaxonnx.ops._values import Array, Ints
 
@@ -105,7 +108,7 @@ def gather_block_quantized(
     flat = jnp.where(flat < 0, flat + size, flat)
     codes, zeros = jnp.take(data, flat, axis, mode="clip"), None
     places = flat // (block_size or size) if axis == blocked else flat
-    steps = jnp.take(scales, places, axis, mode="clip")
+    steps = jnp.take(widened(scales), places, axis, mode="clip")
     if zero_points is not None:
         zeros = jnp.take(zero_points, places, axis, mode="clip")
     if data.dtype == np.uint8:
@@ -120,6 +123,7 @@ def gather_block_quantized(
         codes, jnp.broadcast_to(steps, blocks), zeros, axis=blocked, block_size=block
     )
     values = jnp.where(inside.reshape(len(flat), *[1] * (data.ndim - 1 - axis)), values, 0)
+    values = values.astype(scales.dtype) if scales.dtype.itemsize > 1 else values
     return values.reshape(values.shape[:axis] + indices.shape + values.shape[axis + 1 :])
 
 
@@ -145,6 +149,47 @@ def dynamic_quantize_matmul(
 ) -> Array:
     codes, a_scale, a_zero_point = plain(dynamic_quantize_linear)(a)
     return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
+
+
+@register("DynamicQuantizeLSTM", domain=MICROSOFT, outputs=3, check=check_lengths)
+@with_attributes_of(lstm)
+def dynamic_quantize_lstm(
+    x: Array,
+    w: Array,
+    r: Array,
+    b: Array | None = None,
+    sequence_lens: Array | None = None,
+    initial_h: Array | None = None,
+    initial_c: Array | None = None,
+    p: Array | None = None,
+    *ranges: Array,
+    **options: Any,
+) -> tuple[Array, Array, Array]:
+    """An LSTM with transposed 8-bit weights, which rounds `x` and each `h` to 8 bits before their products.
+
+    `ranges` are the scale and zero point of `w`, and then of `r`: one for each direction, or for each column.
+    """
+    complete = len(ranges) == 4 and all(value is not None for value in ranges)
+    require(complete, "a missing input", "a scale and a zero point for both w and r")
+
+    def weights(codes: Array, scale: Array, zero_point: Array) -> Array:
+        require_rank(codes, "weights", 3)
+        scale, zero_point = (value.reshape(len(codes), 1, -1) for value in (scale, zero_point))
+        return (centred(codes, zero_point) * scale.astype(np.float32)).mT
+
+    def rounded(values: Array) -> Array:
+        return _decoded(*plain(dynamic_quantize_linear)(values))
+
+    input_forget = options.pop("input_forget", 0)
+    inputs = (rounded(x), weights(w, *ranges[:2]), weights(r, *ranges[2:]), b, sequence_lens)
+    results = run_lstm(Options(**options), inputs, initial_h, initial_c, p, input_forget, rounded)
+    return jax.tree.map(lambda y: y.astype(x.dtype), results)
+
+
+@register("NhwcMaxPool", **STEPPED)
+@with_attributes_of(max_pool)
+def max_pool_channels_last(x: Array, **window: Any) -> Array:
+    return _in_layout(functools.partial(plain(max_pool), **window), channels_last=1)(x)
 
 
 @register("QGemm", **STEPPED)

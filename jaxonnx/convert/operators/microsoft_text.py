@@ -1,12 +1,32 @@
 """com.microsoft's Tokenizer, which exported scikit-learn text pipelines begin with."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from jaxonnx.ops._checks import flag, require
-from jaxonnx.ops._regex import compile_re2
+from jaxonnx.ops._regex import longest_match
 from jaxonnx.ops._registry import register
 from jaxonnx.ops._text import ON_HOST, padded_rows, strings
 from jaxonnx.ops._values import Tensor
+
+
+def _matches(pattern: str, text: str, shortest: int) -> Iterator[str]:
+    position = 0
+    while position < len(text) and (span := longest_match(pattern, text, position)):
+        start, position = span
+        if position - start >= shortest:
+            yield text[start:position]
+        else:  # a long enough match may begin inside this one
+            position = start + 1
+
+
+def _between(separator: str, text: str) -> Iterator[str]:
+    position = 0
+    while position < len(text) and (span := longest_match(separator, text, position)):
+        yield text[position : span[0]]
+        position = max(span[1], span[0] + 1)  # an empty separator takes a character with it
+    yield text[position:]
 
 
 @register("Tokenizer", domain="com.microsoft", **ON_HOST)
@@ -26,9 +46,9 @@ def tokenizer(
     def tokens(text: str) -> list[str]:
         if separators == ("",) or tokenexp == ".":
             return list(text)
-        parts = compile_re2(tokenexp).findall(text) if tokenexp else [text]
+        parts = list(_matches(tokenexp, text, mincharnum)) if tokenexp else [text]
         for separator in separators:
-            parts = [piece for part in parts for piece in compile_re2(separator).split(part)]
+            parts = [piece for part in parts for piece in _between(separator, part)]
         return [part for part in parts if len(part) >= mincharnum]
 
     texts = strings(x, "x")

@@ -1,11 +1,14 @@
 """Old revisions of the everyday tensor operators, where their meaning or their defaults differ."""
 
 from collections.abc import Callable
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx.ops import (
     _activations,
+    _attention,
     _creating,
     _normalization,
     _padding,
@@ -15,7 +18,7 @@ from jaxonnx.ops import (
     _shapes,
 )
 from jaxonnx.ops._checks import flag, require, scalar
-from jaxonnx.ops._dtypes import converted
+from jaxonnx.ops._dtypes import converted, widened
 from jaxonnx.ops._gathering import check_elements
 from jaxonnx.ops._registry import plain, register
 from jaxonnx.ops._values import Array, Ints, Tensor, namespace
@@ -33,6 +36,38 @@ def _register_flattening(op_type: str, function: Callable[..., Array]) -> None:
 _register_flattening("Softmax", _activations.softmax)
 _register_flattening("LogSoftmax", _activations.log_softmax)
 _register_flattening("Hardmax", _activations.hardmax)
+
+
+def _register_attention(function: Callable[..., Any], outputs: int) -> None:
+    register("Attention", since=24, outputs=outputs)(function)
+
+    @register("Attention", since=23, outputs=outputs)
+    @_attention.with_arguments_of(function)
+    def with_broadcast_mask(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor = None,
+        past_key: Tensor = None,
+        *rest: Any,
+        **options: Any,
+    ) -> Any:
+        """Before opset 24, a mask of width 1 applies to every key, instead of hiding all but the first."""
+        if mask is not None and mask.shape[-1:] == (1,):
+            keys = k.shape[-2] + (0 if past_key is None else past_key.shape[-2])
+            mask = jnp.repeat(widened(mask), keys, -1)
+        return function(q, k, v, mask, past_key, *rest, **options)
+
+
+_register_attention(plain(_attention.attention), 1)
+_register_attention(plain(_attention.attention_with_cache), 3)
+_register_attention(plain(_attention.attention_with_scores), 4)
+
+
+@register("Squeeze", static=("axes",), folds=True)
+def squeeze_all_if_no_axes(data: Tensor, axes: Ints | None = None) -> Array:
+    """In a file, an empty list of axes is the same as none, as it is in ONNX Runtime."""
+    return plain(_shapes.squeeze)(data, axes if axes is not None and np.size(axes) else None)
 
 
 @register("Split", since=2, static=("split",), outputs=None, folds=True)
@@ -70,7 +105,9 @@ def group_normalization_by_group(
     shapes = f"scale and bias of shapes {scale.shape} and {bias.shape}"
     require(scale.shape == bias.shape == (num_groups,), shapes, f"({num_groups},)")
     normalise = plain(_normalization.group_normalization)
-    return normalise(x, scale.repeat(size), bias.repeat(size), num_groups=num_groups, epsilon=epsilon)
+    return normalise(
+        x, *(widened(p).repeat(size) for p in (scale, bias)), num_groups=num_groups, epsilon=epsilon
+    )
 
 
 def _as_channels(x: Tensor, parameters: tuple[Tensor, ...], spatial: int) -> list[Tensor]:
