@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxonnx import comparison, summary
 from jaxonnx.convert.reading import file_errors
-from jaxonnx.convert.saving import replacing
+from jaxonnx.convert.saving import replacing, target
 from jaxonnx.errors import Error, InvalidError, UnsupportedError, listing, printable
 from jaxonnx.model import Model, load
 from jaxonnx.ops._dtypes import canonical, is_float
@@ -123,7 +123,7 @@ def _run(args: argparse.Namespace) -> Outcome:
     # Not np.savez, whose keyword arguments would clash with an output named "file".
     with (
         file_errors(args.output, "write"),
-        replacing(args.output) as file,
+        replacing(target(args.output)) as file,
         zipfile.ZipFile(file, "w") as archive,
     ):
         for name, array in arrays.items():

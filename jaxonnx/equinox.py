@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from jaxonnx.convert.inputs import unshared
 from jaxonnx.convert.program import Program
 from jaxonnx.model import Model
 from jaxonnx.ops._checks import require
@@ -77,9 +78,9 @@ class OnnxModule(eqx.nn.StatefulLayer):
     _program: Program = eqx.field(static=True)
 
     def __init__(self, model: Model) -> None:
-        self.params = dict(model.params)
+        self.params = unshared(model.params)
         self.inference = True
-        self._buffers = eqx.nn.StateIndex(dict(model.buffers)) if model.buffers else None
+        self._buffers = eqx.nn.StateIndex(unshared(model.buffers)) if model.buffers else None
         self._program = model._program
 
     def is_stateful(self) -> bool:

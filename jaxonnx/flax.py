@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxonnx.convert.inputs import unshared
 from jaxonnx.model import Model
 from jaxonnx.spatial._transformer import Transformer
 
@@ -66,8 +67,9 @@ class OnnxModule(nnx.Module):
     """
 
     def __init__(self, model: Model, *, rngs: nnx.Rngs | None = None) -> None:
-        self.params = nnx.data({name: nnx.Param(value) for name, value in model.params.items()})
-        self.buffers = nnx.data({name: nnx.BatchStat(value) for name, value in model.buffers.items()})
+        params, buffers = unshared(model.params), unshared(model.buffers)
+        self.params = nnx.data({name: nnx.Param(value) for name, value in params.items()})
+        self.buffers = nnx.data({name: nnx.BatchStat(value) for name, value in buffers.items()})
         self.rngs = nnx.Rngs(dropout=0 if rngs is None else rngs.dropout())
         self.deterministic = True
         self._program = model._program

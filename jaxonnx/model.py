@@ -1,21 +1,23 @@
 """The model that users hold: a frozen pytree of parameters, buffers and a static program."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxonnx.convert import saving
 from jaxonnx.convert.cutting import cut_proto
+from jaxonnx.convert.inputs import owned_weight
+from jaxonnx.convert.lookup import unmatched
 from jaxonnx.convert.plan import plan_for, require_values
 from jaxonnx.convert.program import Program, load_program
 from jaxonnx.convert.reading import Source
 from jaxonnx.convert.weights import Kind
-from jaxonnx.errors import InvalidError, listing
-from jaxonnx.ops._values import as_data, describe
+from jaxonnx.errors import InvalidError, ModelWarning, listing
+from jaxonnx.ops._values import describe
 from jaxonnx.summary import short_text, summarise
 
 
@@ -35,11 +37,14 @@ def load(
         frozen: Names or glob patterns of parameters to move to `buffers`. Where both lists match a
             name, the more specific entry wins.
         operators: Functions by "Name" or "domain::Name", which add or replace operators. Each gets a
-            node's inputs by position and its attributes by keyword, in snake case.
+            node's inputs by position and its attributes by keyword, in snake case. A name that
+            matches no node gives a `ModelWarning`.
         max_loop_iterations: The most iterations of a Loop whose trip count is not known while
             tracing. Reverse-mode gradients of such a loop need it.
     """
     program, params, buffers = load_program(source, trainable, frozen, operators or {}, max_loop_iterations)
+    for message in unmatched(operators or {}, program.contents.graph):
+        warnings.warn(message, ModelWarning, stacklevel=2)
     return Model(params, buffers, program)
 
 
@@ -122,12 +127,14 @@ class Model:
     def replace(
         self, *, params: Mapping[str, Any] | None = None, buffers: Mapping[str, Any] | None = None
     ) -> "Model":
-        """A model with other parameters or buffers, of the same names and shapes."""
-        params = self.params if params is None else params
-        weights = self._program.weights(params, self.buffers if buffers is None else buffers)
+        """A model with other parameters or buffers, of the same names and shapes. NumPy arrays are copied."""
         program = self._program
+        if params is None:  # with the scales that a checkpoint's buffers may leave to its params
+            lacking = [n for n in program.scale_buffers if isinstance(buffers, Mapping) and n not in buffers]
+            params = {**self.params, **{name: self.buffers[name] for name in lacking if name in self.buffers}}
+        weights = program.weights(params, self.buffers if buffers is None else buffers)
         new = [
-            {n: as_data(weights[n], repr(n)) for n in names}
+            {name: owned_weight(name, weights[name]) for name in names}
             for names in (program.param_names, program.buffer_names)
         ]
         return Model(new[0], new[1], program)
@@ -136,11 +143,11 @@ class Model:
         """Write the ONNX file that was loaded, with this model's weights.
 
         The file is replaced in one step, so an interrupted save leaves the old one whole. Past 2 GB
-        the weights go in a data file beside it.
+        the weights go in a new data file beside it. A weight that its type in the file cannot hold is
+        an error.
         """
-        saving.write(
-            saving.to_proto(self._program, self._program.weights(self.params, self.buffers)), Path(path)
-        )
+        target = saving.target(path)
+        saving.write(saving.to_proto(self._program, self._program.weights(self.params, self.buffers)), target)
 
     def cut(self, outputs: Sequence[str] | None = None, *, inputs: Sequence[str] = ()) -> "Model":
         """The part of the model that computes `outputs`, as a model with only the weights it needs.

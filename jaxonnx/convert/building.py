@@ -2,8 +2,9 @@
 
 import graphlib
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
@@ -11,6 +12,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from jaxonnx.convert import lookup, protos
 from jaxonnx.convert.functions import MAX_DEPTH, FunctionKey, call_key, local_functions
 from jaxonnx.convert.graph import Graph, Node
+from jaxonnx.convert.spellings import standard_attributes
 from jaxonnx.errors import OPERAND_ERRORS, InvalidError, listing, located, printable
 
 
@@ -23,6 +25,7 @@ class Built:
     from_constant_nodes: set[str] = field(default_factory=set)
     literals: dict[str, np.ndarray] = field(default_factory=dict)  # never weights
     unsupported: Counter[str] = field(default_factory=Counter)
+    oldest_unsupported_opset: int = lookup.OLDEST_OPSET  # of ai.onnx
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,15 @@ class _Scope:
     names: MutableMapping[str, str]  # the file's name -> the unique one
     opsets: Mapping[str, int]
     depth: int = 0
-    call: Mapping[str, AttributeProto] | None = None  # inside a function: the attributes of the call
+    call: Mapping[str, "_Given"] | None = None  # inside a function: the attributes of the call
     prefix: str = ""
+
+
+class _Given(NamedTuple):
+    """An attribute, and the scope that it was written in: a caller's, if it came by reference."""
+
+    attribute: AttributeProto
+    scope: _Scope
 
 
 def build(proto: ModelProto, functions: lookup.Custom) -> Built:
@@ -52,6 +62,7 @@ class _Builder:
         self.custom = functions
         self.functions: dict[FunctionKey, FunctionProto] = local_functions(proto)
         self.repeats: Counter[str] = Counter()
+        self.decoded: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         # The main graph's names are the ones that users know, so subgraphs give way to them.
         self.taken = set(_defined(proto.graph))
 
@@ -69,6 +80,13 @@ class _Builder:
             self.taken.add(unique)
         scope.names[name] = unique
         return unique
+
+    def once(self, decode: Callable[..., Any], message: Any, *arguments: str) -> Any:
+        """`decode(message, ...)`, shared by all the calls of the function that holds the message."""
+        key = (decode, id(message), *arguments)
+        if key not in self.decoded:
+            self.decoded[key] = (decode(message, *arguments), message)  # keeping it alive keeps its id
+        return self.decoded[key][0]
 
     def graph(self, proto: GraphProto, outer: _Scope) -> Graph:
         scope = replace(outer, names=ChainMap({}, outer.names) if outer.depth else {})
@@ -94,7 +112,7 @@ class _Builder:
         if scope.call is None:
             self.built.tensors[name] = tensor
         else:  # every call of a function shares its tensors, so they cannot be saved apart
-            self.built.literals[name] = protos.decode_tensor(tensor)
+            self.built.literals[name] = self.once(protos.decode_tensor, tensor)
 
     def nodes(self, unsorted: Iterable[NodeProto], scope: _Scope, defined: Iterable[str]) -> list[Node]:
         if scope.depth > MAX_DEPTH:
@@ -112,10 +130,11 @@ class _Builder:
         domain, op_type = lookup.domain_of(proto.domain), proto.op_type
         opset = scope.opsets.get(domain, 1)
         inputs = [name and _resolve(name, scope, "an input") for name in proto.input]
-        given = _attributes(proto, scope)
+        bound = _attributes(proto, scope)
+        given = {name: attribute for name, (attribute, _) in bound.items()}
         custom = lookup.custom(self.custom, domain, op_type, opset) if self.custom else None
         if not custom and call_key(proto) in self.functions:
-            return self.inline(self.functions[call_key(proto)], proto, inputs, given, scope)
+            return self.inline(self.functions[call_key(proto)], proto, inputs, bound, scope)
         if (domain, op_type) == ("", "Constant"):
             self.constant(proto, given, scope)
             return []
@@ -124,23 +143,27 @@ class _Builder:
         if not count:
             return []
         if found and not custom:
-            lookup.check_node(proto, given, found, opset)
+            try:
+                lookup.check_node(proto, given, found, opset)
+            except InvalidError as error:
+                raise InvalidError(f"{error}{'' if domain else lookup.opset_advice(opset)}") from None
         inner = replace(scope, depth=scope.depth + 1)
-        attributes = {
-            lookup.snake_case(name): self.graph(a.g, inner) if a.HasField("g") else protos.decode_attribute(a)
-            for name, a in given.items()
-        }
+        attributes = {lookup.snake_case(name): self.attribute(value, scope) for name, value in bound.items()}
         outputs = tuple(self.define(name, scope) for name in proto.output)
         if not found:
             self.built.unsupported[f"{lookup.qualified(domain, op_type)} (opset {opset})"] += 1
+            if not domain:
+                self.built.oldest_unsupported_opset = min(self.built.oldest_unsupported_opset, opset)
             return []
+        if attributes and not custom:
+            stored = ChainMap[str, Any](self.built.tensors, self.built.literals)
+            attributes = standard_attributes(proto, opset, attributes, stored)
         # What old revisions give as attributes, new ones give as inputs.
         for position, name in enumerate(() if custom else found.inputs):
             if name in attributes:
                 inputs += [""] * (position + 1 - len(inputs))
                 inputs[position] = self.define(f"{proto.name or op_type}.{name}", replace(inner, names={}))
-                value = attributes.pop(name)
-                self.built.literals[inputs[position]] = np.asarray(value, np.int64 if value == () else None)
+                self.built.literals[inputs[position]] = protos.as_tensor(attributes.pop(name))
         tied = lookup.same_type(domain, op_type, opset, len(proto.input))
         return [
             Node(
@@ -148,27 +171,35 @@ class _Builder:
             )
         ]
 
+    def attribute(self, given: _Given, scope: _Scope) -> Any:
+        if not given.attribute.HasField("g"):
+            return self.once(protos.decode_attribute, given.attribute)
+        if given.scope is not scope:  # a graph from a caller, which may read the caller's values too
+            names = ChainMap(scope.names, given.scope.names)
+            scope = replace(scope, names=names, call=given.scope.call or {})
+        return self.graph(given.attribute.g, replace(scope, depth=scope.depth + 1))
+
     def constant(self, proto: NodeProto, given: dict[str, AttributeProto], scope: _Scope) -> None:
         if len(given) != 1 or len(proto.output) != 1:
             raise InvalidError(
                 f"found {len(given)} attributes and {len(proto.output)} outputs, expected one each"
             )
-        name, (attribute,) = self.define(proto.output[0], scope), given.values()
+        name, ((form, attribute),) = self.define(proto.output[0], scope), given.items()
         if attribute.HasField("t"):
             self.store(name, attribute.t, scope)
             self.built.from_constant_nodes.add(name)
         else:
-            self.built.literals[name] = protos.constant_value(attribute)
+            self.built.literals[name] = self.once(protos.constant_value, attribute, form)
 
     def inline(
         self,
         function: FunctionProto,
         call: NodeProto,
         inputs: list[str],
-        given: dict[str, AttributeProto],
+        given: dict[str, _Given],
         outer: _Scope,
     ) -> list[Node]:
-        defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+        defaults = {a.name: _Given(a, _Scope({}, outer.opsets)) for a in function.attribute_proto}
         if unknown := sorted(given.keys() - defaults.keys() - set(function.attribute)):
             raise InvalidError(
                 f"found the attributes {listing(unknown)}, which the function does not declare"
@@ -194,11 +225,11 @@ def _resolve(name: str, scope: _Scope, role: str) -> str:
     return scope.names[name]
 
 
-def _attributes(proto: NodeProto, scope: _Scope) -> dict[str, AttributeProto]:
+def _attributes(proto: NodeProto, scope: _Scope) -> dict[str, _Given]:
     """A node's attributes, with references to those of the enclosing call filled in."""
     call = scope.call or {}
     return {
-        attribute.name: call[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
+        attribute.name: call[attribute.ref_attr_name] if attribute.ref_attr_name else _Given(attribute, scope)
         for attribute in proto.attribute
         if not attribute.ref_attr_name or attribute.ref_attr_name in call
     }

@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx.convert.graph import ValueType
 from jaxonnx.errors import InvalidError, listing
 from jaxonnx.ops._dtypes import canonical, is_float
-from jaxonnx.ops._values import describe, is_text, known
+from jaxonnx.ops._values import as_data, describe, is_text, known
 
 
 def checked_input(name: str, value: Any, declared: ValueType, compute_type: np.dtype | None) -> Any:
@@ -61,7 +62,7 @@ def _as_array(name: str, value: Any, declared: ValueType) -> Any:
         return value
     try:
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-        array = jax.numpy.asarray(value) if traced else np.asarray(value)
+        array = jnp.asarray(value) if traced else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise _mismatch(name, value, declared, f" ({error})") from error
     if array.dtype.kind == "O" and not all(isinstance(item, str) for item in array.ravel()):
@@ -101,3 +102,41 @@ def check_weights(given: Any, names: tuple[str, ...], declared: Mapping[str, Val
     for name in names:
         if (shape := np.shape(given[name])) != declared[name].shape:
             raise InvalidError(f"{what}[{name!r}]: found the shape {shape}, expected {declared[name].shape}")
+
+
+def owned_weight(name: str, value: Any) -> jax.Array:
+    """`value` in JAX. Host memory is copied first: JAX would share it, and its owner may write to it."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        return as_data(value, repr(name))
+    copy = np.asarray(value).copy()
+    if copy.dtype.kind in "fc":
+        copy = stored_as(name, copy, canonical(copy.dtype), "Use `with jax.enable_x64():`")
+    return as_data(copy, repr(name))
+
+
+def unshared(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """The weights as they are, but with a copy of each that is a NumPy array."""
+    return {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in weights.items()}
+
+
+def stored_as(name: str, value: np.ndarray, dtype: np.dtype, advice: str) -> np.ndarray:
+    """A weight in another type. Floats may round; nothing may overflow, wrap or be cut off."""
+    if value.dtype == dtype:
+        return value
+    if value.dtype.kind == "c" and dtype.kind != "c":
+        raise InvalidError(f"the weight {name!r} is complex, which {dtype} cannot hold. {advice}")
+    with np.errstate(all="ignore"):
+        wide = value.astype(np.complex128 if dtype.kind == "c" else np.float64)
+        result = (value if value.dtype.isbuiltin == 1 else wide).astype(dtype)
+        read_back = result.astype(wide.dtype)
+        kept = read_back == wide
+        if is_float(dtype) or dtype.kind == "c":
+            # The narrowest floats have no infinity: they saturate.
+            limit = float(jnp.finfo(dtype).max) * (1 + float(jnp.finfo(dtype).eps) / 2)
+            kept |= np.isfinite(read_back) & (np.abs(wide.real) <= limit)
+            kept |= np.isnan(read_back) & np.isnan(wide)
+    if not kept.all():
+        raise InvalidError(
+            f"the weight {name!r} holds {value[~kept][0]}, which {dtype} cannot hold. {advice}"
+        )
+    return result

@@ -1,21 +1,25 @@
 """Which function runs a node at an opset."""
 
+import difflib
 import functools
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from onnx import AttributeProto, NodeProto, defs
 
 import jaxonnx.convert.operators  # noqa: F401
+from jaxonnx.convert.graph import Graph
 from jaxonnx.errors import InvalidError, listing
 from jaxonnx.ops._registry import REGISTRY, Operator
 
 # The newest revision of each domain that has been reviewed. A later one may mean something else.
 REVIEWED = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1, "com.microsoft": 1}
+
+OLDEST_OPSET = 7  # of ai.onnx. Older files load only if their operators have kept their meaning.
 
 Custom = Mapping[str, Callable[..., Any]]
 
@@ -75,6 +79,26 @@ def custom(functions: Custom, domain: str, op_type: str, opset: int) -> Operator
         result = replace(result, static=replaced.static)
         vars(result)["inputs"] = replaced.inputs
     return result
+
+
+def unmatched(functions: Custom, graph: Graph) -> Iterator[str]:
+    """A message for each of the user's functions that no node calls."""
+    used = {(node.operator.domain, node.operator.op_type) for node in graph.walk()} if functions else set()
+    names = {name for domain, op_type in used for name in (op_type, qualified(domain, op_type))}
+    spellings = {name.lower(): name for name in sorted(names)}
+    for name in sorted(functions.keys() - names):
+        nearest = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0)
+        hint = f" The model's nearest operator is {spellings[nearest[0]]!r}." if nearest else ""
+        yield f"operators[{name!r}] matches no node, so it is not used.{hint}"
+
+
+def opset_advice(opset: int) -> str:
+    """What to add to an error that an opset's age may explain."""
+    advice = (
+        f". The model has opset {opset}, and jaxonnx reads opset {OLDEST_OPSET} and later: "
+        "convert it with onnx.version_converter.convert_version(model, 13)"
+    )
+    return advice if opset < OLDEST_OPSET else ""
 
 
 @functools.lru_cache(maxsize=4096)

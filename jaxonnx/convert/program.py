@@ -14,7 +14,7 @@ from jaxonnx.convert import protos, weights
 from jaxonnx.convert.building import Built, build
 from jaxonnx.convert.graph import Graph, ValueType
 from jaxonnx.convert.inputs import check_weights
-from jaxonnx.convert.lookup import Custom
+from jaxonnx.convert.lookup import Custom, opset_advice
 from jaxonnx.convert.reading import Source, read_model
 from jaxonnx.convert.statics import find_statics
 from jaxonnx.errors import InvalidError, UnsupportedError, printable
@@ -23,6 +23,7 @@ from jaxonnx.ops._dtypes import canonical
 from jaxonnx.ops._values import narrowed
 
 Weights = dict[str, jax.Array]
+MAX_COPIED_ELEMENTS = 2**31  # each Identity of an initializer can be a weight of its own
 _SMALL_BYTES = 2**14  # such tensors go to the device together, as a call costs more than their copy
 
 
@@ -62,8 +63,21 @@ class Program:
         stored = self.contents.constants.keys() | self.contents.weight_types.keys()
         return tuple(name for name in self.contents.graph.inputs if name not in stored)
 
+    @functools.cached_property
+    def scale_buffers(self) -> tuple[str, ...]:
+        """The buffers that a checkpoint may hold among its parameters."""
+        scales = weights.block_scales(self.contents.graph)
+        return tuple(name for name in self.buffer_names if name in scales)
+
     def weights(self, params: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
         """Both in one dict, once they are seen to be this program's."""
+        if (
+            isinstance(params, Mapping)
+            and isinstance(buffers, Mapping)
+            and len(params) > len(self.param_names)
+        ):
+            moved = {name: params[name] for name in self.scale_buffers if name in params}
+            params, buffers = {n: params[n] for n in params if n not in moved}, {**buffers, **moved}
         check_weights(params, self.param_names, self.contents.weight_types, "params")
         check_weights(buffers, self.buffer_names, self.contents.weight_types, "buffers")
         return {**params, **buffers}
@@ -139,11 +153,13 @@ def _split(
     settled: Mapping[str, weights.Kind],
 ) -> tuple[Program, dict[str, np.ndarray]]:
     built = build(proto, operators)
-    _require_supported(built.unsupported)
+    _require_supported(built)
     if not built.graph.outputs:
         raise InvalidError("the model's graph has no outputs")
     arrays = {name: protos.decode_tensor(tensor) for name, tensor in built.tensors.items()}
     copies = weights.merged_copies(built.graph, arrays.keys() - built.from_constant_nodes, proto)
+    repeated = sum(arrays[source].size for source in copies.values())
+    require(repeated <= MAX_COPIED_ELEMENTS, f"{repeated:,} elements in copies of weights", "at most 2**31")
     arrays |= {copy: arrays[source] for copy, source in copies.items()}
     graph = _without(built.graph, copies)
     static = find_statics(graph, [*arrays, *built.literals]).needed
@@ -173,10 +189,12 @@ def _without(graph: Graph, copies: Mapping[str, str]) -> Graph:
     return replace(graph, nodes=tuple(node for node in graph.nodes if copies.keys().isdisjoint(node.outputs)))
 
 
-def _require_supported(unsupported: Mapping[str, int]) -> None:
-    if unsupported:
-        names = ", ".join(f"{printable(name)} x{count}" for name, count in sorted(unsupported.items()))
+def _require_supported(built: Built) -> None:
+    if built.unsupported:
+        names = ", ".join(f"{printable(name)} x{count}" for name, count in sorted(built.unsupported.items()))
+        advice = opset_advice(built.oldest_unsupported_opset)
         raise UnsupportedError(
-            f"the model uses operators that jaxonnx does not have: {names}. "
-            "Give each a function with load(..., operators={'domain::Name': function})"
+            f"the model uses operators that jaxonnx does not have: {names}{advice}. "
+            f"{'Or give' if advice else 'Give'} each a function with "
+            "load(..., operators={'domain::Name': function})"
         )

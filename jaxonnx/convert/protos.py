@@ -12,7 +12,6 @@ from jaxonnx.errors import InvalidError, located
 from jaxonnx.ops._checks import check_bounds, require
 from jaxonnx.ops._dtypes import element_type
 
-MAX_SPARSE_ELEMENTS = 2**28
 _TYPED_FIELDS = ("float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data")
 
 
@@ -45,12 +44,11 @@ def clear_data(tensor: TensorProto) -> None:
 def decode_sparse(sparse: onnx.SparseTensorProto) -> np.ndarray:
     values, indices, shape = decode_tensor(sparse.values), decode_tensor(sparse.indices), tuple(sparse.dims)
     try:
-        require(math.prod(shape) <= MAX_SPARSE_ELEMENTS, f"the shape {shape}", "at most 2**28 elements")
-        dense = np.zeros(shape, values.dtype)
+        dense = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
         target = dense.reshape(-1) if indices.ndim == 1 else dense
         check_bounds(indices, target.shape)
         target[tuple(np.atleast_2d(indices.T))] = values
-    except (ValueError, IndexError) as error:
+    except (ValueError, IndexError, MemoryError) as error:
         raise located(error, f"sparse tensor {sparse.values.name!r}") from error
     return dense
 
@@ -92,9 +90,17 @@ def _decode(value: Any) -> Any:
     return value
 
 
-def constant_value(attribute: AttributeProto) -> np.ndarray:
-    """The tensor that a Constant node's one attribute stands for."""
+def as_tensor(value: Any) -> np.ndarray:
+    """A decoded attribute in the type that the file has it in: float32 or int64, unless it is a tensor."""
+    array = np.asarray(value)
+    if isinstance(value, np.ndarray) or array.dtype.kind != "f":
+        return array
+    return array.astype(np.float32 if array.size else np.int64)
+
+
+def constant_value(attribute: AttributeProto, name: str) -> np.ndarray:
+    """The tensor that a Constant node's attribute `name` stands for. A call may name it otherwise."""
     types = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
-    name = str(attribute.name).removesuffix("s")
-    require(name in (*types, "value", "sparse_value"), f"the attribute {attribute.name!r}", "a value")
-    return np.asarray(decode_attribute(attribute), types.get(name))
+    form = str(name).removesuffix("s")
+    require(form in (*types, "value", "sparse_value"), f"the attribute {name!r}", "a value")
+    return np.asarray(decode_attribute(attribute), types.get(form))

@@ -1,18 +1,25 @@
 """From a path, bytes, file or ModelProto to a ModelProto of our own that holds all its data."""
 
 import contextlib
+import math
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, NamedTuple, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto
+from onnx import AttributeProto, ModelProto, TensorProto
 
 from jaxonnx.errors import FileError, InvalidError, MissingFileError, located
+from jaxonnx.ops._casting import bit_width
+from jaxonnx.ops._dtypes import element_type
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | ModelProto
+
+# Tied weights may share external data. All of it may be read twice, or this much again if that is more.
+MAX_REREAD_BYTES = 2**30
 
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_ADVICE = "is a Git LFS pointer, not the data itself. Fetch the data with `git lfs pull`"
@@ -41,14 +48,7 @@ def read_model(source: Source) -> ModelProto:
         )
     if not proto.HasField("graph"):
         raise InvalidError("the model has no graph: it is empty, cut off, or not an ONNX model")
-    for tensor in all_tensors(proto):
-        if tensor.data_location == TensorProto.EXTERNAL:
-            try:
-                tensor.raw_data = _external_bytes(tensor, path)
-            except (FileError, ValueError) as error:
-                raise located(error, f"the external data of {tensor.name!r}") from error
-            tensor.ClearField("data_location")
-            tensor.ClearField("external_data")
+    _bring_in([t for t in all_tensors(proto) if t.data_location == TensorProto.EXTERNAL], path)
     return proto
 
 
@@ -75,46 +75,104 @@ def _parse(data: bytes, what: str) -> ModelProto:
         ) from error
 
 
-def all_graphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
-    """The subgraphs under `nodes`, at any depth."""
-    pending = list(nodes)
-    while pending:
-        for attribute in pending.pop().attribute:
-            if attribute.HasField("g"):
-                pending.extend(attribute.g.node)
-                yield attribute.g
+def graphs_of(attribute: AttributeProto) -> list[onnx.GraphProto]:
+    return [attribute.g, *attribute.graphs] if attribute.HasField("g") else list(attribute.graphs)
+
+
+def sparse_tensors_of(attribute: AttributeProto) -> list[onnx.SparseTensorProto]:
+    return [attribute.sparse_tensor] * attribute.HasField("sparse_tensor") + list(attribute.sparse_tensors)
 
 
 def all_tensors(proto: ModelProto) -> Iterator[TensorProto]:
-    nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
-    subgraphs = list(all_graphs(nodes))
-    for graph in (proto.graph, *subgraphs):
-        yield from graph.initializer
-        for sparse in graph.sparse_initializer:
-            yield from (sparse.values, sparse.indices)
-    for node in (*nodes, *(node for graph in subgraphs for node in graph.node)):
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+    """Every tensor, wherever in a file it can be."""
+    graphs = [
+        proto.graph,
+        *(g for info in proto.training_info for g in (info.initialization, info.algorithm)),
+    ]
+    attributes = [a for function in proto.functions for node in function.node for a in node.attribute]
+    attributes += [default for function in proto.functions for default in function.attribute_proto]
+    while graphs or attributes:
+        if graphs:
+            graph = graphs.pop()
+            dense, sparse = list(graph.initializer), list(graph.sparse_initializer)
+            attributes += [attribute for node in graph.node for attribute in node.attribute]
+        else:
+            attribute = attributes.pop()
+            dense = [attribute.t] * attribute.HasField("t") + list(attribute.tensors)
+            sparse = sparse_tensors_of(attribute)
+            graphs += graphs_of(attribute)
+        yield from dense
+        yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
-def _external_bytes(tensor: TensorProto, model_path: Path | None) -> bytes:
+class _Extent(NamedTuple):
+    """Where a tensor's data lies."""
+
+    file: tuple[int, int]  # device and inode, which are the same for every name of a file
+    offset: int
+    length: int
+    path: Path
+
+
+def _bring_in(tensors: list[TensorProto], model_path: Path | None) -> None:
+    """Read external data into its tensors, once all of it is seen to be there and within the limit."""
+    extents = []
+    for tensor in tensors:
+        with _naming(tensor):
+            extents.append(_extent(tensor, model_path))
+    claimed, held = sum(extent.length for extent in extents), _distinct_bytes(extents)
+    if claimed - held > max(held, MAX_REREAD_BYTES):
+        raise InvalidError(
+            f"the model's tensors overlap in its external data: they claim {claimed:,} bytes "
+            f"from {held:,}, expected at most twice as many or 2**30 more"
+        )
+    for tensor, extent in zip(tensors, extents):
+        with _naming(tensor), file_errors(extent.path, "read"), extent.path.open("rb") as file:
+            file.seek(extent.offset)
+            tensor.raw_data = file.read(extent.length)
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+
+
+@contextlib.contextmanager
+def _naming(tensor: TensorProto) -> Iterator[None]:
+    try:
+        yield
+    except (FileError, MemoryError, ValueError) as error:
+        raise located(error, f"the external data of {tensor.name!r}") from error
+
+
+def _distinct_bytes(extents: Iterable[_Extent]) -> int:
+    total, reached = 0, dict[tuple[int, int], int]()
+    for file, offset, length, _ in sorted(extents):
+        start = max(offset, reached.get(file, 0))
+        reached[file] = max(start, offset + length)
+        total += reached[file] - start
+    return total
+
+
+def _extent(tensor: TensorProto, model_path: Path | None) -> _Extent:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location = str(fields.get("location", ""))
     if model_path is None:
         raise InvalidError(f"it is in the separate file {location!r}. Load the model by its path")
     path = _inside_folder(location, model_path)
     with file_errors(path, "read"):
-        available = path.stat().st_size
-    if not path.is_file():
+        status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
         raise InvalidError(f"{location!r} is not a regular file")
-    offset = int(fields.get("offset", 0))
-    length = int(fields.get("length", available - offset))
     with file_errors(path, "read"), path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise InvalidError(f"{location!r} {_LFS_ADVICE}")
-        if not 0 <= offset <= offset + length <= available:
-            raise InvalidError(f"it claims {length} bytes from {offset}, but {location!r} has {available}")
-        file.seek(offset)
-        return file.read(length)
+    dtype, count, available = element_type(tensor.data_type), math.prod(tensor.dims), status.st_size
+    needed = (count * (bit_width(dtype) if dtype.kind == "V" else 8 * dtype.itemsize) + 7) // 8
+    offset = int(fields.get("offset") or 0)
+    length = int(fields.get("length") or 0) or min(needed, available - offset)
+    if not 0 <= offset <= offset + length <= available:
+        raise InvalidError(f"it claims {length} bytes from {offset}, but {location!r} has {available}")
+    if length > count * dtype.itemsize:
+        raise InvalidError(f"it claims {length} bytes, but the shape {list(tensor.dims)} needs {needed}")
+    return _Extent((status.st_dev, status.st_ino or hash(path)), offset, length, path)
 
 
 def _inside_folder(location: str, model_path: Path) -> Path:

@@ -12,8 +12,11 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from jaxonnx.convert import protos
+from jaxonnx.convert.inputs import stored_as
 from jaxonnx.convert.program import Program
 from jaxonnx.convert.reading import all_tensors, file_errors
+from jaxonnx.errors import FileError, InvalidError
+from jaxonnx.ops._dtypes import element_type
 from jaxonnx.ops._values import known
 
 # Protobuf cannot write a message of 2 GiB. This leaves room for the graph.
@@ -24,19 +27,20 @@ _SMALLEST_EXTERNAL = 1024
 def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = True) -> ModelProto:
     """The program's file with `weights` in it, each in the type that the file had."""
     proto, built = program.rebuild()
-    types, copies = program.contents.weight_types, dict(program.copies)
+    copies = dict(program.copies)
 
     def current(name: str) -> np.ndarray:
         if name not in weights:
             return program.contents.constants[name]
         value, tensor = known(weights[name], f"the weight {name!r}"), built.tensors[copies.get(name, name)]
+        dtype = element_type(tensor.data_type)
         kept = tensor.raw_data or tensor.double_data or tensor.int64_data or tensor.uint64_data
-        if kept and value.dtype != types[name].dtype:
+        if kept and value.dtype != dtype:
             original = protos.decode_tensor(tensor)
             with np.errstate(over="ignore"):
                 if original.astype(value.dtype).tobytes() == value.tobytes():
                     return original  # narrowed on loading, and unchanged since
-        return value.astype(types[name].dtype, copy=False)
+        return stored_as(name, value, dtype, "That is its type in the file: clip or rescale it")
 
     apart = {
         c: current(c)
@@ -58,22 +62,36 @@ def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = T
     return proto
 
 
+def target(path: str | os.PathLike[str]) -> Path:
+    """`path`, if a regular file may take its place."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidError(f"found a {type(path).__name__}, expected the path of a file")
+    text, place = os.fspath(path), Path(path)
+    if os.path.basename(text) in ("", ".", "..") or "\0" in text:
+        raise FileError(f"cannot write {text!r}: it is not the name of a file")
+    with file_errors(place, "write"):
+        is_stream = place.is_symlink() and place.readlink().parent.name == "fd"  # such as /dev/stdout
+        is_special = is_stream or (place.exists() and not place.is_file())
+    if is_special:
+        raise FileError(f"cannot write {text!r}: it is a folder, pipe or device, not a regular file")
+    return place
+
+
 def write(proto: ModelProto, path: Path) -> None:
-    """Write the model so that `path` holds a whole model at every moment: the old one or the new."""
+    """Write the model so that `path` holds a whole model at every moment: the old one or the new.
+
+    Earlier data files stay as they are, since a copy of the old model, kept anywhere, still needs them.
+    """
     size = sum(len(tensor.raw_data) or tensor.ByteSize() for tensor in all_tensors(proto))
     with file_errors(path, "write"), contextlib.ExitStack() as undo:
-        replaced_data = _own_data_files(path)
         if size > MAX_INLINE_BYTES:
-            # A fresh name: the model being replaced needs its own data until the last step.
-            data_path = path.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
+            data_path = _unused_data_path(path)
             with replacing(data_path) as file:
                 _move_data_out(proto, file, data_path.name)
             undo.callback(_remove_unless_used, data_path, path)
         with replacing(path) as file:
             file.write(proto.SerializeToString())
         undo.pop_all()
-        for stale in replaced_data:
-            stale.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -103,16 +121,13 @@ def _move_data_out(proto: ModelProto, file: IO[bytes], location: str) -> None:
             tensor.data_location = TensorProto.EXTERNAL
 
 
-def _own_data_files(path: Path) -> set[Path]:
-    """The data files that an earlier `save` to this path wrote, and that the model there still uses."""
-    prefix, pattern = path.name + ".", "[0-9a-f]" * 8 + ".data"
-    ours = {p for p in path.parent.glob("*." + pattern) if p.name[: -len("01234567.data")] == prefix}
-    if not ours or not path.is_file():
-        return set()
-    model = path.read_bytes()
-    return {data for data in ours if os.fsencode(data.name) in model}
+def _unused_data_path(model_path: Path) -> Path:
+    while True:
+        path = model_path.with_name(f"{model_path.name}.{secrets.token_hex(4)}.data")
+        if not os.path.lexists(path):
+            return path
 
 
 def _remove_unless_used(data_path: Path, model_path: Path) -> None:
-    if data_path not in _own_data_files(model_path):
+    if not (model_path.is_file() and os.fsencode(data_path.name) in model_path.read_bytes()):
         data_path.unlink(missing_ok=True)

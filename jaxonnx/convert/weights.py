@@ -24,6 +24,11 @@ def _slots(**positions: Iterable[int]) -> frozenset[tuple[str, int]]:
     return frozenset((op_type, position) for op_type, some in positions.items() for position in some)
 
 
+def _microsoft_slots(**positions: Iterable[int]) -> frozenset[tuple[str, int]]:
+    """Slots by a node's `kind`, so that they say nothing about a user's function of the same name."""
+    return frozenset((f"com.microsoft::{op_type}", position) for op_type, position in _slots(**positions))
+
+
 # These only rearrange or retype a tensor, so the uses of their results are its uses.
 _VIEWS = frozenset(
     {"Cast", "CastLike", "Concat", "Expand", "Flatten", "Identity", "Pad", "QuantizeLinear", "Reshape"}
@@ -37,7 +42,7 @@ _LAYER = _slots(
     **dict.fromkeys(("RNN", "GRU"), (1, 2, 3)),
     LSTM=(1, 2, 3, 7),
     DeformConv=(1, 3),
-)
+) | _microsoft_slots(ConvTransposeWithDynamicPads=(1, 3), DynamicQuantizeLSTM=(3, 7))
 # Running statistics, and quantised weights with their scales and zero points.
 _STATE = _slots(
     BatchNormalization=(3, 4),
@@ -54,7 +59,9 @@ _STATE = _slots(
     QAttention=(1, 3, 4, 6, 7),
     QGemm=range(9),
     **dict.fromkeys(("QLinearAdd", "QLinearMul"), range(8)),
-)
+) | _microsoft_slots(DynamicQuantizeLSTM=(1, 2, 8, 9, 10, 11))
+# Scales that are buffers where they would otherwise be parameters. A checkpoint may have them as either.
+_BLOCK_SCALES = _slots(GatherBlockQuantized=(2,), GroupQueryAttention=(12, 13))
 # A gradient reaches these, but what stands there is almost never learned.
 _FIXED = _slots(
     **dict.fromkeys(("Sub", "Div", "Pow", "Min", "Max", "Mod"), (0, 1)),
@@ -73,13 +80,13 @@ _FIXED = _slots(
     LSTM=(5, 6),
     NegativeLogLikelihoodLoss=(2,),
     SoftmaxCrossEntropyLoss=(2,),
-)
+) | _microsoft_slots(CDist=(0, 1), DynamicQuantizeLSTM=(5, 6))
 # What `named_parameters` gives, unlike the names that exporters and optimisers make up.
 _ATTRIBUTE_PATH = re.compile(r"(?!val_\d|ortshared_|scalar_tensor|_v_\d|const)[A-Za-z_]\w*(\.\w+)*")
 
 
 class _Uses:
-    """The roles of each value: "layer", "bias", "weight", "state", "quantised", "fixed"."""
+    """The roles of each value: "layer", "bias", "weight", "state", "quantised", "scale", "fixed"."""
 
     def __init__(self, graph: Graph) -> None:
         self.roles: dict[str, set[str]] = defaultdict(set)
@@ -90,19 +97,22 @@ class _Uses:
                 self.roles[name] |= self._roles(node, position)
 
     def _roles(self, node: Node, position: int) -> set[str]:
-        declared, slot = node.operator, (node.operator.op_type, position)
+        declared = node.operator
+        slots = {(declared.op_type, position), (node.kind, position)}
         parameter = declared.input_name(position)
         if parameter in (*declared.static, *declared.metadata, *declared.helpful):
             return set()
-        if slot in _STATE or self._rescales_integer_product(node):
+        if slots & _STATE or self._rescales_integer_product(node):
             return {"state"}
-        if slot in _FIXED:
+        if slots & _BLOCK_SCALES:
+            return {"weight", "scale"}
+        if slots & _FIXED:
             return {"fixed"}
         if node.kind in _VIEWS:
             roles = set().union(*(self.roles[name] for name in node.outputs))
             return roles | {"quantised"} if node.kind == "DequantizeLinear" else roles
-        if slot in _LAYER or (node.kind == "Add" and self._made_by(node.inputs[1 - position]) == "MatMul"):
-            return {"layer" if slot in _LAYER else "bias"}
+        if slots & _LAYER or (node.kind == "Add" and self._made_by(node.inputs[1 - position]) == "MatMul"):
+            return {"layer" if slots & _LAYER else "bias"}
         if node.kind in ("Loop", "Scan"):
             return {"fixed"}  # the initial state of a loop
         return {"weight"} if declared.differentiable else set()
@@ -113,6 +123,10 @@ class _Uses:
     def _rescales_integer_product(self, node: Node) -> bool:
         """Dynamic quantisation multiplies the weight's scale by that of the activations."""
         return node.kind == "Mul" and "DynamicQuantizeLinear" in map(self._made_by, node.inputs)
+
+
+def block_scales(graph: Graph) -> set[str]:
+    return {name for name, roles in _Uses(graph).roles.items() if "scale" in roles}
 
 
 def merged_copies(graph: Graph, initializers: Collection[str], proto: ModelProto) -> dict[str, str]:
@@ -177,6 +191,8 @@ def classify(
     for name, array in arrays.items():
         is_table = array.size >= LARGE_TABLE and name in uses.roles and not is_text(array)
         if kinds[name] == "constant" and is_table and name not in static and array.dtype != np.int64:
+            kinds[name] = "buffer"
+        if kinds[name] == "param" and "scale" in uses.roles.get(name, ()):
             kinds[name] = "buffer"
     return kinds
 

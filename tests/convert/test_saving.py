@@ -1,6 +1,8 @@
 import os
+import shutil
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -60,7 +62,7 @@ def test_large_models_use_external_data_and_can_overwrite_themselves(tmp_path, m
     path = tmp_path / "m.onnx"
     jaxonnx.load(WIDE).save(path)
     (tuned := nudged(jaxonnx.load(path))).save(path)
-    assert sorted(p.suffix for p in tmp_path.iterdir()) == [".data", ".onnx"]
+    assert path.stat().st_size < 1000
     onnx.checker.check_model(path)
     assert_close(run_onnxruntime(path, {"x": X}), [tuned(X)], 1e-4)
 
@@ -93,3 +95,71 @@ def test_saving_over_a_link_leaves_its_target_alone(tmp_path):
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(jaxonnx.Error, match=r"cannot write.*nowhere"):
         jaxonnx.load(WIDE).save(tmp_path / "nowhere/m.onnx")
+
+
+def test_a_copied_checkpoint_keeps_its_external_data(tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "MAX_INLINE_BYTES", 1000)
+    model, path = jaxonnx.load(WIDE), tmp_path / "last.onnx"
+    model.save(path)
+    copy = shutil.copy(path, tmp_path / "best.onnx")
+    nudged(model).save(path)
+    monkeypatch.undo()
+    nudged(model).save(path)
+    assert_close(jaxonnx.load(copy).params, model.params, 0, 0)
+
+
+def stored_in(dtype):
+    return parse("g (float[1] s) => (float[2] y) { y = DequantizeLinear(w, s) }", w=np.ones(2, dtype))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        (np.float16, np.float32(65520)),
+        (np.float16, ml_dtypes.bfloat16(-1e5)),
+        (ml_dtypes.bfloat16, np.finfo(np.float32).max),
+        (ml_dtypes.float8_e4m3fn, np.float32(500)),
+        (ml_dtypes.float8_e4m3fn, np.float32(np.inf)),
+        (ml_dtypes.float4_e2m1fn, np.float32(100)),
+        (np.int8, np.int32(128)),
+        (np.uint8, np.int8(-1)),
+        (ml_dtypes.int4, np.int8(8)),
+        (np.int8, np.float32(0.5)),
+        (np.int8, np.float32(np.nan)),
+        (np.int8, np.complex64(1j)),
+    ],
+)
+def test_a_weight_that_the_files_type_cannot_hold_is_refused(dtype, value, tmp_path):
+    (path := tmp_path / "m.onnx").write_bytes(b"before")
+    model = jaxonnx.load(stored_in(dtype), frozen=["w"]).replace(buffers={"w": np.stack([value, value])})
+    with pytest.raises(jaxonnx.Error, match=f"weight 'w'.*{np.dtype(dtype)} cannot hold"):
+        model.save(path)
+    assert {p: p.read_bytes() for p in tmp_path.iterdir()} == {path: b"before"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "expected"),
+    [
+        (np.float16, np.float32([65519, 1e-10]), [65504, 0]),
+        (np.float16, np.float32([-np.inf, np.nan]), [-np.inf, np.nan]),
+        (ml_dtypes.int4, np.float32([-8, 7]), [-8, 7]),
+    ],
+)
+def test_a_weight_may_round(dtype, values, expected, tmp_path):
+    jaxonnx.load(stored_in(dtype), frozen=["w"]).replace(buffers={"w": values}).save(tmp_path / "m.onnx")
+    assert_close(
+        jaxonnx.load(tmp_path / "m.onnx").buffers["w"].astype(np.float32), np.float32(expected), 0, 0
+    )
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@pytest.mark.parametrize("name", ["pipe", "link", "folder", "new/", ".", "..", "", "a\0b", None])
+def test_only_a_regular_file_is_replaced(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkfifo("pipe")
+    Path("link").symlink_to("pipe")
+    Path("folder").mkdir()
+    before = {p: p.lstat().st_mode for p in tmp_path.iterdir()}
+    with pytest.raises(jaxonnx.Error, match=r"cannot write|expected the path"):
+        jaxonnx.load(WIDE).save(name)
+    assert {p: p.lstat().st_mode for p in tmp_path.iterdir()} == before
