@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxonnx.ops._checks import axis_of, one_of, require
-from jaxonnx.ops._dtypes import widened, working_type
+from jaxonnx.ops._dtypes import in_float32, widened, working_type
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Tensor
 
@@ -22,7 +22,8 @@ def require_broadcast(value: Tensor, name: str, shape: tuple[int, ...]) -> None:
 @operator("Relu", since=6)
 def relu(x: Tensor) -> Array:
     """`max(x, 0)`, with slope 0 at 0."""
-    return jax.nn.relu(x)
+    # Not `max`: on a CPU, XLA hands that and a sum after it to a library that drops NaN.
+    return jnp.where(x <= 0, jnp.zeros((), x.dtype), x)
 
 
 @operator("LeakyRelu", since=6)
@@ -35,7 +36,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Array:
 def prelu(x: Tensor, slope: Tensor) -> Array:
     """`x` where it is positive, and `slope * x` elsewhere. `slope` broadcasts from the last axis."""
     require_broadcast(slope, "slope", x.shape)
-    return jnp.where(x > 0, x, slope * x)
+    return in_float32(lambda x, slope: jnp.where(x > 0, x, slope * x), x, slope)
 
 
 @operator("ThresholdedRelu", since=10)

@@ -1,53 +1,58 @@
 """Elementwise arithmetic, with NumPy's broadcasting."""
 
 import functools
+import operator as arithmetic
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx.ops._checks import flag, require
-from jaxonnx.ops._dtypes import canonical, is_float, is_integer, widened, working_type
+from jaxonnx.ops._dtypes import canonical, in_float32, is_float, is_integer, widened, working_type
+from jaxonnx.ops._exact import divided, opaque
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Tensor, namespace
 
 
-@operator("Add", since=7, folds=True)
+@operator("Add", since=7, folds=True, hides_literals=True)
 def add(a: Tensor, b: Tensor) -> Array:
     """`a + b`."""
-    return a + b
+    return in_float32(arithmetic.add, a, b)
 
 
-@operator("Sub", since=7, folds=True)
+@operator("Sub", since=7, folds=True, hides_literals=True)
 def sub(a: Tensor, b: Tensor) -> Array:
     """`a - b`."""
-    return a - b
+    return in_float32(arithmetic.sub, a, b)
 
 
-@operator("Mul", since=7, folds=True)
+@operator("Mul", since=7, folds=True, hides_literals=True)
 def mul(a: Tensor, b: Tensor) -> Array:
     """`a * b`."""
-    return a * b
+    return in_float32(arithmetic.mul, a, b)
 
 
 @operator("Div", since=7, folds=True)
 def div(a: Tensor, b: Tensor) -> Array:
     """`a / b`. Integers round towards zero."""
-    return quotient(a, b)
+    return in_float32(quotient, a, b)
 
 
 def quotient(a: Tensor, b: Tensor) -> Tensor:
     if is_integer(a.dtype) and is_integer(b.dtype):
         return (a - namespace(a, b).fmod(a, b)) // b
-    return a / b
+    is_real = namespace(a, b) is jnp and is_float(jnp.result_type(a, b))
+    return divided(a, b) if is_real else a / b
 
 
 @operator("Mod", since=10, folds=True)
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Array:
     """The remainder of `a / b`. It has the sign of `b`, or with `fmod` that of `a`."""
+    return in_float32(namespace(a, b).fmod if flag(fmod, "fmod") else _floored_remainder, a, b)
+
+
+def _floored_remainder(a: Tensor, b: Tensor) -> Tensor:
     xp = namespace(a, b)
-    if flag(fmod, "fmod"):
-        return xp.fmod(a, b)
     rest = xp.mod(a, b)
     if xp is np or not is_float(rest.dtype):
         return rest
@@ -71,7 +76,7 @@ def pow(x: Tensor, y: Tensor) -> Array:
     # These conditions vanish at compile time when the exponent is a constant whole number.
     steep = (base == 0) & (exponent >= 0) & (exponent < 1)
     unreal = (base < 0) & (base > -np.inf) & (exponent != jnp.floor(exponent))
-    power = jnp.where(steep | unreal, 1, base) ** exponent
+    power = opaque(jnp.where(steep | unreal, 1, opaque(base)) ** exponent)
     return jnp.where(unreal, np.nan, jnp.where(steep & (exponent > 0), 0, power)).astype(x.dtype)
 
 
@@ -113,7 +118,7 @@ def sign(x: Tensor) -> Array:
 @operator("Reciprocal", since=6, folds=True)
 def reciprocal(x: Tensor) -> Array:
     """`1 / x`."""
-    return namespace(x).reciprocal(x)
+    return opaque(namespace(x).reciprocal(opaque(x)))
 
 
 @operator("Floor", since=6, folds=True)
@@ -134,37 +139,39 @@ def round(x: Tensor) -> Array:
     return namespace(x).rint(x) if is_float(x.dtype) else x
 
 
-def _combined(name: str, inputs: tuple[Tensor, ...]) -> Tensor:
+def _extreme(name: str, inputs: tuple[Tensor, ...]) -> Tensor:
     require(inputs, "no inputs", "at least one")
-    return functools.reduce(getattr(namespace(*inputs), name), inputs)
+    choose = getattr(namespace(*inputs), name)
+    # On a CPU, XLA hands `max` and a sum after it to a library that drops NaN. It takes no opaque value.
+    return in_float32(lambda *xs: functools.reduce(lambda a, b: opaque(choose(a, b)), xs), *inputs)
 
 
 @operator("Min", since=6, folds=True)
 def min(*inputs: Tensor) -> Array:
     """The elementwise minimum. NaN wins, and two tied inputs share the gradient."""
-    return _combined("minimum", inputs)
+    return _extreme("minimum", inputs)
 
 
 @operator("Max", since=6, folds=True)
 def max(*inputs: Tensor) -> Array:
     """The elementwise maximum. NaN wins, and two tied inputs share the gradient."""
-    return _combined("maximum", inputs)
+    return _extreme("maximum", inputs)
 
 
 def _total(inputs: tuple[Tensor, ...], divisor: int) -> Tensor:
     require(inputs, "no inputs", "at least one")
     dtype = namespace(*inputs).result_type(*inputs)
-    total = _combined("add", tuple(widened(x.astype(dtype)) for x in inputs))
+    total = functools.reduce(arithmetic.add, (widened(x.astype(dtype)) for x in inputs))
     return (total if divisor == 1 else quotient(total, np.array(divisor, total.dtype))).astype(dtype)
 
 
-@operator("Sum", since=6, folds=True)
+@operator("Sum", since=6, folds=True, hides_literals=True)
 def sum(*inputs: Tensor) -> Array:
     """The elementwise sum."""
     return _total(inputs, 1)
 
 
-@operator("Mean", since=6, folds=True)
+@operator("Mean", since=6, folds=True, hides_literals=True)
 def mean(*inputs: Tensor) -> Array:
     """The elementwise mean."""
     return _total(inputs, len(inputs))
@@ -180,8 +187,12 @@ def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Arr
     limits = jnp.finfo(x.dtype) if is_float(x.dtype) else jnp.iinfo(x.dtype)
     low = xp.asarray(limits.min, x.dtype) if min is None else one_element(min, "min").astype(x.dtype)
     high = xp.asarray(limits.max, x.dtype) if max is None else one_element(max, "max").astype(x.dtype)
-    raised = xp.where(x < low, low, x)
-    return xp.where(raised > high, high, raised)
+
+    def limited(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        raised = xp.where(x < low, low, x)
+        return xp.where(raised > high, high, raised)
+
+    return in_float32(limited, x, low, high)
 
 
 def one_element(value: Tensor, name: str) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxonnx.errors import UnsupportedError
 from jaxonnx.ops._checks import flag, one_of, require
 from jaxonnx.ops._dtypes import canonical, converted, element_type, is_float, is_integer, working_type
+from jaxonnx.ops._exact import opaque
 from jaxonnx.ops._registry import operator, plain
 from jaxonnx.ops._values import Array, Tensor, is_text, known, namespace, on_host
 
@@ -43,7 +44,8 @@ def cast(x: Tensor, *, to: Any, saturate: int = 1, round_mode: str = "up") -> Ar
         return _small_float(x, dtype, saturates)
     if is_integer(dtype) and bit_width(dtype) < 32:
         return _narrow_integer(x, dtype)
-    return converted(x, dtype)
+    # XLA turns a product with a cast mask into a selection, in which 0 times NaN is 0.
+    return opaque(converted(x, dtype)) if x.dtype == np.bool_ else converted(x, dtype)
 
 
 @operator("CastLike", since=15, metadata=("target_type",), folds=True)

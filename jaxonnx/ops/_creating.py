@@ -5,9 +5,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxonnx.ops._checks import axis_of, ints, one_of, require, require_rank, scalar
-from jaxonnx.ops._dtypes import canonical, converted, element_type, is_integer
+from jaxonnx.ops._dtypes import canonical, converted, element_type, in_float32, is_integer, working_type
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Ints, Tensor, namespace
 
@@ -26,9 +27,29 @@ def constant_of_shape(shape: Ints, *, value: Tensor | None = None) -> Tensor:
     return np.broadcast_to(fill.reshape(()), sizes_of(shape, "shape"))
 
 
-@operator("Range", since=11, static=("start", "limit", "delta"), folds=True, differentiable=False)
+def _range_slopes(y: Tensor, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    """`start` and `delta` decide the length, but also move every element."""
+    if is_integer(y.dtype):
+        return y
+    dtype = working_type(canonical(y.dtype))
+    first, step = (jnp.asarray(x, dtype).reshape(()) for x in (start, delta))
+    moved = first + jnp.arange(len(y), dtype=dtype) * step
+    return y + (moved - lax.stop_gradient(moved)).astype(canonical(y.dtype))
+
+
+@operator(
+    "Range",
+    since=11,
+    static=("start", "limit", "delta"),
+    folds=True,
+    differentiable=False,
+    static_slopes=_range_slopes,
+)
 def range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    """`start + i * delta` for i = 0, 1, ..., up to but not including `limit`."""
+    """`start + i * delta` for i = 0, 1, ..., up to but not including `limit`.
+
+    All three must be known. Under `jax.grad` they are, and `start` and `delta` get gradients.
+    """
     one_of(stash_type, "stash_type", (1, 10, 11, 16))
     dtype = np.result_type(start, limit, delta)
     first, last, step = scalar(start, "start"), scalar(limit, "limit"), scalar(delta, "delta")
@@ -59,4 +80,5 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
     require(values.shape == (2,), f"values of shape {values.shape}", "(2,): the off and the on value")
     chosen = xp.expand_dims(converted(indices, np.int64), axis)
     classes = xp.arange(count, dtype=chosen.dtype).reshape((count,) + (1,) * (indices.ndim - axis))
-    return xp.where(xp.where(chosen < 0, chosen + count, chosen) == classes, values[1:], values[:1])
+    is_hot = xp.where(chosen < 0, chosen + count, chosen) == classes
+    return in_float32(lambda values: xp.where(is_hot, values[1:], values[:1]), values)

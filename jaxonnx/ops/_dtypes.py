@@ -1,5 +1,6 @@
 """Element types: ONNX's codes, and the precision that arithmetic runs in."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -55,6 +56,22 @@ def working_type(*dtypes: Any) -> np.dtype:
 def widened(x: Tensor) -> Tensor:
     """Raise a float narrower than float32 to float32; leave the rest."""
     return x.astype(working_type(x.dtype)) if is_float(x.dtype) else x
+
+
+def is_half(value: object) -> bool:
+    """Whether `value` is a JAX array of float16 or bfloat16."""
+    return isinstance(value, jax.Array) and value.dtype in (jnp.float16, jnp.bfloat16)
+
+
+def in_float32(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """`function(*operands)`, with half-precision operands widened on the way in.
+
+    Broadcasting, gathering and `vmap` all sum cotangents, and in bfloat16 a sum of ones stalls at 256.
+    """
+    if not any(map(is_half, operands)):
+        return function(*operands)
+    dtype = jnp.result_type(*operands)
+    return function(*(x.astype(working_type(dtype)) for x in operands)).astype(dtype)
 
 
 def converted(x: Tensor, dtype: Any) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxonnx.ops._dtypes import is_float, working_type
+from jaxonnx.ops._exact import opaque
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Tensor, on_host
 
@@ -38,13 +39,13 @@ safe_sqrt, safe_log, _safe_log1p = (
 @operator("Sqrt", since=6, folds=True)
 def sqrt(x: Tensor) -> Array:
     """The square root, with slope 0 at and below 0."""
-    return np.sqrt(x) if on_host(x) else safe_sqrt(x)
+    return np.sqrt(x) if on_host(x) else opaque(safe_sqrt(opaque(x)))
 
 
 @operator("Log", since=6)
 def log(x: Tensor) -> Array:
     """The natural logarithm, with slope 0 at and below 0."""
-    return safe_log(x)
+    return safe_log(opaque(x))
 
 
 @operator("Log1p", since=29)
@@ -62,7 +63,7 @@ def erf(x: Tensor) -> Array:
 @operator("Exp", since=6)
 def exp(x: Tensor) -> Array:
     """`e ** x`."""
-    return jnp.exp(x)
+    return opaque(jnp.exp(x))
 
 
 @operator("Expm1", since=29)

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxonnx.errors import OutOfRangeError
 from jaxonnx.ops._checks import axes_of, axis_of, check_bounds, ints, require, require_integers
+from jaxonnx.ops._dtypes import in_float32
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Ints, Tensor, namespace
 
@@ -27,9 +28,17 @@ def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Array:
     """Take the slices of `data` along `axis` that `indices` names. Negative indices count from the end."""
     require_integers(indices)
     xp, axis = namespace(data, indices), axis_of(axis, data.ndim)
+    shape = data.shape[:axis] + indices.shape + data.shape[axis + 1 :]
     if indices.size == 0:  # `jnp.take` gets this shape wrong for an empty axis
-        return xp.zeros(data.shape[:axis] + indices.shape + data.shape[axis + 1 :], data.dtype)
-    return xp.take(data, signed(indices), axis)
+        return xp.zeros(shape, data.dtype)
+    if data.shape[axis] == 0:
+        return _out_of_range(shape, data.dtype)
+    return in_float32(lambda data: xp.take(data, signed(indices), axis), data)
+
+
+def _out_of_range(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """What any index reads on an empty axis. JAX would raise, even in a loop that never runs."""
+    return jnp.take(jnp.zeros(1, dtype), jnp.ones(shape, np.int32))
 
 
 def signed(indices: Tensor) -> Tensor:
@@ -63,7 +72,9 @@ def reached(indices: Tensor, axis: int) -> tuple[builtins.slice, ...]:
 def taken_along(data: Tensor, indices: Tensor, axis: int) -> Tensor:
     if namespace(data, indices) is np:
         return np.take_along_axis(data, indices, axis)
-    return jnp.take_along_axis(data, signed(indices), axis, mode="fill")
+    if data.shape[axis] == 0:
+        return _out_of_range(indices.shape, data.dtype)
+    return in_float32(lambda data: jnp.take_along_axis(data, signed(indices), axis, mode="fill"), data)
 
 
 @operator("GatherElements", since=11, folds=True, check=check_elements)
@@ -104,6 +115,8 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Array:
     shape = indices.shape[:-1] + data.shape[batch_dims + depth :]
     if math.prod(shape) == 0:
         return xp.zeros(shape, data.dtype)
+    if data.size == 0:
+        return _out_of_range(shape, data.dtype)
     if xp is np:
         batch = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
         return data[(*batch, *np.moveaxis(indices, -1, 0))]
@@ -115,7 +128,7 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Array:
     batched: Any = read
     for _ in range(batch_dims):
         batched = jax.vmap(batched)
-    return batched(data, signed(indices))
+    return in_float32(lambda data: batched(data, signed(indices)), data)
 
 
 @operator("Slice", static=("starts", "ends", "axes", "steps"), folds=True)

@@ -1,9 +1,11 @@
 """Comparisons, logic and bit operations, with NumPy's broadcasting."""
 
+import functools
+
 import numpy as np
 
 from jaxonnx.ops._checks import flag, one_of, require, require_integers
-from jaxonnx.ops._dtypes import widened
+from jaxonnx.ops._dtypes import in_float32, widened
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Tensor, namespace
 
@@ -12,7 +14,7 @@ from jaxonnx.ops._values import Array, Tensor, namespace
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Array:
     """`x` where `condition` holds, and `y` elsewhere."""
     require(condition.dtype == np.bool_, f"a condition of type {condition.dtype}", "bool")
-    return namespace(condition, x, y).where(condition, x, y)
+    return in_float32(functools.partial(namespace(condition, x, y).where, condition), x, y)
 
 
 @operator("Equal", since=7, folds=True, differentiable=False)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxonnx.ops._arithmetic import one_element
 from jaxonnx.ops._checks import axis_of, flag, one_of, require, require_integers, require_rank
 from jaxonnx.ops._creating import sizes_of
-from jaxonnx.ops._dtypes import converted
+from jaxonnx.ops._dtypes import converted, in_float32
 from jaxonnx.ops._gathering import check_positions, taken_along
 from jaxonnx.ops._padding import blank
 from jaxonnx.ops._registry import operator
@@ -39,7 +39,7 @@ def tile(x: Tensor, repeats: Ints) -> Array:
     """Lay `repeats[i]` copies of `x` along each axis i."""
     counts = sizes_of(repeats, "repeats")
     require(len(counts) == x.ndim, f"repeats={list(counts)}", f"one for each of the {x.ndim} axes")
-    return namespace(x).tile(x, counts)
+    return in_float32(lambda x: namespace(x).tile(x, counts), x)
 
 
 def _block_order(x: Tensor, blocksize: int, mode: str) -> tuple[int, ...]:
@@ -78,7 +78,8 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Array:
     xp = namespace(x, k)
     diagonals = xp.arange(x.shape[-1]) - xp.arange(x.shape[-2])[:, None]
     edge = 0 if k is None else converted(one_element(k, "k"), np.int64)
-    return xp.where(diagonals >= edge if flag(upper, "upper") else diagonals <= edge, x, blank(x))
+    kept = diagonals >= edge if flag(upper, "upper") else diagonals <= edge
+    return in_float32(lambda x: xp.where(kept, x, blank(x)), x)
 
 
 def _check_lengths(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> None:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxonnx.errors import OPERAND_ERRORS, InvalidError, located
+from jaxonnx.ops._exact import opaque_literal
 from jaxonnx.ops._sharding import with_automatic_axes
 from jaxonnx.ops._values import Known, as_data, describe, is_text, known, on_host, unwrap_known
 
@@ -26,7 +27,8 @@ class Operator:
         function: Takes inputs by position and attributes by keyword. The converter fills the
             keywords `key` (a JAX random key), `output_count` and `context` where they are declared.
         static: Inputs that decide a shape, and attributes that are tensors. Both arrive as NumPy arrays.
-        helpful: Inputs that may be traced, but give a simpler program when known.
+        helpful: Inputs that may be traced, but give a simpler program when known. Then they arrive
+            as NumPy arrays.
         metadata: Inputs of which only the shape and type are read.
         outputs: How many outputs the function returns, as a tuple if several; None if that varies.
             A node gets the registration with the fewest outputs that serve it.
@@ -35,6 +37,8 @@ class Operator:
             ones read them with `known`, and "graph" ones handle sequences and subgraphs.
         differentiable: Whether a gradient reaches any input.
         check: Sees the arguments before they enter JAX, to refuse known indices that are out of range.
+        hides_literals: Its constant float operands must be kept from XLA, which would merge them.
+        static_slopes: Gets the result and the inputs, and adds the derivative in static float inputs.
         when_traced: Gets `(node, scope)` when a static input is traced, and may still give the outputs.
     """
 
@@ -50,6 +54,8 @@ class Operator:
     kind: Literal["compiled", "host", "graph"] = "compiled"
     differentiable: bool = True
     check: Callable[..., None] | None = None
+    hides_literals: bool = False
+    static_slopes: Callable[..., Any] | None = None
     when_traced: Callable[..., Any] | None = None
 
     @functools.cached_property
@@ -129,7 +135,14 @@ def _public(declared: Operator) -> Callable[..., Any]:
             inputs = [_input(declared, declared.input_name(i), value) for i, value in enumerate(args)]
             key = {"key": kwargs.pop("key")} if "key" in kwargs else {}
             attributes = tuple((name, _attribute(declared, name, kwargs[name])) for name in sorted(kwargs))
-            return jitted(inputs, key, attributes)
+            if not any(isinstance(value, jax.core.Tracer) for value in args):
+                return jitted(inputs, key, attributes)
+            if declared.hides_literals:
+                inputs = [
+                    x if isinstance(a, jax.core.Tracer) else opaque_literal(x) for a, x in zip(args, inputs)
+                ]
+            result = jitted(inputs, key, attributes)
+            return declared.static_slopes(result, *args) if declared.static_slopes else result
         except OPERAND_ERRORS as error:
             raise located(error, f"{function.__name__}({', '.join(map(describe, args))})") from error
 
@@ -143,7 +156,10 @@ def _as_result(result: Any) -> Any:
 def _input(declared: Operator, name: str, value: Any) -> Any:
     if value is None or declared.kind != "compiled":
         return value
-    if name in declared.static:
+    leaves = jax.tree.leaves(value) if name in declared.helpful else None
+    if name in declared.static or (
+        leaves is not None and not any(isinstance(x, jax.core.Tracer) for x in leaves)
+    ):
         return Known(known(value, name))
     # Python numbers stay weakly typed, so that they take the type of the other operands.
     return value if isinstance(value, int | float) and not on_host(value) else as_data(value, name)

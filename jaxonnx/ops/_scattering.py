@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxonnx.ops._checks import axis_of, check_bounds, one_of, require, require_integers
-from jaxonnx.ops._dtypes import converted, is_float, is_integer, widened
+from jaxonnx.ops._dtypes import converted, is_float, is_half, is_integer, widened
 from jaxonnx.ops._gathering import check_elements, check_positions, reached
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Tensor, namespace, on_host
@@ -28,7 +28,7 @@ def _written(data: Tensor, index: Index, updates: Tensor, reduction: str) -> Ten
         return _averaged(data, index, updates)
     if data.dtype == np.bool_:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
-    if reduction in ("add", "mul") and (wide := widened(data)).dtype != data.dtype:
+    if (reduction in ("add", "mul") or is_half(data)) and (wide := widened(data)).dtype != data.dtype:
         return _written(wide, index, widened(updates), reduction).astype(data.dtype)
     if on_host(data):
         result = data.copy()

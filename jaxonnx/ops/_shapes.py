@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from jaxonnx.ops._checks import axes_of, axis_of, flag, ints, require
+from jaxonnx.ops._dtypes import in_float32
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._values import Array, Ints, Tensor, namespace
 
@@ -65,13 +66,15 @@ def transpose(data: Tensor, *, perm: Ints | None = None) -> Array:
 def concat(*inputs: Tensor, axis: int) -> Array:
     """Join tensors along `axis`."""
     require(inputs, "no inputs", "at least one")
-    return namespace(*inputs).concatenate(inputs, axis_of(axis, inputs[0].ndim))
+    xp, axis = namespace(*inputs), axis_of(axis, inputs[0].ndim)
+    return in_float32(lambda *parts: xp.concatenate(parts, axis), *inputs)
 
 
 @operator("Expand", since=8, static=("shape",), folds=True)
 def expand(x: Tensor, shape: Ints) -> Array:
     """Broadcast `x` and `shape` against each other."""
-    return namespace(x).broadcast_to(x, np.broadcast_shapes(x.shape, ints(shape, "shape")))
+    sizes = np.broadcast_shapes(x.shape, ints(shape, "shape"))
+    return in_float32(lambda x: namespace(x).broadcast_to(x, sizes), x)
 
 
 @operator("Identity", folds=True)

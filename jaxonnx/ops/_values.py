@@ -28,8 +28,14 @@ def namespace(*values: object) -> Any:
     return np if all(value is None or on_host(value) for value in values) else jnp
 
 
+def is_readable(tree: Any) -> bool:
+    """Whether `known` can read these values. It can under `jax.grad`, but not under `jit` or `vmap`."""
+    tracers = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer))
+    return all(tracer.to_concrete_value() is not None for tracer in tracers)
+
+
 def known(value: Tensor, what: str) -> np.ndarray:
-    """Read `value` on the host. This works under `jax.grad`, but not under `jit` or `vmap`."""
+    """Read `value` on the host, or raise an error that names it as `what`."""
 
     def read(leaf: object) -> object:
         concrete = leaf.to_concrete_value() if isinstance(leaf, jax.core.Tracer) else leaf
@@ -55,9 +61,13 @@ def as_data(value: Tensor, what: str = "an input") -> Array:
         raise InvalidError(f"{what} holds strings or objects, expected numbers")
     if array.size > 1 and 0 in array.strides:
         # A broadcast on the host stays one in XLA, instead of becoming a large constant.
-        compact = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-        return jnp.broadcast_to(jax.device_put(narrowed(compact, what)), array.shape)
+        return jnp.broadcast_to(jax.device_put(narrowed(compact(array), what)), array.shape)
     return jax.device_put(narrowed(array, what))
+
+
+def compact(array: np.ndarray) -> np.ndarray:
+    """What a broadcast array repeats."""
+    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 
 def narrowed(array: np.ndarray, what: str) -> np.ndarray:
