@@ -110,6 +110,10 @@ class Graph:
         )
         return rewrite(replace(self, nodes=tuple(nodes)))
 
+    def pruned(self) -> "Graph":
+        """Without the nodes that no output needs."""
+        return replace(self, nodes=self.between(self.inputs, self.outputs).nodes)
+
     def between(self, inputs: Collection[str], outputs: tuple[str, ...]) -> "Graph":
         """The part that computes `outputs` once the values `inputs` are given."""
         given, needed, kept = set(inputs), set(outputs), []

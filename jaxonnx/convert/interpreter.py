@@ -1,63 +1,47 @@
 """Running nodes on values that are either known (NumPy) or data (JAX)."""
 
 import math
-from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxonnx.convert.graph import Graph, Node, role_of
+from jaxonnx.convert.graph import Graph, Node, derived, role_of
 from jaxonnx.convert.precision import harmonised
-from jaxonnx.errors import OPERAND_ERRORS, InvalidError, NotKnownError, UnsupportedError, located
-from jaxonnx.ops._values import as_data, describe, is_text, known, on_host
+from jaxonnx.convert.scope import Context, Iterations, Scope
+from jaxonnx.convert.wide_integers import (
+    as_index,
+    as_result,
+    as_wide,
+    in_64_bits,
+    int64_outputs,
+    is_wide,
+    is_wide_type,
+    to_data,
+)
+from jaxonnx.errors import OPERAND_ERRORS, InvalidError, UnsupportedError, located
+from jaxonnx.ops._dtypes import canonical, element_type, is_float, is_half
+from jaxonnx.ops._exact import opaque_literal
+from jaxonnx.ops._values import as_data, describe, is_readable, is_text, known, on_host
 
 # Results past this size are left to XLA, unless a shape depends on them.
 FOLD_LIMIT = 4096
 MAX_ELEMENTS = 2**40
 
 
-@dataclass(frozen=True)
-class Context:
-    """What one run shares between its graphs."""
-
-    constants: Mapping[str, np.ndarray]
-    producers: Mapping[str, Node]
-    wanted: Set[str]  # values to keep known where that is possible
-    salts: Mapping[str, int]  # tells apart the random streams of nodes, by their first output
-    max_loop_iterations: int | None
-    compute_type: np.dtype | None = None
-    key: jax.Array | None = None
-    step: tuple[Any, ...] = ()  # the iteration of each enclosing loop
-    # Message -> flag that is raised after the run. None inside a traced body, which a flag cannot leave.
-    alarms: dict[str, Any] | None = None
-    # Set between compiled stretches, where values are concrete and control flow runs in Python.
-    run_stepwise: Callable[[Graph, "Scope"], list[Any]] | None = None
-
-
-class Scope(dict[str, Any]):
-    """The values of one graph by name, in front of the program's constants."""
-
-    def __init__(self, values: Mapping[str, Any], context: Context) -> None:
-        super().__init__(values)
-        self[""] = None
-        self.context = context
-
-    def __missing__(self, name: str) -> Any:
-        if name not in self.context.constants:
-            raise NotKnownError(f"{name!r} holds strings or maps, which cannot enter compiled code")
-        return self.context.constants[name]
-
-
-@dataclass(frozen=True)
 class Body:
     """A subgraph as a function. Operators get one for each graph attribute."""
 
-    graph: Graph
-    outer: Scope
+    def __init__(self, graph: Graph, outer: Scope) -> None:
+        self.graph, self.outer = graph, outer
+        self.captured = {name: outer[name] for name in graph.captures if name in outer}
+        # Widened outside the loop, so that the cotangents of all iterations add up in float32.
+        self._widened = {name: outer.widened(name) for name, x in self.captured.items() if is_half(x)}
 
-    def __call__(self, *inputs: Any, step: Any = None, traced: bool = False) -> list[Any]:
+    def __call__(
+        self, *inputs: Any, step: Any = None, traced: bool = False, loop: Iterations | None = None
+    ) -> list[Any]:
         """Run the subgraph. `traced` says that a JAX control flow primitive is tracing this call."""
         context = self.outer.context
         if len(inputs) != len(self.graph.inputs):
@@ -66,13 +50,18 @@ class Body:
             )
         if step is not None:
             context = replace(context, step=(*context.step, step))
+        if loop is not None:
+            context = replace(context, loops=(*context.loops, loop))
         if traced:
             context = replace(context, alarms=None, run_stepwise=None)
-        names = (name for name in self.graph.captures if name in self.outer)
-        scope = Scope(
-            {name: self.outer[name] for name in names} | dict(zip(self.graph.inputs, inputs)), context
-        )
+        narrowed = {name: wide.astype(self.captured[name].dtype) for name, wide in self._widened.items()}
+        scope = Scope(self.captured | narrowed | dict(zip(self.graph.inputs, inputs)), context, self.outer)
         return (context.run_stepwise or interpret)(self.graph, scope)
+
+
+def known_copy_of(name: str) -> str:
+    """The name of a float's value on the host. The float itself stays data, and keeps its gradient."""
+    return derived(name, "on the host")
 
 
 def interpret(graph: Graph, scope: Scope) -> list[Any]:
@@ -84,18 +73,20 @@ def interpret(graph: Graph, scope: Scope) -> list[Any]:
 def evaluate(node: Node, scope: Scope) -> None:
     """Run one node and add its outputs to `scope`."""
     try:
-        result = _call(node, [scope[name] for name in node.inputs], scope)
+        result = _call(node, [scope.read(name) for name in node.inputs], scope)
         several = isinstance(result, tuple) or (node.custom and isinstance(result, list))
         results = result if several else (result,)
         if any(node.outputs[len(results) :]):
             raise InvalidError(f"found {len(node.outputs)} outputs, but the operator gives {len(results)}")
-        for name, value in zip(node.outputs, results):
+        indices = int64_outputs(node.operator.domain, node.operator.op_type)
+        for position, (name, value) in enumerate(zip(node.outputs, results)):
             if hasattr(value, "shape") and math.prod(value.shape) > MAX_ELEMENTS:
                 raise InvalidError(f"the result would have the shape {value.shape}, past 2**40 elements")
             if name:
+                value = as_wide(value) if position in indices else value
                 scope[name] = np.asarray(value) if isinstance(value, np.generic | str) else value
     except (*OPERAND_ERRORS, AttributeError, LookupError) as error:
-        values = ((name, scope.get(name, scope.context.constants.get(name))) for name in node.inputs[:8])
+        values = ((name, scope.find(name)) for name in node.inputs[:8])
         seen = (f"{describe(value)} {role_of(name)}".rstrip() for name, value in values)
         raise located(error, f"{node} on ({', '.join(seen)})") from error
 
@@ -103,19 +94,37 @@ def evaluate(node: Node, scope: Scope) -> None:
 def _call(node: Node, inputs: list[Any], scope: Scope) -> Any:
     declared, context = node.operator, scope.context
     keywords = _keywords(node, scope)
-    if declared.kind != "compiled":
+    if declared.kind == "compiled":
+        return _call_compiled(node, inputs, keywords, scope)
+    if declared.kind == "graph" and not node.custom:
         return declared.function(*inputs, **keywords)
-    data = []
-    for position, value in enumerate(inputs):
+
+    def for_32_bit_code(name: str, value: Any) -> Any:
+        if on_host(value) or not is_wide(value):
+            return value
+        if declared.kind == "host" and is_readable(value):
+            return known(value, repr(name))
+        return as_result(value, repr(name), context.alarm)
+
+    result = declared.function(*map(for_32_bit_code, node.inputs, inputs), **keywords)
+    return jax.tree.map(as_wide, result) if node.custom and any(map(is_wide, inputs)) else result
+
+
+def _call_compiled(node: Node, inputs: list[Any], keywords: dict[str, Any], scope: Scope) -> Any:
+    declared, given, data = node.operator, list(inputs), []
+    for position, value in enumerate(given):
         name = declared.input_name(position)
-        if value is None or name in declared.metadata:
+        if value is None or name in declared.metadata or (name in declared.helpful and on_host(value)):
             continue
         if name not in declared.static:
             data.append(position)
         elif not on_host(value):
             if declared.when_traced and (result := declared.when_traced(node, scope)) is not None:
                 return result
-            inputs[position] = known(value, f"its input {name}, {node.inputs[position]!r},")
+            source = node.inputs[position]
+            inputs[position] = known(
+                scope.get(known_copy_of(source), value), f"its input {name}, {source!r},"
+            )
     if declared.check:
         declared.check(*inputs, **keywords)
     if any(is_text(inputs[i]) for i in data):
@@ -124,17 +133,13 @@ def _call(node: Node, inputs: list[Any], scope: Scope) -> Any:
         for position in data:
             inputs[position] = known(inputs[position], f"{node.inputs[position]!r}, which meets strings,")
         return declared.function(*inputs, **keywords)
+    result = None
     if all(on_host(inputs[i]) for i in data) and "key" not in keywords:
-        folded = _fold(node, inputs, data, keywords, context)
-        if folded is not None:
-            return folded
-    for position in data:
-        inputs[position] = to_data(inputs[position], repr(node.inputs[position]))
-    if context.compute_type is not None:
-        inputs = harmonised(
-            inputs, node.same_type or (tuple(data),) * (node.same_type is None), context.compute_type
-        )
-    return declared.function(*inputs, **keywords)
+        result = _fold(node, inputs, data, keywords, scope.context)
+    if result is None:
+        result = _trace(node, inputs, data, keywords, scope.context)
+    has_slopes = declared.static_slopes and not all(map(on_host, given))
+    return declared.static_slopes(result, *given) if declared.static_slopes and has_slopes else result
 
 
 def _keywords(node: Node, scope: Scope) -> dict[str, Any]:
@@ -167,10 +172,42 @@ def _fold(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, An
         return jax.tree.map(np.asarray, declared.function(*arguments, **keywords))
 
 
-def to_data(value: Any, what: str = "a value") -> jax.Array:
-    """Bring a known value into JAX. Exporters write INT64's extremes for "no limit"; they stay extremes."""
-    if on_host(value) and value.dtype == np.int64 and value.size <= FOLD_LIMIT:
-        limits = np.iinfo(jax.dtypes.canonicalize_dtype(np.int64))
-        unlimited = (value >= 2**63 - 2) | (value <= -(2**63) + 1)
-        value = np.where(unlimited, np.clip(value, limits.min, limits.max), value)
-    return as_data(value, what)
+def _trace(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any], context: Context) -> Any:
+    """Compute a node in JAX. `data` are the positions of the inputs that go there."""
+    declared, target = node.operator, _cast_target(node, inputs)
+    if canonical(np.float64) != np.float64 and np.float64 in (target, *(inputs[i].dtype for i in data)):
+        context.warn_of_doubles(str(node))
+    operands = [inputs[i] for i in data]
+    # Next to floats an integer is an index, unless the result is an integer too.
+    is_exact = not any(is_float(x.dtype) for x in operands) or (node.kind == "Pow" and is_wide(inputs[0]))
+    if is_wide_type(target) or (is_exact and any(map(is_wide, operands))):
+        return _trace_in_64_bits(node, inputs, data, keywords)
+    for position, value in zip(data, operands):
+        if declared.hides_literals and on_host(value) and is_float(value.dtype):
+            inputs[position] = opaque_literal(value)
+        else:
+            inputs[position] = as_data(as_index(value), repr(node.inputs[position]))
+    if context.compute_type is not None:
+        groups = (tuple(data),) if node.same_type is None else node.same_type
+        inputs = harmonised(inputs, groups, context.compute_type)
+    return declared.function(*inputs, **keywords)
+
+
+def _cast_target(node: Node, inputs: list[Any]) -> np.dtype | None:
+    if node.kind == "CastLike":
+        return inputs[1].dtype
+    return element_type(node.attributes["to"]) if node.kind == "Cast" else None
+
+
+def _trace_in_64_bits(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any]) -> Any:
+    for group in node.same_type or ():  # an intermediate that the user feeds has no declared type
+        for dtype in {inputs[i].dtype for i in group if is_wide(inputs[i])}:
+            inputs = [as_wide(x, dtype) if i in group else x for i, x in enumerate(inputs)]
+    float_type = canonical(np.float64)
+
+    def function(*operands: Any) -> Any:
+        given = dict(zip(data, operands))
+        result = node.operator.function(*(given.get(i, x) for i, x in enumerate(inputs)), **keywords)
+        return jax.tree.map(lambda y: y.astype(float_type) if y.dtype == np.float64 else y, result)
+
+    return in_64_bits(function, *(jax.lax.stop_gradient(to_data(inputs[i])) for i in data))

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxonnx.convert.interpreter import to_data
+from jaxonnx.convert.wide_integers import to_data
 from jaxonnx.ops._dtypes import canonical
 from jaxonnx.ops._values import is_text
 

@@ -1,14 +1,16 @@
 """Which values should be known on the host while tracing."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from jaxonnx.convert.graph import Graph, Node
+from jaxonnx.ops._registry import Operator
 
 
 class Statics(NamedTuple):
     needed: frozenset[str]  # they lead to an input that decides a shape
-    wanted: frozenset[str]  # those, and the ones that lead to a condition
+    settings: frozenset[str]  # those, and the ones that lead to a compiled operator's box, such as a `roi`
+    wanted: frozenset[str]  # those, and the ones that lead to a condition, or to a shape in an unrolled loop
 
 
 def find_statics(graph: Graph, sources: Iterable[str]) -> Statics:
@@ -16,22 +18,41 @@ def find_statics(graph: Graph, sources: Iterable[str]) -> Statics:
 
     A chain that also depends on data is left out: no choice of static arguments would make it known.
     """
-    nodes = list(graph.walk())
-    knowable = set(sources)
+    nodes, given = list(graph.walk()), frozenset(sources)
+    starts = {inner: outer for node in nodes for inner, outer in _first_values(node).items()}
+    return Statics(
+        _upstream(nodes, given, {}, lambda o: o.static),
+        _upstream(nodes, given, {}, lambda o: o.static + o.helpful * (o.kind == "compiled")),
+        _upstream(nodes, given, starts, lambda o: o.static + o.helpful),
+    )
+
+
+def _upstream(
+    nodes: list[Node],
+    sources: frozenset[str],
+    starts: Mapping[str, str],
+    slots: Callable[[Operator], tuple[str, ...]],
+) -> frozenset[str]:
+    knowable = {"", *sources}
     for node in nodes:
-        if "key" not in node.operator.keywords and knowable.issuperset(_value_reads(node)):
+        reads = _value_reads(node)
+        knowable.update(name for name in reads if starts.get(name) in knowable)
+        if "key" not in node.operator.keywords and knowable.issuperset(reads):
             knowable.update(node.outputs)
+    found: set[str] = set()
+    for node in reversed(nodes):
+        reached = knowable.intersection(node.inputs_for(slots(node.operator)))
+        reached.update(() if found.isdisjoint(node.outputs) else _value_reads(node))
+        found |= reached | {starts[name] for name in reached if starts.get(name)}
+    return frozenset(found)
 
-    def upstream(with_conditions: bool) -> frozenset[str]:
-        found: set[str] = set()
-        for node in reversed(nodes):
-            slots = node.operator.static + (node.operator.helpful if with_conditions else ())
-            found.update(knowable.intersection(node.inputs_for(slots)))
-            if not found.isdisjoint(node.outputs):
-                found.update(_value_reads(node))
-        return frozenset(found)
 
-    return Statics(upstream(False), upstream(True))
+def _first_values(node: Node) -> dict[str, str]:
+    """For each input of a loop's body, the outer value that it starts from. The counter needs none."""
+    if node.kind not in ("Loop", "Scan") or "body" not in node.subgraphs:
+        return {}
+    inner = node.subgraphs["body"].inputs
+    return dict(zip(inner, ("", "", *node.inputs[2:]) if node.kind == "Loop" else node.inputs[-len(inner) :]))
 
 
 def _value_reads(node: Node) -> list[str]:

@@ -8,12 +8,36 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx.convert.graph import ValueType
-from jaxonnx.convert.interpreter import Context, to_data
+from jaxonnx.convert.interpreter import Body
 from jaxonnx.convert.precision import saturating_cast
+from jaxonnx.convert.scope import Context
+from jaxonnx.convert.wide_integers import to_data
 from jaxonnx.errors import NotKnownError
 from jaxonnx.ops._checks import require
 from jaxonnx.ops._dtypes import is_float
+from jaxonnx.ops._sharding import varying_like
 from jaxonnx.ops._values import describe, is_text, namespace, on_host
+
+
+class SplitLoop(Exception):
+    """A shape in the body of the enclosing loop at `depth` changes at the iterations `borders`."""
+
+    def __init__(self, depth: int, borders: list[int]) -> None:
+        self.depth, self.borders = depth, borders
+
+
+def starting_state(state: Any, body: Body, *others: Any) -> Any:
+    """The state with which a traced loop starts. Inside `shard_map` it varies as all that the loop reads."""
+    return varying_like(all_data(state), body.captured, others)
+
+
+def known_state(names: Sequence[str], values: Sequence[Any], following: Sequence[str]) -> dict[str, Any]:
+    """For `Iterations.carried`: the parts of a loop's state that start from a known value."""
+    return {
+        name: (value, output)
+        for name, value, output in zip(names, values, following)
+        if on_host(value) and not is_text(value)
+    }
 
 
 def all_data(values: Any) -> Any:
@@ -43,7 +67,7 @@ def like(new: Any, old: Any, context: Context) -> Any:
             f"the loop's state changes from {outline(old)} to {outline(new)}, so it cannot be compiled "
             "as a loop. Call the model outside jit, vmap and scan"
         )
-    return new
+    return varying_like(new, old)
 
 
 def truth(condition: Any) -> Any:

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import jaxonnx
+from jaxonnx.convert.staging import Stager
 from tests.support import assert_close, count_compilations, normal, parse, run_onnxruntime
 
 POSITIVES = parse(
@@ -82,8 +83,31 @@ def test_strings_meet_computed_indices_on_the_host():
     assert model([[0, 1], [1, 0]]).tolist() == ["dog", "cat"]
 
 
-def test_int64_extremes_stay_extremes_and_other_large_constants_are_refused():
-    text = "g (int64[2] x) => (int64[2] y) { y = Min(x, limit) }"
-    assert jaxonnx.load(parse(text, limit=2**63 - 1))([5, -5]).tolist() == [5, -5]
-    with pytest.raises(jaxonnx.Error, match="'limit' holds 1099511627776"):
-        jaxonnx.load(parse(text, limit=2**40))([5, -5])
+def test_a_float_that_decides_a_shape_keeps_its_gradient():
+    text = """g (float[N] x) => (float[] y) {
+        total = ReduceSum<keepdims=0>(x) step = Div(total, seven) steps = Range(step, total, step)
+        y = Div(steps, total) z = Mul(y, total) }"""
+    model = jaxonnx.load(parse(text, seven=np.float32(3.5)))
+    for size in (2, 100):  # on each side of the size at which an input turns static
+        x = np.full(size, 7 / size, np.float32)
+        # z is total * (1, 2, 3) / 3.5, and y does not depend on the total.
+        by_z, by_y = (
+            jax.grad(lambda x, name=name: model.run({"x": x}, outputs=[name])[name].sum())(x) for name in "zy"
+        )
+        assert_close([by_z, by_y], [np.full(size, 6 / 3.5), np.zeros(size)])
+
+
+def test_range_has_a_gradient_in_its_start_and_step():
+    gradients = jax.grad(lambda *bounds: jaxonnx.ops.range(*bounds).sum(), (0, 1, 2))(1.0, 7.5, 2.0)
+    assert_close(gradients, [4.0, 0.0, 6.0])
+
+
+def test_one_unusual_call_does_not_slow_the_next(monkeypatch):
+    text = """g (float[N] x) => (float[K] y) {
+        s = ArgMax(x) e = Add(s, w) count = Size(x) big = Greater(count, many)
+        y = If(big) <then_branch = a () => (float[K] t) { t = Slice(x, s, e) },
+                     else_branch = b () => (float[K] u) { u = Neg(x) }> }"""
+    model = jaxonnx.load(parse(text, w=[2], many=np.int64(80)))
+    assert model(np.arange(100, dtype=np.float32)).tolist() == [99]
+    monkeypatch.setattr(Stager, "run", None)
+    assert model(np.ones(70, np.float32)).tolist() == [-1] * 70

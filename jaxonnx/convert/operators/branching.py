@@ -7,8 +7,9 @@ from jax import lax
 
 from jaxonnx.convert.interpreter import Body
 from jaxonnx.convert.tracing import all_data, like, outline, truth
-from jaxonnx.errors import Error, NotKnownError
+from jaxonnx.errors import Error, NotKnownError, WindowNotKnownError
 from jaxonnx.ops._registry import register
+from jaxonnx.ops._sharding import varying_like
 from jaxonnx.ops._values import Tensor, on_host
 
 _WAY_OUT = "so the condition must be known. Call the model outside jit, vmap and scan, or keep it static"
@@ -23,7 +24,11 @@ def if_(cond: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...
 
     def trace(branch: Body) -> list[Any]:
         try:
-            results = all_data(branch(traced=True))
+            results = varying_like(
+                all_data(branch(traced=True)), cond, then_branch.captured, else_branch.captured
+            )
+        except WindowNotKnownError:
+            raise
         except Error as error:  # it may be the branch that these inputs never take
             raise NotKnownError(f"a branch cannot be traced ({error}), {_WAY_OUT}") from error
         first.append(results)

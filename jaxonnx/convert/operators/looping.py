@@ -1,5 +1,6 @@
 """Loop: `lax.scan` where the trip count is bounded, `lax.while_loop` where not, else plain Python."""
 
+import contextlib
 import itertools
 from collections import Counter
 from typing import Any
@@ -11,20 +12,25 @@ from jax import lax
 
 from jaxonnx.convert.forward_only import refusing_reverse_mode
 from jaxonnx.convert.graph import Graph
-from jaxonnx.convert.interpreter import Body, to_data
+from jaxonnx.convert.interpreter import Body
+from jaxonnx.convert.rehearsal import MAX_REHEARSED
+from jaxonnx.convert.scope import Iterations
 from jaxonnx.convert.stack import Stack, joined
 from jaxonnx.convert.staging import release
-from jaxonnx.convert.tracing import all_data, like, stacked, truth
-from jaxonnx.errors import InvalidError, NotKnownError
+from jaxonnx.convert.tracing import SplitLoop, all_data, known_state, like, stacked, starting_state, truth
+from jaxonnx.convert.wide_integers import as_index, as_wide, to_data
+from jaxonnx.errors import Error, InvalidError, NotKnownError
 from jaxonnx.ops._checks import require, scalar
 from jaxonnx.ops._dtypes import index_type, is_float, is_integer
 from jaxonnx.ops._registry import register
+from jaxonnx.ops._sharding import varying_like
 from jaxonnx.ops._values import Tensor, known, on_host
 
 # Exporters write a `while` as a trip count of INT64_MAX or INT32_MAX.
 _UNBOUNDED = 2**31 - 1
 # A body whose shapes change is traced once for each iteration, up to this many.
 _MAX_UNROLLED = 1024
+_MAX_PARTS = 16  # scans that one loop is split into, before it is unrolled instead
 _TRUE = np.array(True)
 
 
@@ -42,18 +48,24 @@ def loop(
     run, context = _Loop(body, trip_count, cond, list(state)), body.outer.context
     if context.run_stepwise or (on_host(cond) and not truth(cond)):
         return run.in_python()
-    if isinstance(trip_count, int) and not on_host(cond) and cond is not None:
-        return run.until_false(trip_count)
-    if not isinstance(trip_count, int):
-        return run.until_false(context.max_loop_iterations)
+    is_counted = isinstance(trip_count, int)
+    may_never_run = not (cond is None or on_host(cond)) or not (
+        trip_count is None or (is_counted and trip_count)
+    )
     try:
-        return run.exactly(trip_count)
-    except _MayStopEarly:
-        return run.until_false(trip_count)
-    except NotKnownError:
-        if trip_count > _MAX_UNROLLED:
+        if is_counted and (cond is None or on_host(cond)):
+            with contextlib.suppress(_MayStopEarly):
+                return run.exactly(trip_count)
+        return run.until_false(trip_count if is_counted else context.max_loop_iterations)
+    except Error as error:
+        is_known = not isinstance(error, NotKnownError)
+        if is_known and not may_never_run:
             raise
-        return run.in_python()
+        if is_counted and trip_count <= _MAX_UNROLLED and not run.may_stop_early:
+            return run.in_python()
+        if is_known:  # the body may fail only on values for which it never runs
+            raise NotKnownError(f"the body cannot be traced ({error}). Call the model outside jit") from error
+        raise
 
 
 class _MayStopEarly(Exception):
@@ -66,18 +78,49 @@ class _Loop:
         self.context = body.outer.context
         self.conditional = cond is not None  # without one, the body's condition is ignored
         self.cond = _TRUE if cond is None else cond
+        self.may_stop_early = False
 
-    def step(self, index: Any, cond: Any, state: list[Any], traced: bool) -> tuple[Any, list[Any], list[Any]]:
-        going, *results = self.body(index, cond, *state, step=index, traced=traced)
+    def step(
+        self, index: Any, cond: Any, state: list[Any], traced: bool, loop: Iterations | None = None
+    ) -> tuple[Any, list[Any], list[Any]]:
+        going, *results = self.body(
+            as_wide(index), cond, *state, step=as_index(index), traced=traced, loop=loop
+        )
         return going if self.conditional else _TRUE, results[: len(state)], results[len(state) :]
 
+    def iterations(self, part: range, can_split: bool) -> Iterations | None:
+        if part.stop > MAX_REHEARSED:
+            return None
+        inputs, outputs = self.body.graph.inputs, self.body.graph.outputs
+        counter = dict.fromkeys(inputs[:1], np.arange(part.stop, dtype=np.int64))
+        return Iterations(part, counter, known_state(inputs[2:], self.state, outputs[1:]), can_split)
+
     def exactly(self, count: int) -> tuple[Any, ...]:
-        """Scan a body that never stops early. What it appends to a sequence is a scan output."""
-        growing = _growing_sequences(self.body.graph, len(self.state))
-        start: list[Any] = [[] if i in growing else value for i, value in enumerate(self.state)]
+        """Scan a body that never stops early: in several parts, if a window in it changes its length."""
+        borders = {0, count}
+        while len(borders) <= _MAX_PARTS + 1:
+            try:
+                state, parts = self.state, []
+                for first, stop in itertools.pairwise(sorted(borders) if count else (0, 0)):
+                    state, rows = self.scan(range(first, stop), state)
+                    parts.append(rows)
+                return (
+                    *state,
+                    *(jnp.concatenate(rows) if len(rows) > 1 else rows[0] for rows in zip(*parts)),
+                )
+            except SplitLoop as request:
+                if request.depth != len(self.context.loops):
+                    raise
+                borders.update(request.borders)
+        raise NotKnownError("a Slice in the loop keeps changing its length. Call the model outside jit")
+
+    def scan(self, part: range, state: list[Any]) -> tuple[list[Any], list[Any]]:
+        """What the body appends to a sequence is a scan output."""
+        growing, loop = _growing_sequences(self.body.graph, len(state)), self.iterations(part, True)
+        start: list[Any] = [[] if i in growing else value for i, value in enumerate(state)]
 
         def step(state: list[Any], index: Any) -> tuple[list[Any], Any]:
-            going, new, rows = self.step(index, self.cond, state, traced=True)
+            going, new, rows = self.step(index, self.cond, state, True, loop)
             if not (on_host(going) and truth(going)):
                 raise _MayStopEarly
             appended = {i: Stack.of(new[i]) for i in growing}
@@ -86,19 +129,22 @@ class _Loop:
             kept: list[Any] = [[] if i in growing else value for i, value in enumerate(new)]
             return like(kept, state, self.context), (all_data(rows), appended)
 
-        state, (rows, appended) = lax.scan(step, all_data(start), jnp.arange(count, dtype=index_type()))
+        indices = jnp.arange(part.start, part.stop, dtype=index_type())
+        last, (rows, appended) = lax.scan(step, starting_state(start, self.body), indices)
         for i, stack in appended.items():
-            state[i] = joined(self.state[i], Stack(lax.collapse(stack.array, 0, 2)))
-        return (*state, *rows)
+            last[i] = joined(state[i], Stack(lax.collapse(stack.array, 0, 2)))
+        return last, rows
 
     def until_false(self, bound: int | None) -> tuple[Any, ...]:
         """Run while the condition holds. With a `bound` it is a scan, which differentiates."""
+        self.may_stop_early = True
         if len(self.body.graph.outputs) > len(self.state) + 1:
             raise NotKnownError(
                 "the length of the loop's scan outputs depends on values. "
                 "Call the model outside jit, vmap and scan"
             )
-        trips = self.trip_count
+        trips = as_index(self.trip_count)
+        loop = None if bound is None else self.iterations(range(bound), False)
 
         def running(carry: tuple[Any, Any, list[Any]]) -> Any:
             index, going, _ = carry
@@ -106,10 +152,10 @@ class _Loop:
 
         def step(carry: tuple[Any, Any, list[Any]]) -> tuple[Any, Any, list[Any]]:
             index, _, state = carry
-            going, new, _ = self.step(index, np.full(np.shape(self.cond), True), state, traced=True)
-            return index + 1, to_data(truth(going)), like(new, state, self.context)
+            going, new, _ = self.step(index, np.full(np.shape(self.cond), True), state, True, loop)
+            return varying_like((index + 1, to_data(truth(going)), like(new, state, self.context)), carry)
 
-        carry = (jnp.zeros((), index_type()), to_data(truth(self.cond)), all_data(self.state))
+        carry = starting_state((jnp.zeros((), index_type()), truth(self.cond), self.state), self.body, trips)
         if bound is None:
             return tuple(refusing_reverse_mode(lax.while_loop(running, step, carry)[2]))
         carry, _ = lax.scan(
@@ -118,8 +164,7 @@ class _Loop:
         if isinstance(trips, int):
             return tuple(carry[2])
         overran = running(carry)
-        if (alarms := self.context.alarms) is not None:
-            alarms[self._overrun_message()] = overran | alarms.get(self._overrun_message(), False)
+        self.context.alarm(self._overrun_message(), overran)
         return tuple(jax.tree.map(lambda value: _spoiled(value, overran), carry[2]))
 
     def in_python(self) -> tuple[Any, ...]:
@@ -169,8 +214,6 @@ def _spoiled(value: jax.Array, overran: jax.Array) -> jax.Array:
     """Under a user's jit nothing can be raised, so a loop that was cut short gives NaN, gradients too."""
     if is_float(value.dtype):
         return value * jnp.where(overran, jnp.nan, 1).astype(value.dtype)
-    return (
-        jnp.where(overran, np.array(jnp.iinfo(value.dtype).min, value.dtype), value)
-        if is_integer(value.dtype)
-        else value
-    )
+    if not is_integer(value.dtype):
+        return value
+    return jnp.where(overran, to_data(np.array(jnp.iinfo(value.dtype).min, value.dtype)), value)

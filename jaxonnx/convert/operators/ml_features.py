@@ -168,8 +168,7 @@ def one_hot_encoder(
         if unknown:
             raise InvalidError(message)
         return hot
-    if context.alarms is not None:
-        context.alarms[message] = context.alarms.get(message, False) | unknown
+    context.alarm(message, unknown)
     return jnp.where(position < 0, np.nan, hot)
 
 

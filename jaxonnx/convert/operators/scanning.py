@@ -1,17 +1,17 @@
 """Scan."""
 
-import contextlib
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from jaxonnx.convert.interpreter import Body
-from jaxonnx.convert.tracing import all_data, like, stacked
-from jaxonnx.errors import NotKnownError
+from jaxonnx.convert.scope import Iterations
+from jaxonnx.convert.tracing import all_data, known_state, like, stacked, starting_state
+from jaxonnx.errors import Error, NotKnownError
 from jaxonnx.ops._checks import axis_of, flag, ints, require
 from jaxonnx.ops._registry import register
-from jaxonnx.ops._values import Ints, Tensor, known, namespace
+from jaxonnx.ops._values import Ints, Tensor, known, namespace, on_host
 
 
 @register("Scan", since=9, kind="graph", outputs=None)
@@ -48,15 +48,20 @@ def _layouts(tensors: Any, axes: Ints | None, directions: Ints | None) -> list[t
 
 
 def _iterate(body: Body, state: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-    context, count = body.outer.context, len(state)
+    context, count, length, names = body.outer.context, len(state), len(xs[0]), body.graph.inputs
+    scanned = {name: x for name, x in zip(names[count:], xs) if on_host(x)}
+    loop = Iterations(range(length), scanned, known_state(names, state, body.graph.outputs))
 
     def step(state: list[Any], item: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
-        results = body(*state, *item[1], step=item[0], traced=True)
+        results = body(*state, *item[1], step=item[0], traced=True, loop=loop)
         return like(results[:count], state, context), all_data(results[count:])
 
     if context.run_stepwise is None:
-        with contextlib.suppress(NotKnownError):
-            return lax.scan(step, all_data(state), (jnp.arange(len(xs[0])), all_data(xs)))
+        try:
+            return lax.scan(step, starting_state(state, body, xs), (jnp.arange(length), all_data(xs)))
+        except Error as error:  # unroll; a body that never runs need not make sense
+            if length and not isinstance(error, NotKnownError):
+                raise
     rows = []
     for index, items in enumerate(zip(*xs)):
         results = body(*state, *items, step=index)

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx.convert.interpreter import Body, to_data
+from jaxonnx.convert.interpreter import Body
 from jaxonnx.convert.stack import Stack, TensorSequence
+from jaxonnx.convert.wide_integers import as_index, to_data
 from jaxonnx.errors import NotKnownError
 from jaxonnx.ops._checks import axis_of, check_bounds, flag, ints, require, scalar
-from jaxonnx.ops._registry import register
+from jaxonnx.ops._gathering import gather
+from jaxonnx.ops._registry import plain, register
 from jaxonnx.ops._values import Tensor, describe, is_text, known, on_host
 
 
@@ -44,7 +46,7 @@ def sequence_length(sequence: TensorSequence) -> np.ndarray:
 def sequence_at(sequence: TensorSequence, position: Tensor) -> Tensor:
     _require_sequence(sequence)
     if isinstance(position, jax.Array) and (stack := Stack.of(sequence)):
-        return jnp.take(stack.array, position.reshape(()), axis=0)
+        return plain(gather)(stack.array, as_index(position).reshape(()))
     return sequence[_position(position, len(sequence))]
 
 

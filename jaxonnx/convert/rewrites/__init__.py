@@ -1,12 +1,14 @@
 """Rewrites of a pruned graph, applied once before it is interpreted."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
 from jaxonnx.convert.graph import Graph
 from jaxonnx.convert.rewrites.channels_last import with_channels_last
 from jaxonnx.convert.rewrites.contractions import with_contractions
-from jaxonnx.convert.rewrites.log_sum_exp import with_stable_log_sum_exp
+from jaxonnx.convert.rewrites.coordinates import with_float32_coordinates
+from jaxonnx.convert.rewrites.spellings import with_finite_spellings
 from jaxonnx.convert.rewrites.straight_through import with_straight_through_gradients
 from jaxonnx.convert.rewrites.training import in_training_mode
 
@@ -18,11 +20,8 @@ def rewritten(
     updated: tuple[str, ...] = ()
     if training:
         graph, updated = in_training_mode(graph, constants, buffers)
-    for rewrite in (
-        with_straight_through_gradients,
-        with_stable_log_sum_exp,
-        with_contractions,
-        with_channels_last,
-    ):
+    graph = graph.mapped(functools.partial(with_finite_spellings, constants=constants))
+    graph = with_float32_coordinates(graph, constants)
+    for rewrite in (with_straight_through_gradients, with_contractions, with_channels_last, Graph.pruned):
         graph = graph.mapped(rewrite)
     return graph, updated

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxonnx.convert.graph import Graph, Node
+from jaxonnx.ops._arithmetic import mul
 from jaxonnx.ops._checks import axes_of, flag
-from jaxonnx.ops._dtypes import is_float
+from jaxonnx.ops._dtypes import in_float32, is_float
 from jaxonnx.ops._reductions import reduce_sum
 from jaxonnx.ops._registry import Operator, plain
 from jaxonnx.ops._values import Array, Ints, Tensor, on_host
 
 
 def _sum_of_products(a: Tensor, b: Tensor, axes: Ints | None = None, **attributes: Any) -> Array:
-    product = a * b
+    product = plain(mul)(a, b)
     summed = () if axes is None else axes_of(axes, product.ndim)
     is_outer = product.size > max(a.size, b.size)
     if on_host(product) or not (is_outer and summed and is_float(product.dtype)):
@@ -24,7 +25,8 @@ def _sum_of_products(a: Tensor, b: Tensor, axes: Ints | None = None, **attribute
     if any(a.shape[axis] != b.shape[axis] for axis in summed):  # summing a factor first could overflow
         return plain(reduce_sum)(product, axes, **attributes)
     every = range(product.ndim)
-    y = jnp.einsum(a, every, b, every, [axis for axis in every if axis not in summed], precision="highest")
+    kept = [axis for axis in every if axis not in summed]
+    y = in_float32(lambda a, b: jnp.einsum(a, every, b, every, kept, precision="highest"), a, b)
     return jnp.expand_dims(y, summed) if flag(attributes.get("keepdims", 1), "keepdims") else y
 
 
