@@ -1,4 +1,4 @@
-"""Every compiled operator under jit, vmap, both modes of differentiation, and export."""
+"""Every compiled operator under jit, vmap, shard_map, both modes of differentiation, and export."""
 
 import inspect
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh, PartitionSpec
 
 from jaxonnx import ops
 from jaxonnx.ops._registry import REGISTRY
@@ -13,57 +14,72 @@ from tests.ops.cases import all_cases
 from tests.support import assert_close, normal
 
 CASES = all_cases()
-DECLARED = {o.function: o for registrations in REGISTRY.values() for o in registrations}
-
-
-def declared(function):
-    return DECLARED[inspect.unwrap(function)]
-
-
-def as_function(case, positions):
-    def function(*values):
-        given = dict(zip(positions, values))
-        return case.function(*(given.get(i, value) for i, value in enumerate(case.inputs)), **case.attributes)
-
-    return function, [case.inputs[i] for i in positions]
-
-
-def traced_positions(case):
-    operator = declared(case.function)
-    arrays = [i for i, value in enumerate(case.inputs) if isinstance(value, np.ndarray)]
-    return [i for i in arrays if operator.input_name(i) not in operator.static]
-
-
-def float_positions(case):
-    return [i for i in traced_positions(case) if case.inputs[i].dtype == np.float32 and i not in case.fixed]
+DIFFERENTIABLE = [case for case in CASES if case.operator.differentiable]
 
 
 def test_every_compiled_operator_has_a_case():
-    compiled = {name for name in ops.__all__ if declared(getattr(ops, name)).kind == "compiled"}
-    assert compiled - {case.function.__name__ for case in CASES} == set()
+    kinds = {o.function: o.kind for found in REGISTRY.values() for o in found}
+    names = {name for name in ops.__all__ if kinds[inspect.unwrap(getattr(ops, name))] == "compiled"}
+    names |= {
+        f"{domain}::{op_type}"
+        for (domain, op_type), found in REGISTRY.items()
+        if domain == "com.microsoft" and found[-1].kind == "compiled" and found[-1].differentiable
+    }
+    assert names - {case.name for case in CASES} == set()
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_vmap_under_jit_matches_plain_calls(case):
-    positions = traced_positions(case)
-    function, first = as_function(case, positions)
-    second = [x * np.float32(0.99) if i in float_positions(case) else x for i, x in zip(positions, first)]
-    stacked = [np.stack(pair) for pair in zip(first, second)]
-    batched = jax.jit(jax.vmap(function, axis_size=2))(*stacked)
-    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(function(*first)))
-    assert_close(batched, jax.tree.map(lambda *ys: np.stack(ys), function(*first), function(*second)))
+def another(case, position):
+    """Other valid values for an input."""
+    x = case.inputs[position]
+    if x.dtype == bool:
+        return ~x
+    if position in case.floats:
+        return x * np.float32(0.75) if x.size < 2 else np.roll(x, 1) * np.float32(0.99)
+    if x.dtype.kind == "f":
+        return x
+    moved = np.roll(x, 1, 0) if x.ndim else x
+    return moved if (moved != x).any() else (x - np.sign(x)).astype(x.dtype)
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if declared(c.function).differentiable], ids=str)
+def one_apart(count):
+    """For each argument, and for none, which of them get a batch axis if that one does not."""
+    return [
+        tuple(None if i == apart else 0 for i in range(count)) for apart in range(-1, count * (count > 1))
+    ]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.traced], ids=str)
+def test_vmap_under_jit_matches_plain_calls_with_each_argument_unbatched(case):
+    function, first = case.of(case.traced)
+    second = [another(case, position) for position in case.traced]
+    assert any((a != b).any() for a, b in zip(first, second))
+
+    @jax.jit
+    def batched(*pairs):
+        return [
+            jax.vmap(function, axes)(*(x[0] if axis is None else x for x, axis in zip(pairs, axes)))
+            for axes in one_apart(len(pairs))
+        ]
+
+    for axes, result in zip(one_apart(len(first)), batched(*map(np.stack, zip(first, second)))):
+        mixed = [a if axis is None else b for a, b, axis in zip(first, second, axes)]
+        assert_close(result, jax.tree.map(lambda *ys: np.stack(ys), function(*first), function(*mixed)))
+
+
+def weighted_sum(results):
+    floats = [y for y in jax.tree.leaves(results) if jnp.issubdtype(y.dtype, jnp.floating)]
+    return sum(jnp.sum(jnp.sin(y) * normal(*y.shape, seed=9, dtype=y.dtype)).astype(float) for y in floats)
+
+
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
 def test_gradients_match_finite_differences(case):
     with jax.enable_x64():
-        function, inputs = as_function(case, float_positions(case))
+        function, inputs = case.of(case.floats)
         inputs = [x.astype(np.float64) for x in inputs]
         directions = [normal(*x.shape, seed=i + 1, dtype=np.float64) for i, x in enumerate(inputs)]
 
         def loss(xs):
-            floats = [y for y in jax.tree.leaves(function(*xs)) if jnp.issubdtype(y.dtype, jnp.floating)]
-            return sum(jnp.sum(jnp.sin(y) * normal(*y.shape, seed=9, dtype=y.dtype)) for y in floats)
+            return weighted_sum(function(*xs))
 
         @jax.jit
         def derivatives(t):
@@ -80,9 +96,32 @@ def test_gradients_match_finite_differences(case):
         assert_close([forward, reverse, second], [slopes[0], slopes[0], slopes[2]], rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
+def test_gradients_under_shard_map(case):
+    """The first or last argument differs between two devices, and the others are replicated."""
+    function, inputs = case.of(case.floats)
+    mesh = Mesh(np.array(jax.devices()[:2]), ("devices",))
+    gradient = jax.grad(lambda xs: weighted_sum(function(*xs)))
+    plain, pairs = jax.jit(gradient), [np.stack([case.inputs[i], another(case, i)]) for i in case.floats]
+
+    def with_split(i, inputs, pair):
+        gradients = gradient([*inputs[:i], pair[0], *inputs[i + 1 :]])
+        return gradients[:i] + gradients[i + 1 :], gradients[i][None]
+
+    specs = (PartitionSpec(), PartitionSpec("devices"))
+    for i in sorted({0, len(inputs) - 1}):
+        sharded = jax.shard_map(
+            lambda *xs, i=i: with_split(i, *xs), mesh=mesh, in_specs=specs, out_specs=specs
+        )
+        shared, own = jax.jit(sharded)(inputs, pairs[i])
+        rows = list(zip(*(plain([*inputs[:i], x, *inputs[i + 1 :]]) for x in pairs[i])))
+        assert_close([own, shared], [np.stack(rows.pop(i)), [np.add(*row) for row in rows]], 1e-4)
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_lowers_for_cuda_and_tpu(case):
-    function, inputs = as_function(case, traced_positions(case))
+    function, inputs = case.of(case.traced)
+    # Exporting refuses a host callback, and any call of a library that JAX does not keep stable.
     exported = jax.export.export(jax.jit(function), platforms=("cuda", "tpu"))(*inputs)
-    assert exported.platforms == ("cuda", "tpu")
-    assert "callback" not in exported.mlir_module()
+    expected = jax.tree.leaves(jax.eval_shape(function, *inputs))
+    assert [(y.shape, y.dtype) for y in exported.out_avals] == [(y.shape, y.dtype) for y in expected]

@@ -1,0 +1,99 @@
+"""Faults that show only at thousands of elements: sums that stall in half precision, and lost NaN."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxonnx import ops
+from tests.ops.cases import Case, all_cases
+from tests.support import normal
+
+ROWS = 4096
+DIFFERENTIABLE = [case for case in all_cases() if case.operator.differentiable]
+
+
+def float_results(results):
+    return [y for y in jax.tree.leaves(results) if jnp.issubdtype(y.dtype, jnp.floating)]
+
+
+def assert_half_gradients_match_float32(function, inputs):
+    """The same cotangent in every row makes a sum grow steadily, which is when a narrow one stalls."""
+    inputs = [x.astype(jnp.bfloat16).astype(np.float16).astype(np.float32) for x in inputs]
+
+    @jax.jit
+    def gradients(inputs, seed):
+        def in_type(dtype):
+            results, pull_back = jax.vjp(
+                lambda *xs: float_results(function(*xs)), *(x.astype(dtype) for x in inputs)
+            )
+            weights = [1 + np.arange(y.shape[-1] if y.ndim > 1 else 1, dtype=np.float32) % 3 for y in results]
+            cotangents = [jnp.resize(seed * w, y.shape).astype(y.dtype) for y, w in zip(results, weights)]
+            return [g.astype(np.float32) for g in pull_back(cotangents)]
+
+        return [in_type(dtype) for dtype in (np.float32, jnp.bfloat16, np.float16)]
+
+    # Given at run time, so that XLA cannot fold the sums; small, so that they fit float16.
+    expected, *halves = jax.device_get(gradients(inputs, np.float32(2**-6)))
+    floor = 1e-2 * max(np.abs(gradient).max() for gradient in expected)
+    for actual, tolerance in zip(halves, (0.06, 0.01)):
+        for ours, theirs in zip(actual, expected):
+            assert np.abs(ours - theirs).max() <= tolerance * max(np.abs(theirs).max(), floor)
+
+
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
+def test_half_precision_gradients_of_a_large_batch(case):
+    """All rows share every argument but one, so its cotangents are summed."""
+    function, inputs = case.of(case.floats)
+
+    def batches(*inputs):
+        def over_rows(i):
+            rows = jnp.broadcast_to(inputs[i].astype(np.float32), (ROWS, *inputs[i].shape)).astype(
+                inputs[i].dtype
+            )
+            return jax.vmap(lambda x: function(*inputs[:i], x, *inputs[i + 1 :]))(rows)
+
+        return [over_rows(i) for i in sorted({0, len(inputs) - 1})]
+
+    assert_half_gradients_match_float32(batches, inputs)
+
+
+LONG, ONE, ZEROS = np.abs(normal(1, 1, 64, 64)) + 2, np.float32([1.5]), np.zeros((ROWS, 1), np.int32)
+SPREAD = [
+    *(Case(f, (LONG, ONE)) for f in (ops.add, ops.sub, ops.mul, ops.div, ops.pow, ops.mod, ops.min, ops.sum)),
+    Case(ops.max, (-LONG, ONE)),
+    Case(ops.mean, (LONG, ONE)),
+    Case(ops.prelu, (-LONG, ONE)),
+    Case(ops.clip, (-LONG, ONE, 2 * ONE)),
+    Case(ops.where, (LONG < 0, LONG, ONE)),
+    Case(ops.expand, (ONE, [ROWS])),
+    Case(ops.tile, (ONE, [ROWS])),
+    Case(ops.one_hot, (ZEROS, 2, normal(2))),
+    *(Case(f, (normal(2, 1), ZEROS)) for f in (ops.gather, ops.gather_elements, ops.gather_nd)),
+    Case(ops.conv, (LONG, normal(1, 1, 1, 1), ONE)),
+    Case(ops.gemm, (LONG.reshape(-1, 1), normal(1, 1), ONE)),
+    Case(ops.pad, (ONE, [ROWS, 0], 2 * ONE)),
+    Case(ops.resize, (ONE, None, None, [ROWS])),
+    Case(ops.grid_sample, (normal(1, 1, 2, 2), np.zeros((1, 64, 64, 2), np.float32))),
+    Case(ops.negative_log_likelihood_loss, (-LONG.reshape(-1, 1), ZEROS[:, 0], ONE), {"reduction": "sum"}),
+    Case(ops.rotary_embedding, (LONG.reshape(1, 1, -1, 2), normal(1, 1), normal(1, 1), ZEROS[::2].T)),
+]
+
+
+@pytest.mark.parametrize("case", SPREAD, ids=str)
+def test_half_precision_gradients_of_an_operand_that_is_read_many_times(case):
+    assert_half_gradients_match_float32(*case.of(case.floats))
+
+
+@pytest.mark.tuned
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
+def test_nan_survives_fusion_into_a_sum(case):
+    function, inputs = case.of(case.floats)
+    fused = jax.jit(lambda *rows: [y.sum() for y in float_results(jax.vmap(function)(*rows))])
+    for position, x in enumerate(inputs):
+        spoiled = [*inputs[:position], np.full_like(x, np.nan), *inputs[position + 1 :]]
+        rows = [
+            np.concatenate([np.broadcast_to(a, (ROWS, *a.shape)), b[None]]) for a, b in zip(inputs, spoiled)
+        ]
+        expected = [np.isnan(y).any() for y in float_results(function(*spoiled))]
+        assert np.isnan(fused(*rows)).tolist() == expected
