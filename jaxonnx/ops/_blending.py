@@ -106,6 +106,9 @@ def blend(
             values = read(jnp.asarray(first + index))
             return jnp.where(spread(inside), values, jnp.zeros((), values.dtype))
         parts = [along(axis + 1, index * sizes[axis] + tap.index, inside & tap.inside) for tap in axes[axis]]
-        return functools.reduce(lax.add, (part * spread(tap.weight) for part, tap in zip(parts, axes[axis])))
+        weighted = [(part, spread(tap.weight)) for part, tap in zip(parts, axes[axis])]
+        if how.keeps_level:
+            return parts[0] + functools.reduce(lax.add, ((part - parts[0]) * w for part, w in weighted[1:]))
+        return functools.reduce(lax.add, (part * w for part, w in weighted))
 
     return along(0, 0, True)

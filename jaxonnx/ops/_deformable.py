@@ -4,14 +4,17 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxonnx.ops._checks import require
 from jaxonnx.ops._convolution import add_bias, conv_window
 from jaxonnx.ops._dtypes import working_type
+from jaxonnx.ops._exact import opaque
 from jaxonnx.ops._registry import operator
 from jaxonnx.ops._sampler import interpolate
 from jaxonnx.ops._taps import Sampling
 from jaxonnx.ops._values import Array, Ints, Tensor
+from jaxonnx.ops._windows import Window
 
 
 @operator("DeformConv", since=19)
@@ -49,12 +52,7 @@ def deform_conv(
 
     dtype, images = working_type(x.dtype, offset.dtype), batch * offset_group
     moves = offset.astype(dtype).reshape(images, taps, rank, *window.output)
-    coordinates = []
-    for axis, tap in enumerate(np.indices(window.kernel).reshape(rank, taps)):
-        others = [0, *(2 + other for other in range(rank) if other != axis)]
-        coordinates.append(
-            moves[:, :, axis] + np.expand_dims(window.positions(axis).T[tap], others).astype(dtype)
-        )
+    coordinates = [moves[:, :, axis] + _unmoved(window, axis, dtype) for axis in range(rank)]
     source = x.astype(dtype).reshape(images, channels // offset_group, *window.size)
     columns = interpolate(source, coordinates, Sampling())
     if mask is not None:
@@ -64,3 +62,12 @@ def deform_conv(
     filters = w.astype(dtype).reshape(group, len(w) // group, depth)
     y = jnp.einsum("gmk,ngkp->ngmp", filters, columns.reshape(batch, group, depth, math.prod(window.output)))
     return add_bias(y.reshape(batch, len(w), *window.output), b).astype(x.dtype)
+
+
+def _unmoved(window: Window, axis: int, dtype: np.dtype) -> Array:
+    """Where each tap of each window lies along `axis` before its offset. Broadcasts to (1, taps, *output)."""
+    taps = lax.broadcasted_iota(dtype, window.kernel, axis).reshape(1, -1, *[1] * window.rank)
+    shape = [count if other == axis else 1 for other, count in enumerate(window.output)]
+    starts = lax.broadcasted_iota(dtype, (1, 1, *shape), 2 + axis) * float(window.strides[axis])
+    # Hidden from XLA, which would add the padding to the offsets first, and round them.
+    return opaque(starts + taps * float(window.dilations[axis]) - float(window.pads[axis][0]))

@@ -5,8 +5,9 @@ import numpy as np
 
 from jaxonnx.ops._checks import flag, ints, one_of, require, require_rank
 from jaxonnx.ops._dtypes import is_float, working_type
+from jaxonnx.ops._exact import divided
 from jaxonnx.ops._registry import operator
-from jaxonnx.ops._sampler import interpolate
+from jaxonnx.ops._sampler import interpolate, require_countable
 from jaxonnx.ops._taps import Sampling
 from jaxonnx.ops._values import Array, Ints, Tensor
 
@@ -18,6 +19,8 @@ _MODES = {
     "bilinear": "linear",
     "bicubic": "cubic",
 }
+# Up to this many pixel centres are a table in the program, which spares each point a division.
+_LONGEST_TABLE = 2**14
 
 
 @operator("GridSample", since=16)
@@ -27,8 +30,8 @@ def grid_sample(
     """Read `x` at the positions in `grid`, which run from -1 to 1 across the image.
 
     Args:
-        x: (N, C, *spatial), with any number of spatial axes. Integers are interpolated as floats
-            and cast at the end.
+        x: (N, C, *spatial), with any number of spatial axes. Integers are interpolated as floats,
+            then truncated and saturated. A flat patch keeps its level exactly.
         grid: (N, *output, rank). The last axis is ordered (x, y, ...): innermost spatial axis first.
         mode: "linear", "nearest" or "cubic"; "bilinear" and "bicubic" mean the same.
         padding_mode: "zeros", "border" or "reflection".
@@ -70,7 +73,9 @@ def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
     """The grid that makes `grid_sample` apply the affine maps `theta`.
 
     Args:
-        theta: (N, 2, 3) or (N, 3, 4), mapping output positions to input positions.
+        theta: (N, 2, 3) or (N, 3, 4), mapping output positions to input positions. Pass it as float32
+            for pixel accuracy, whatever the image's type: a bfloat16 grid tells only 256 positions
+            apart in the outer half of an axis.
         size: The output image's shape, (N, C, H, W) or (N, C, D, H, W).
         align_corners: As for `grid_sample`; give both the same.
 
@@ -84,6 +89,7 @@ def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
     require(
         len(shape) in (4, 5) and min(shape) >= 0, f"size={list(shape)}", "(N, C, H, W) or (N, C, D, H, W)"
     )
+    require_countable((shape[0], *shape[2:]), "a grid")
     rank = len(shape) - 2
     expected = (shape[0], rank, rank + 1)
     require(theta.shape == expected, f"theta of shape {theta.shape}", f"{expected} for size={list(shape)}")
@@ -96,11 +102,14 @@ def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
     for row in jnp.unstack(matrix, axis=-2):
         c = row[..., rank]
         for axis, count in enumerate(shape[2:]):
-            centres = _centres(count, aligned).astype(c.dtype).reshape(count, *[1] * (rank - 1 - axis))
+            centres = _centres(count, aligned, c.dtype).reshape(count, *[1] * (rank - 1 - axis))
             c = c + row[..., rank - 1 - axis] * centres
         coordinates.append(c)
     return jnp.stack(coordinates, -1).astype(theta.dtype)
 
 
-def _centres(count: int, aligned: bool) -> np.ndarray:
-    return (2 * np.arange(count) - (count - 1)) / max(count - aligned, 1)
+def _centres(count: int, aligned: bool, dtype: np.dtype) -> Tensor:
+    span = max(count - aligned, 1)
+    if count <= _LONGEST_TABLE:
+        return ((2 * np.arange(count) - (count - 1)) / span).astype(dtype)
+    return divided((2 * jnp.arange(count, dtype=np.int32) - (count - 1)).astype(dtype), span)

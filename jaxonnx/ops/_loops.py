@@ -31,6 +31,7 @@ def bounded_loop(step: Callable[[Array, State], State], state: State, counts: Ar
 
     `step` must ignore an `i` past an element's own count. The steps are the leaves of a tree whose
     idle branches are skipped, so time follows the count and memory the logarithm of the bound.
+    Inside `shard_map`, `state` and all that `step` reads must be `varying_like` the counts.
     """
     total = _largest(counts)
 

@@ -5,6 +5,7 @@ Both visit one sample of every bin at a time, and read all the channels of a pix
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +14,18 @@ import numpy as np
 from jax import lax
 
 from jaxonnx.ops._checks import check_bounds, ints, one_of, require, require_integers, require_rank
-from jaxonnx.ops._dtypes import working_type
+from jaxonnx.ops._dtypes import widened, working_type
 from jaxonnx.ops._exact import divided
 from jaxonnx.ops._gathering import signed
 from jaxonnx.ops._loops import bounded_loop
 from jaxonnx.ops._registry import operator
+from jaxonnx.ops._sampler import require_countable
 from jaxonnx.ops._sharding import varying_like
 from jaxonnx.ops._taps import Sampling, Tap, axis_taps, fold_point
 from jaxonnx.ops._values import Array, Ints, Tensor, on_host
+
+_LARGEST_RATIO = 2**12
+_MOST_SAMPLES = 2**40
 
 
 @dataclass(frozen=True)
@@ -81,21 +86,25 @@ def roi_align(
     one_of(
         coordinate_transformation_mode, "coordinate_transformation_mode", ("half_pixel", "output_half_pixel")
     )
-    require(sampling_ratio >= 0, f"sampling_ratio={sampling_ratio}", "0 or more")
+    found = f"sampling_ratio={sampling_ratio}"
+    require(0 <= sampling_ratio <= _LARGEST_RATIO, found, f"0 or more, up to {_LARGEST_RATIO}")
     shape = _output_shape(x, rois, 4, (output_height, output_width))
+    samples = math.prod(shape) * sampling_ratio**2
+    require(samples <= _MOST_SAMPLES, f"{found} for a result of shape {shape}", "at most 2**40 samples")
     require(batch_indices.shape == shape[:1], f"batch_indices of shape {batch_indices.shape}", f"{shape[:1]}")
     require_integers(batch_indices, "batch_indices")
     if 0 in (*x.shape, *shape):
         return jnp.zeros(shape, x.dtype)
     dtype = working_type(x.dtype, rois.dtype)
-    boxes = rois.astype(dtype) * spatial_scale
+    pixels, boxes, batch_indices = varying_like(
+        (jnp.moveaxis(x, 1, -1).astype(dtype), rois.astype(dtype) * spatial_scale, batch_indices)
+    )
     image, boxes, valid = _usable(signed(batch_indices), boxes, len(x))
     shifted = coordinate_transformation_mode == "half_pixel"
     rows, columns = (
         _samples(boxes[:, 1 - i, None], boxes[:, 3 - i, None], shape[2 + i], size, sampling_ratio, shifted)
         for i, size in enumerate(x.shape[2:])
     )
-    pixels = jnp.moveaxis(x, 1, -1).astype(dtype)
     across = jnp.maximum(columns.visits.max(), 1)
 
     def visit(i: Array, pooled: Array) -> Array:
@@ -112,7 +121,7 @@ def roi_align(
         return jnp.where(exists, _first_max(pooled, sample), pooled)
 
     y = jnp.full((shape[0], *shape[2:], shape[1]), 0 if mode == "avg" else -np.inf, dtype)
-    y = varying_like(y, pixels, image, boxes)
+    y = varying_like(y, pixels)
     if sampling_ratio:
         y = lax.scan(
             lambda y, i: (visit(i, y), None), y, jnp.arange(sampling_ratio**2, dtype=np.int32), unroll=4
@@ -140,7 +149,7 @@ def _samples(low: Array, high: Array, bins: int, size: int, ratio: int, shifted:
         low, high = low - 0.5, high - 0.5
     extent = high - low if shifted else jnp.where(high - low < 1, 1, high - low)
     width = divided(extent, bins)
-    start = low + width * np.arange(bins, dtype=width.dtype)[None]
+    start = low + width * jnp.arange(bins, dtype=width.dtype)[None]
     if ratio:
         count = jnp.full_like(width, ratio)
         return _Samples(size, start, width, count, jnp.zeros_like(width), count.astype(np.int32))
@@ -195,14 +204,14 @@ def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Ints, spatial_scale: 
 
     # The search needs no gradient; one more read of the winners has it.
     _, place = lax.fori_loop(jnp.int32(1), height.max() * across, visit, varying_like(pixel(jnp.int32(0))))
-    channels = np.arange(shape[1], dtype=np.int32).reshape(1, 1, 1, -1)
-    y = x.reshape(*x.shape[:2], -1)[image[..., None], channels, place]
+    channels = jnp.arange(shape[1], dtype=np.int32).reshape(1, 1, 1, -1)
+    y = widened(x).reshape(*x.shape[:2], -1)[image[..., None], channels, place]
     return _finished(jnp.where(_outer(jnp.logical_and, height > 0, width > 0), y, 0), valid, x.dtype)
 
 
 def _whole_bins(low: Array, high: Array, bins: int, size: int) -> tuple[Array, Array]:
     """The first pixel of each bin inside the image, and how many it has."""
-    edges = divided(jnp.maximum(high - low + 1, 1), bins) * np.arange(bins + 1, dtype=low.dtype)[None]
+    edges = divided(jnp.maximum(high - low + 1, 1), bins) * jnp.arange(bins + 1, dtype=low.dtype)[None]
     first, stop = (
         (edge + low).clip(0, size).astype(np.int32)
         for edge in (jnp.floor(edges[:, :-1]), jnp.ceil(edges[:, 1:]))
@@ -214,7 +223,9 @@ def _output_shape(x: Array, rois: Array, columns: int, bins: tuple[int, ...]) ->
     require_rank(x, "x", 4)
     require(rois.shape[1:] == (columns,), f"rois of shape {rois.shape}", f"(R, {columns})")
     require(len(bins) == 2 and min(bins) > 0, f"an output of {bins} bins", "a positive height and width")
-    return (len(rois), x.shape[1], *bins)
+    shape = (len(rois), x.shape[1], *bins)
+    require_countable(shape, "a result")
+    return shape
 
 
 def _usable(image: Array, boxes: Array, batch: int) -> tuple[Array, Array, Array]:

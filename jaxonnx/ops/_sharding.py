@@ -14,8 +14,9 @@ def varying_like(tree: Tree, *others: Any) -> Tree:
     """`tree`, with each array marked as differing between devices wherever one in it or in `others` does.
 
     Inside `shard_map`, a loop's carry must start with the marks that it will end with, and all branches
-    of a `cond` must give the same. A marked array's cotangent is summed over the devices. Outside
-    `shard_map` this does nothing.
+    of a `cond` must give the same. A marked array's cotangent is summed over the devices, so mark what
+    a branch reads before the `cond`: a sum inside it would wait for devices that took the other branch.
+    Outside `shard_map` this does nothing.
     """
     everywhere = frozenset().union(*map(_varying_axes, jax.tree.leaves((tree, others))))
 

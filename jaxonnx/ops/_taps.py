@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxonnx.ops._exact import divided
 from jaxonnx.ops._values import Array, Tensor
 
 TAP_COUNT = {"nearest": 1, "linear": 2, "cubic": 4}
@@ -19,11 +20,14 @@ class Sampling:
         mode: "nearest", "linear" or "cubic".
         padding: "zeros", "border", "reflection" or "wrap".
         align_corners: Reflect about the outer pixels' centres, not about their edges.
+        keeps_level: Blend differences from the first tap, so that equal taps give their value exactly.
+            That takes more arithmetic, and only suits finite pixels.
     """
 
     mode: str = "linear"
     padding: str = "zeros"
     align_corners: bool = False
+    keeps_level: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ def _clamp(c: Array, low: float, high: float) -> Array:
 def fold_point(c: Array, size: int, how: Sampling) -> Array:
     """Move positions to within a few pixels of the image, without changing what they read."""
     if how.padding == "wrap":
-        return c - size * jnp.floor(c / size)
+        return c - size * jnp.floor(divided(c, size))
     if how.padding == "reflection":
         low, span = (0.0, size - 1) if how.align_corners else (-0.5, size)
         if span == 0:

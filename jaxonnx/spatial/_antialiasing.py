@@ -24,7 +24,7 @@ _LATTICES = {1: (16, (1,)), 2: (34, (1, 13)), 3: (59, (1, 9, 13))}
 
 
 def average_footprints(
-    read: Callable[[Array, Array], Array], x: Array, points: Array, *, wrap: bool
+    read: Callable[[Array, Array], Array], x: Array, points: Array, padding: str
 ) -> tuple[Array, Array]:
     """The mean of `read(x, ...)` around each point, and whether the warp shrinks there."""
     count, generator = _LATTICES[points.shape[-1]]
@@ -38,12 +38,18 @@ def average_footprints(
     octaves = [jnp.log2(square) / 2 for square in squares]
     faces = (face for n in range(len(sides)) for face in itertools.combinations(octaves, n + 1))
     spacing = functools.reduce(jnp.maximum, ((sum(face) - math.log2(count)) / len(face) for face in faces))
-    stack = _blurred_copies(x, math.ceil(math.log2(max(x.shape[2:]) / count ** (1 / len(sides)))), wrap)
+    stack = _blurred_copies(x, math.ceil(math.log2(max(x.shape[2:]) / count ** (1 / len(sides)))), padding)
     level = jnp.clip(spacing, 0, stack.shape[2] - 1)
+    # Each probe stands for the part of the footprint that their spread leaves over. They stop half a
+    # spacing short of each end; a little of that is kept back for rounding.
+    extent, spread = (functools.reduce(jnp.add, map(jnp.abs, vectors)) for vectors in (steps, sides))
+    share = jnp.minimum(jnp.maximum(extent, 1) - spread * (1 - 0.9 / count), 1)
 
     @jax.checkpoint
     def add_probe(total: Array, offset: Array) -> tuple[Array, None]:
         probe = points + sum(offset[axis] * side for axis, side in enumerate(sides))
+        if padding == "zeros":
+            probe = _with_sharp_edges(probe, share, x.shape[2:])
         return total + read(stack, jnp.concatenate([probe, level], axis=-1)), None
 
     start = jnp.zeros((*x.shape[:2], *points.shape[1:-1]), x.dtype)
@@ -52,14 +58,25 @@ def average_footprints(
     return total / count, functools.reduce(jnp.maximum, squares)[..., 0] > 1
 
 
-def _blurred_copies(x: Array, levels: int, wrap: bool) -> Array:
+def _with_sharp_edges(points: Array, width: Array, sizes: tuple[int, ...]) -> Array:
+    """Move points near the image's edge, so that linear readings fade out over `width` and not a pixel.
+
+    The image reaches half a pixel past its outer centres, and a footprint within that must not darken.
+    """
+    last = lax.expand_dims(np.array(sizes[::-1], points.dtype) - 1, range(points.ndim - 1))
+    before = jnp.minimum((points + 0.5) / width - 0.5, 0)
+    after = jnp.maximum((points - last - 0.5) / width + 0.5, 0) + last
+    return jnp.where(points < 0, before, jnp.where(points > last, after, points))
+
+
+def _blurred_copies(x: Array, levels: int, padding: str) -> Array:
     """(N, C, level, *spatial), where level k is `x` under a tent that reaches 2**k pixels each way."""
     copies = [x]
     for level in range(levels):
         for axis, size in enumerate(x.shape[2:], start=2):
             reach = 2**level
             widths = [(reach, reach) if a == axis else (0, 0) for a in range(x.ndim)]
-            padded = jnp.pad(x, widths, mode="wrap" if wrap else "symmetric")
+            padded = jnp.pad(x, widths, mode="wrap" if padding == "wrap" else "symmetric")
             before, after = (lax.slice_in_dim(padded, at, at + size, axis=axis) for at in (0, 2 * reach))
             x = x / 2 + (before + after) / 4
         copies.append(x)

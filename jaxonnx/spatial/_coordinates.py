@@ -6,6 +6,8 @@ from jax import lax
 
 from jaxonnx.ops._checks import ints, require
 from jaxonnx.ops._dtypes import working_type
+from jaxonnx.ops._sampler import require_countable
+from jaxonnx.ops._snapping import snapped
 from jaxonnx.ops._values import Array, Ints, Tensor
 
 # By default GPUs and TPUs round a matmul's operands to fewer bits than a position needs.
@@ -15,6 +17,7 @@ FULL_PRECISION = lax.Precision.HIGHEST
 def grid_shape(shape: Ints) -> tuple[int, ...]:
     sizes = ints(shape, "shape")
     require(len(sizes) in (2, 3) and min(sizes) >= 0, f"shape={sizes}", "(H, W) or (D, H, W)")
+    require_countable(sizes, "a grid")
     return sizes
 
 
@@ -31,6 +34,14 @@ def pixel_centres(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Every pixel's own position, (1, *shape, rank)."""
     axes = range(len(shape), 0, -1)
     return jnp.stack([lax.broadcasted_iota(dtype, (1, *shape), axis) for axis in axes], axis=-1)
+
+
+def with_exact_quarter_turns(matrices: Array, rounding: Array) -> Array:
+    """Make whole those of (N, rows, columns) that are so but for `rounding`, which is (N,).
+
+    No float is pi / 2, so a quarter turn would otherwise read just outside the image.
+    """
+    return snapped(matrices, jnp.minimum(4 * rounding, 1e-5)[:, None, None], together=(1, 2))
 
 
 def common_batch(**arrays: Array) -> int:

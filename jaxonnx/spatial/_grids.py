@@ -5,6 +5,7 @@ import numpy as np
 from jax import lax
 
 from jaxonnx.ops._checks import require
+from jaxonnx.ops._dtypes import working_type
 from jaxonnx.ops._registry import compiled
 from jaxonnx.ops._values import Array, Ints, Tensor
 from jaxonnx.spatial._coordinates import (
@@ -13,7 +14,10 @@ from jaxonnx.spatial._coordinates import (
     common_batch,
     grid_shape,
     pixel_centres,
+    with_exact_quarter_turns,
 )
+
+_LARGEST_BASIS = 2**25  # pixels times controls along one axis
 
 
 def identity_grid(shape: Ints) -> Array:
@@ -38,11 +42,14 @@ def affine_grid(
     """The grid `center + translation + Rotation @ Shear @ Scale @ (p - center)`.
 
     It moves the positions read, so the picture moves the other way: a scale of 2 halves it. Each
-    argument may have a batch axis in front.
+    argument may have a batch axis in front. A flat list for `scale`, `translation` or `center` always
+    runs over the axes, never over the batch: `scale=[1, 2]` doubles y in every item, whatever their
+    number, and `scale=[[1], [2]]` doubles the second item.
 
     Args:
         rotation: Radians. In 2-D an angle, () or (N,), that turns x towards y. In 3-D a rotation
-            vector, (3,) or (N, 3): the axis times the angle.
+            vector, (3,) or (N, 3): the axis times the angle. Within rounding of a multiple of a
+            quarter turn, the turn is exact.
         scale: (rank,) or (N, rank), ordered (x, y, z). A number or (N, 1) serves every axis.
         shear: In 2-D, () or (N,): how much of y is added to x. In 3-D, (3,) or (N, 3): how much of
             y is added to x, of z to x, and of z to y.
@@ -58,6 +65,7 @@ def affine_grid(
     planes = () if rank == 2 else (3,)
     rotation, shear = (np.zeros(planes, np.float32) if v is None else v for v in (rotation, shear))
     center = (np.array(sizes[::-1], np.float32) - 1) / 2 if center is None else center
+    given_type = working_type(jnp.result_type(rotation))
     rotation, scale, shear, translation, center = as_coordinates(rotation, scale, shear, translation, center)
     rotation, shear = _batched(rotation, "rotation", planes), _batched(shear, "shear", planes)
     scale = _batched(scale, "scale", (rank,), spreads=True)
@@ -66,6 +74,9 @@ def affine_grid(
     common_batch(rotation=rotation, scale=scale, shear=shear, translation=translation, center=center)
 
     turn = _turn(rotation) if rank == 2 else _rodrigues(rotation)
+    angle = jnp.abs(rotation) if rank == 2 else jnp.abs(rotation).sum(axis=1)
+    epsilon = max(float(jnp.finfo(dtype).eps) for dtype in (given_type, turn.dtype))
+    turn = with_exact_quarter_turns(turn, angle * epsilon)
     rows, columns = np.triu_indices(rank, 1)
     unit = jnp.broadcast_to(jnp.eye(rank, dtype=shear.dtype), (len(shear), rank, rank))
     slant = unit.at[:, rows, columns].set(shear.reshape(len(shear), len(rows)))
@@ -172,6 +183,7 @@ def bspline_grid(displacements: Tensor, *, shape: Ints) -> Array:
     require(fits, f"displacements of shape {flow.shape}", f"(N, {'4 or more, ' * rank}{rank})")
     for axis, size in enumerate(sizes, start=1):
         count = flow.shape[axis]
+        require(size * count <= _LARGEST_BASIS, f"{count} controls on {size} pixels", "a product up to 2**25")
         distance = np.abs(np.linspace(1, count - 2, size)[:, None] - np.arange(count))
         basis = (np.maximum(2 - distance, 0) ** 3 - 4 * np.maximum(1 - distance, 0) ** 3) / 6
         flow = jnp.tensordot(flow, basis.astype(flow.dtype), (axis, 1), precision=FULL_PRECISION)
@@ -183,6 +195,8 @@ def _batched(value: Array, name: str, item: tuple[int, ...], *, spreads: bool = 
     """`value` as (N or 1, *item). If it `spreads`, one number serves every axis."""
     fits = item in (value.shape, value.shape[1:]) or (spreads and value.shape in ((), (*value.shape[:1], 1)))
     expected = f"({item[0]},) or (N, {item[0]})" if item else "() or (N,)"
+    if spreads:
+        expected += ", or a number. A flat list runs over the axes; one number for each item is (N, 1)"
     require(fits, f"{name} of shape {value.shape}", expected)
     return jnp.broadcast_to(value, (len(value) if value.ndim > len(item) else 1, *item))
 

@@ -2,21 +2,23 @@
 
 import functools
 import math
+from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxonnx.ops._checks import flag, one_of, require, require_rank
-from jaxonnx.ops._dtypes import is_float, working_type
+from jaxonnx.ops._dtypes import is_float, widened, working_type
 from jaxonnx.ops._registry import compiled, plain
 from jaxonnx.ops._sampler import interpolate
+from jaxonnx.ops._snapping import corrected
 from jaxonnx.ops._taps import Sampling
 from jaxonnx.ops._values import Array, Tensor
 from jaxonnx.spatial._antialiasing import average_footprints
 from jaxonnx.spatial._coordinates import as_coordinates, common_batch, pixel_centres, require_field
+from jaxonnx.spatial._fill import checking_fill
 
 
+@checking_fill
 @compiled
 def sample(
     x: Tensor,
@@ -35,7 +37,7 @@ def sample(
         points: (N, *output, rank), ordered (x, y, z), with 0 at the first pixel's centre. A batch
             of 1, here or in `x`, serves every item of the other.
         fill_value: What lies outside under "constant" padding: a number, or one for each channel.
-            NaN marks every result that draws on the outside.
+            NaN marks every result that draws on the outside. The type of `x` must be able to hold it.
         mode: "linear", "nearest" or "cubic".
         padding_mode: "zeros", "constant", "border", "reflection" or "wrap".
         antialias: Where neighbouring points are over a pixel apart, average all that each output
@@ -67,18 +69,20 @@ def sample(
 
     batch = common_batch(x=x, points=points)
     x = jnp.moveaxis(x, -1, 1) if flag(channels_last, "channels_last") else x
-    x = jnp.broadcast_to(x, (batch, *x.shape[1:]))
+    # Widened first, because the cotangent of a broadcast is a sum.
+    dtype, x = x.dtype, jnp.broadcast_to(widened(x), (batch, *x.shape[1:]))
     (points,) = as_coordinates(points)
-    points = jnp.broadcast_to(points, (batch, *points.shape[1:])).astype(working_type(x.dtype, points.dtype))
+    points = jnp.broadcast_to(points, (batch, *points.shape[1:])).astype(working_type(dtype, points.dtype))
     if fill_value is not None:
         fits = fill_value.shape in ((), (1,), x.shape[1:2])
         require(fits, f"fill_value of shape {fill_value.shape}", f"() or ({x.shape[1]},)")
-        fill_value = fill_value.reshape(-1, *[1] * (points.ndim - 2))
+        fill_value = widened(fill_value).reshape(-1, *[1] * (points.ndim - 2))
     how = Sampling(mode, "zeros" if padding_mode == "constant" else padding_mode)
-    y = _resample(x, points, fill_value, how, antialias)
+    y = _resample(x, points, fill_value, how, antialias).astype(dtype)
     return jnp.moveaxis(y, 1, -1) if channels_last else y
 
 
+@checking_fill
 @compiled
 def warp(
     x: Tensor,
@@ -113,30 +117,22 @@ def warp(
 
 
 def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antialias: bool) -> Array:
-    read = functools.partial(_read, fill=fill, how=how)
     if how.mode == "nearest":
-        return read(x, points)
+        return _read(x, points, fill, how)
+    # Rounding to whole numbers hides the errors of floats, but not at the levels of wide integers.
+    is_wide_integer = not is_float(x.dtype) and x.dtype.itemsize > 2
+    read = functools.partial(_read, fill=fill, how=replace(how, keeps_level=is_wide_integer))
     image = x.astype(points.dtype)
     y = read(image, points)
-    copied = (points == jnp.round(points)).all(axis=-1)
+    copied = (points == jnp.round(points)).all(axis=-1)[:, None]
     if antialias and x.size and y.size:
-        average, shrinks = average_footprints(read, image, points, wrap=how.padding == "wrap")
-        y, copied = jnp.where(shrinks[:, None], average, y), copied & ~shrinks
-    y = (y if is_float(x.dtype) else jnp.round(y)).astype(x.dtype)
+        average, shrinks = average_footprints(read, image, points, how.padding)
+        y, copied = jnp.where(shrinks[:, None], average, y), copied & ~shrinks[:, None]
     # Arithmetic would lose negative zeros, subnormal numbers and the low bits of wide integers.
-    nearest = _read(*lax.stop_gradient((x, points, fill)), Sampling("nearest", how.padding))
-    return _with_copies(y, copied[:, None], nearest)
-
-
-@jax.custom_jvp
-def _with_copies(y: Array, copied: Array, pixels: Array) -> Array:
-    """`y` with some entries replaced by the pixels that they equal, keeping the slopes of `y`."""
-    return jnp.where(copied, pixels, y)
-
-
-@_with_copies.defjvp
-def _with_copies_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    return _with_copies(*primals), tangents[0]
+    nearest = _read(x, points, fill, Sampling("nearest", how.padding))
+    if is_wide_integer:
+        copied |= y == nearest.astype(y.dtype)
+    return corrected((y if is_float(x.dtype) else jnp.round(y)).astype(x.dtype), copied, nearest)
 
 
 def _read(x: Array, points: Array, fill: Array | None, how: Sampling) -> Array:

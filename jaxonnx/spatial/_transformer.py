@@ -1,6 +1,5 @@
 """What the Flax and Equinox spatial transformers share: from a network's features to a warped image."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,9 +8,12 @@ import numpy as np
 
 from jaxonnx.ops._checks import one_of, require
 from jaxonnx.ops._values import Array
-from jaxonnx.spatial._coordinates import FULL_PRECISION, as_coordinates, grid_shape
+from jaxonnx.spatial._coordinates import FULL_PRECISION, as_coordinates, grid_shape, with_exact_quarter_turns
 from jaxonnx.spatial._grids import bspline_grid, perspective_grid, thin_plate_grid
 from jaxonnx.spatial._sampling import sample
+
+# A thin-plate spline inverts a matrix with a row for each control.
+_MOST_CONTROLS = {"thin_plate": 2**14, "bspline": 2**24}
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Transformer:
         one_of(self.padding_mode, "padding_mode", ("zeros", "border", "reflection", "wrap"))
         least = 4 if self.transform == "bspline" else 2
         require(self.control_points >= least, f"control_points={self.control_points}", f"{least} or more")
+        if most := _MOST_CONTROLS.get(self.transform):
+            found = f"control_points={self.control_points} on each of {self.rank} axes"
+            require(self.control_points**self.rank <= most, found, f"at most {most} in all")
         if self.output_shape is not None:
             shape = grid_shape(self.output_shape)
             fits = len(shape) == self.rank and min(shape) > 0
@@ -79,7 +84,9 @@ class Transformer:
         if self.transform == "bspline":
             return bspline_grid(offsets.reshape(batch, *[count] * rank, rank) * half, shape=shape)
         if self.transform == "thin_plate":
-            lattice = np.array(list(itertools.product(np.linspace(0, 2, count), repeat=rank)), half.dtype)
+            lattice = np.linspace(0, 2, count, dtype=half.dtype)[
+                np.indices([count] * rank).reshape(rank, -1).T
+            ]
             controls = lattice * half - 0.5
             targets = controls + offsets.reshape(batch, len(controls), rank) * half
             return thin_plate_grid(controls, targets, shape=shape)
@@ -88,10 +95,12 @@ class Transformer:
         affine, tilt = jnp.split(offsets, [rank * (rank + 1)], axis=1)
         entries = jnp.concatenate([affine, jnp.tanh(tilt) / rank], axis=1)
         entries = jnp.pad(entries, [(0, 0), (0, (rank + 1) ** 2 - entries.shape[1])])
-        to_pixels = np.eye(rank + 1, dtype=half.dtype)
-        to_pixels[:rank] = np.column_stack([np.diag(half), half - 0.5])
-        change = entries.reshape(batch, rank + 1, rank + 1)
-        change = jnp.einsum(
-            "ij,njk,kl->nil", to_pixels, change, np.linalg.inv(to_pixels), precision=FULL_PRECISION
-        )
+        rounding = jnp.abs(entries).max(axis=1) * float(jnp.finfo(half.dtype).eps)
+        change = with_exact_quarter_turns(entries.reshape(batch, rank + 1, rank + 1), rounding)
+        # Units and origin change separately, so that nothing is rounded between axes of one length.
+        units = np.append(half, half.dtype.type(1))
+        change = change * (units[:, None] / units)[None]
+        from_middle, to_middle = np.eye(rank + 1, dtype=half.dtype), np.eye(rank + 1, dtype=half.dtype)
+        from_middle[:rank, rank], to_middle[:rank, rank] = half - 0.5, 0.5 - half
+        change = jnp.einsum("ij,njk,kl->nil", from_middle, change, to_middle, precision=FULL_PRECISION)
         return perspective_grid(jnp.eye(rank + 1, dtype=half.dtype) + change, shape=shape)
