@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxonnx.ops._checks import flag, one_of, require, require_integers, require_rank
-from jaxonnx.ops._dtypes import canonical, element_type, is_float, working_type
+from jaxonnx.ops._dtypes import canonical, element_type, in_float32, is_float, widened, working_type
 from jaxonnx.ops._registry import operator, plain
 from jaxonnx.ops._values import Array, Tensor
 
@@ -184,7 +184,7 @@ def attention_with_scores(
         lengths = nonpad_kv_seqlen.astype(np.int32)
         real = jnp.arange(keys, dtype=np.int32)[None] < lengths[:, None]
         # What lies in the unused part of a cache may be anything, even NaN.
-        scores, values = masked(scores, real[:, None, None]), jnp.where(real[:, None, :, None], v, 0)
+        scores, values = masked(scores, real[:, None, None]), jnp.where(real[:, None, :, None], widened(v), 0)
         offset = lengths - q.shape[2]
     stages.append(
         band(scores, offset, left_window_size, 0 if flag(is_causal, "is_causal") else right_window_size)
@@ -202,7 +202,12 @@ def with_past(
     if past_key is None or past_value is None:
         require(past_key is past_value, "only one of past_key and past_value", "both or neither")
         return 0, k, v
-    return past_key.shape[2], jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
+    return past_key.shape[2], appended(past_key, k), appended(past_value, v)
+
+
+def appended(past: Array, new: Array) -> Array:
+    """Join along axis 2. Under `vmap` this broadcasts a shared operand, whose cotangent is then a sum."""
+    return in_float32(lambda *parts: jnp.concatenate(parts, 2), past, new)
 
 
 def _full_width(mask: Array | None, keys: int) -> Array | None:

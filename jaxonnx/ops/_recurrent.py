@@ -16,6 +16,7 @@ from jaxonnx.ops._checks import flag, one_of, require, require_integers, require
 from jaxonnx.ops._dtypes import working_type
 from jaxonnx.ops._named_activations import Activation, named_activation
 from jaxonnx.ops._registry import operator, plain
+from jaxonnx.ops._sharding import varying_like
 from jaxonnx.ops._values import Array, Tensor, on_host
 
 State = tuple[Array, ...]
@@ -261,7 +262,7 @@ def _run(
         inputs = jnp.where(active, inputs, 0)  # padding may hold NaN, which must not reach a gradient
         states = [jnp.where(lengths[None, :, None] > 0, state, 0) for state in states]
 
-    results = []
+    states, results = varying_like(states, inputs, w, r, b, peepholes), []
     for i, functions in enumerate(options.functions(default_activations, count)):
         side = _Direction(
             r[i].T, r_bias[i], None if peepholes is None else peepholes[i], functions, options.clip

@@ -60,5 +60,5 @@ def rotary_embedding(
     pairs, axis = ((turned // 2, 2), 4) if flag(interleaved, "interleaved") else ((2, turned // 2), 3)
     a, b = jnp.unstack(part.reshape(*part.shape[:3], *pairs), axis=axis)
     part = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(part.shape)
-    y = jnp.concatenate([part.astype(x.dtype), heads[..., turned:]], 3)
+    y = jnp.concatenate([part, heads[..., turned:].astype(dtype)], 3).astype(x.dtype)
     return y if x.ndim == 4 else merge_heads(y)

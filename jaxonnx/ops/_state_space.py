@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxonnx.ops._attention import merge_heads, split_heads, with_arguments_of
+from jaxonnx.ops._attention import appended, merge_heads, split_heads, with_arguments_of
 from jaxonnx.ops._checks import one_of, require, require_rank
 from jaxonnx.ops._convolution import add_bias, conv_window, convolve
 from jaxonnx.ops._dtypes import working_type
 from jaxonnx.ops._registry import operator, plain
+from jaxonnx.ops._sharding import varying_like
 from jaxonnx.ops._values import Array, Tensor
 
 
@@ -80,7 +81,7 @@ def linear_attention_with_states(
 
     tokens = (q, k, v, gate(decay, "decay", (heads, heads * width)), gate(beta, "beta", (heads, 1)))
     tokens = jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0).astype(dtype), tokens)
-    state, (y, states) = lax.scan(step, state.astype(dtype), tokens)
+    state, (y, states) = lax.scan(step, varying_like(state.astype(dtype), tokens), tokens)
     y = merge_heads(jnp.moveaxis(y, 0, 2)) * (scale or width**-0.5)
     return y.astype(result_type), state.astype(state_type), states.swapaxes(0, 1)
 
@@ -128,7 +129,7 @@ def causal_conv_with_state(
     shape = (*x.shape[:2], (taps - 1) * dilation)
     past = jnp.zeros(shape, x.dtype) if past_state is None else past_state
     require(past.shape == shape, f"past_state of shape {past.shape}", f"{shape}")
-    history = jnp.concatenate([past, x], 2)
+    history = appended(past, x)
     window = (
         conv_window(history.shape, weight.shape, None, None, [dilation], len(weight), "NOTSET", None)
         if x.size

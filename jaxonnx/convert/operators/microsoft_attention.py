@@ -221,9 +221,10 @@ def rotary(
 def _appended(past: Array | None, new: Array, start: Array, capacity: int) -> Array:
     """A cache with `new` written from each row's own `start`, and zeros after it."""
     past = new[:, :, :0] if past is None else past
-    cache = jnp.pad(past, [(0, 0), (0, 0), (0, capacity - past.shape[2]), (0, 0)])
+    cache = jnp.pad(widened(past), [(0, 0), (0, 0), (0, capacity - past.shape[2]), (0, 0)])
     cache = jnp.where(lax.broadcasted_iota(np.int32, cache.shape, 2) < start[:, None, None, None], cache, 0)
-    return jax.vmap(functools.partial(lax.dynamic_update_slice_in_dim, axis=1))(cache, new, start)
+    write = jax.vmap(functools.partial(lax.dynamic_update_slice_in_dim, axis=1))
+    return write(cache, widened(new), start).astype(new.dtype)
 
 
 @microsoft("GroupQueryAttention", outputs=3, static=("total_sequence_length",))
