@@ -68,7 +68,7 @@ def _slice_by_slice(x: Array, w: Array, window: Window) -> Array:
     return y.reshape(len(x), *window.output, len(w))
 
 
-def _correlate(x: Array, filters: Array, *geometry: Any) -> Array:
+def _correlate(x: Array, filters: Array, strides: Any, pads: Any, gaps: Any, dilations: Any) -> Array:
     """XLA's convolution in the one layout for which it calls a tuned library: filters of (*kernel, C, M).
 
     It converts other layouts itself, but not inside a branch or loop, where they run 20 times slower.
@@ -76,7 +76,7 @@ def _correlate(x: Array, filters: Array, *geometry: Any) -> Array:
     rank = x.ndim - 2
     image = (0, rank + 1, *range(1, rank + 1))
     axes = lax.ConvDimensionNumbers(image, (rank + 1, rank, *range(rank)), image)
-    return lax.conv_general_dilated(x, filters, *geometry, dimension_numbers=axes)
+    return lax.conv_general_dilated(x, filters, strides, pads, gaps, dilations, axes)
 
 
 def _by_library(x: Array, w: Array, window: Window) -> Array:

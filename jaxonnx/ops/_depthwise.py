@@ -13,7 +13,7 @@ from jax import lax
 from jaxonnx.ops._fusion import unfused
 from jaxonnx.ops._pull_back import with_gradients
 from jaxonnx.ops._stamps import tap_by_tap, within_stamps
-from jaxonnx.ops._values import Array
+from jaxonnx.ops._values import Array, Tensor
 from jaxonnx.ops._windows import MOST_UNROLLED_TAPS, Window
 
 
@@ -67,7 +67,7 @@ def _shifted_sum(padded: Array, filters: Array, window: Window, first_axis: int)
     """`filters` is (*kernel, C)."""
     weighted = functools.partial(_weighted, channel_axis=_channel_axis(window, first_axis))
 
-    def add_tap(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
+    def add_tap(total: Array, tap: tuple[Tensor, Array]) -> tuple[Array, None]:
         view, (offsets, weights) = padded, tap
         for axis, (count, stride) in enumerate(zip(window.output, window.strides)):
             view = _span(view, offsets[axis], count, stride, first_axis + axis)

@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxonnx.ops._sharding import varying_like
-from jaxonnx.ops._values import Array
+from jaxonnx.ops._values import Array, Tensor
 from jaxonnx.ops._windows import Window
 
 Product = Callable[[Array, Array], Array]
@@ -29,7 +29,7 @@ def tap_by_tap(dy: Array, filters: Array, window: Window, first_axis: int, throu
     gaps = [(0, 0, 0)] * dy.ndim
     gaps[spatial] = [(0, 0, stride - 1) for stride in window.strides]
 
-    def add_tap(image: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
+    def add_tap(image: Array, tap: tuple[Tensor, Array]) -> tuple[Array, None]:
         offsets, weights = tap
         stamp = lax.pad(through_tap(dy, weights), np.zeros((), dy.dtype), gaps)
         corner: list[Any] = [np.int32(0)] * dy.ndim

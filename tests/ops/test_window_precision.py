@@ -36,7 +36,6 @@ LONG_SUMS = {
     "ConvTranspose": (partial(ops.conv_transpose, strides=[2]), (1, 1, 4096), (1, 2, 3), (2,)),
     "ConvTranspose under vmap": (shared(lambda w, x: ops.conv_transpose(x, w)), (4096, 1, 1, 1), (1, 1, 2)),
     "MaxPool": (lambda x: ops.max_pool(x * PEAK.astype(x.dtype), kernel_shape=[1500]), (1, 1, 4096)),
-    "unrolled MaxPool": (lambda x: ops.max_pool(x * PEAK.astype(x.dtype), kernel_shape=[64]), (1, 1, 4096)),
     "AveragePool": (partial(ops.average_pool, kernel_shape=[1000], dilations=[2]), (1, 1, 4096)),
     "nearest Resize": (partial(ops.resize, sizes=[90, 4097]), (2, 3)),
     "a traced crop": (lambda x, roi: cropped(x, roi / 2), (3,), (2,)),
@@ -76,6 +75,11 @@ def test_half_precision_gives_float32s_values_and_gradients(name):
     for dtype, results in zip(types[1:], halves):
         assert {result.dtype for result in results} == {np.dtype(dtype)}
         assert_close(results, expected, float(jnp.finfo(dtype).eps), 1e-4)
+
+
+def test_a_pixel_that_wins_a_few_windows_loses_no_small_share():
+    x, dy = jnp.bfloat16([[[0, 0, 0, 0, 1, 0, 0, 0, 0]]]), jnp.bfloat16([[[1, 1, 256, 1, 1]]])
+    assert jax.vjp(partial(ops.max_pool, kernel_shape=[5]), x)[1](dy)[0][0, 0, 4].item() == 260
 
 
 def test_a_matrix_product_keeps_half_precision_operands():
