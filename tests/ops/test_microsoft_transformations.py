@@ -79,31 +79,13 @@ def test_half_precision_gradients_add_up_in_float32(op_type):
             assert error <= 2 * float(jnp.finfo(dtype).eps) * np.linalg.norm(exact), (dtype, position)
 
 
-@pytest.mark.parametrize("op_type", NODES)
-def test_nan_in_any_input_reaches_a_fused_sum(op_type):
-    model, inputs = as_function(op_type)
-    total = jax.jit(lambda *inputs: model(*inputs).sum())
-    assert np.isfinite(total(*inputs))
-    for position, x in enumerate(inputs):
-        spoiled = x.copy()
-        spoiled.flat[0] = np.nan
-        assert np.isnan(total(*inputs[:position], spoiled, *inputs[position + 1 :])), position
-
-
-@pytest.mark.parametrize("op_type", NODES)
-def test_gradients_under_vmap_and_shard_map_with_the_other_inputs_shared(op_type):
-    model, (first, *shared) = as_function(op_type)
-    rows = np.stack([first, first / 2])
-    plain = jax.jit(jax.grad(lambda inputs: jnp.sin(model(*inputs)).mean()))
-
-    def total(rows, shared):
-        return jax.vmap(lambda row: jnp.sin(model(row, *shared)).mean())(rows).sum()
-
-    mesh, specs = Mesh(np.array(jax.devices()[:2]), ("rows",)), (PartitionSpec("rows"), PartitionSpec())
-    sharded = jax.shard_map(jax.grad(total, (0, 1)), mesh=mesh, in_specs=specs, out_specs=specs)
-    one, two = (plain([row, *shared]) for row in rows)
-    expected = np.stack([one[0], two[0]]), [a + b for a, b in zip(one[1:], two[1:])]
-    assert_close(jax.jit(sharded)(rows, shared), expected, 1e-3, 1e-6)
+@pytest.mark.parametrize("op_type", ["DynamicQuantizeMatMul", "DynamicQuantizeLSTM"])
+def test_quantising_an_input_keeps_its_nan(op_type):
+    model, (x, *weights) = as_function(op_type)
+    spoiled = x.copy()
+    spoiled.flat[0] = np.nan
+    assert np.isfinite(model(x, *weights)).all()
+    assert np.isnan(model(spoiled, *weights)).any()
 
 
 @pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean"])

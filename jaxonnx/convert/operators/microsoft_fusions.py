@@ -90,19 +90,26 @@ def skip_layer_normalization(
     bias: Tensor | None = None,
     *,
     epsilon: float = 1e-12,
+    output_count: int = 4,
 ) -> tuple[Array, ...]:
     total = _sum(x, skip=skip, bias=bias)
     y, mean, inverse = plain(layer_normalization_with_statistics)(total, gamma, beta, epsilon=epsilon)
-    return y.astype(x.dtype), mean, inverse, total.astype(x.dtype)
+    return (y.astype(x.dtype), mean, inverse, total.astype(x.dtype))[:output_count]
 
 
 @microsoft("SkipSimplifiedLayerNormalization", outputs=4)
 def skip_simplified_layer_normalization(
-    x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
+    x: Tensor,
+    skip: Tensor,
+    gamma: Tensor,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+    output_count: int = 4,
 ) -> tuple[Array, ...]:
     total = _sum(x, skip=skip, bias=bias)
     y, inverse = simplified_layer_normalization(total, gamma, epsilon=epsilon)
-    return y.astype(x.dtype), jnp.zeros_like(inverse), inverse, total.astype(x.dtype)
+    return (y.astype(x.dtype), jnp.zeros_like(inverse), inverse, total.astype(x.dtype))[:output_count]
 
 
 def _check_embedding(*inputs: Tensor, **_: Any) -> None:

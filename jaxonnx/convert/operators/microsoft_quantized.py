@@ -137,9 +137,10 @@ def matmul_integer_to_float(
     b_zero_point: Array | None = None,
     bias: Array | None = None,
 ) -> Array:
-    total = plain(matmul_integer)(a, b, a_zero_point, b_zero_point).astype(np.float32)
+    wide = working_type(b_scale.dtype)
+    total = plain(matmul_integer)(a, b, a_zero_point, b_zero_point).astype(wide)
     # The scales come from a fused Mul, in either order, so they broadcast against the result.
-    scale = jnp.broadcast_to(a_scale.astype(np.float32) * b_scale.astype(np.float32), total.shape)
+    scale = jnp.broadcast_to(a_scale.astype(wide) * b_scale.astype(wide), total.shape)
     return _biased(total * scale, bias).astype(b_scale.dtype)
 
 
@@ -171,19 +172,20 @@ def dynamic_quantize_lstm(
     """
     complete = len(ranges) == 4 and all(value is not None for value in ranges)
     require(complete, "a missing input", "a scale and a zero point for both w and r")
+    dtype, wide = ranges[0].dtype, working_type(ranges[0].dtype)
 
     def weights(codes: Array, scale: Array, zero_point: Array) -> Array:
         require_rank(codes, "weights", 3)
         scale, zero_point = (value.reshape(len(codes), 1, -1) for value in (scale, zero_point))
-        return (centred(codes, zero_point) * scale.astype(np.float32)).mT
+        return (centred(codes, zero_point, wide) * scale.astype(wide)).mT
 
     def rounded(values: Array) -> Array:
-        return _decoded(*_quantized_as_it_runs(values))
+        return _decoded(*_quantized_as_it_runs(values)).astype(wide)
 
     input_forget = options.pop("input_forget", 0)
     inputs = (rounded(x), weights(w, *ranges[:2]), weights(r, *ranges[2:]), b, sequence_lens)
     results = run_lstm(Options(**options), inputs, initial_h, initial_c, p, input_forget, rounded)
-    return jax.tree.map(lambda y: y.astype(x.dtype), results)
+    return jax.tree.map(lambda y: y.astype(dtype), results)
 
 
 @register("NhwcMaxPool", **STEPPED)
