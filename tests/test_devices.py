@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxonnx
 from jaxonnx import ops, spatial
@@ -67,6 +67,16 @@ def test_a_split_batch_gives_the_same_gradients_with_no_all_gather(name, mesh):
         step = training_step(model).lower(*inputs).compile()
         assert_close(step(*inputs), expected, 1e-4)
     assert "all-gather" not in step.as_text()
+
+
+def test_shard_map_gives_a_model_the_gradients_of_one_device():
+    source, x = MODELS["dynamo"]
+    model = jaxonnx.load(source)
+    params = {key: p + normal(*p.shape) / 100 for key, p in model.params.items()}
+    gradient = jax.grad(lambda params, x: jax.lax.pmean((model.apply(params, x) ** 2).mean(), "batch"))
+    mesh, specs = Mesh(jax.devices("cpu"), ("batch",)), (PartitionSpec(), PartitionSpec("batch"))
+    step = jax.shard_map(gradient, mesh=mesh, in_specs=specs, out_specs=PartitionSpec())
+    assert_close(jax.jit(step)(params, x), training_step(model)(params, x), 1e-4)
 
 
 def test_a_plain_call_keeps_the_batch_split_without_a_current_mesh(mesh):

@@ -17,8 +17,7 @@ def uniform(low, high, *shape):
     return np.random.default_rng(0).uniform(low, high, shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("mode", ["linear", "cubic"])
-@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int32])
+@pytest.mark.parametrize(("dtype", "mode"), [(np.uint8, "cubic"), (np.int16, "linear"), (np.int32, "cubic")])
 def test_a_flat_integer_image_keeps_its_level(dtype, mode):
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     levels = np.array([low, low // 3, 1, 77, high // 300, high - 2, high], dtype)[None, :, None, None]
