@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Arguments for pytest or for the benchmarks, such as ARGS="-k minilm".
+# Arguments for pytest, the demo or the benchmarks, such as ARGS="-k minilm".
 ARGS ?=
 
 .PHONY: test lint demo notebooks test-models fine-tune bench docs
@@ -16,7 +16,7 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 
 demo: $(VENV)/.demo
-	$(BIN)/python examples/train_spatial_transformer.py
+	$(BIN)/python examples/train_spatial_transformer.py $(ARGS)
 
 notebooks: $(VENV)/.notebooks
 	$(BIN)/python notebooks/run.py $(ARGS)

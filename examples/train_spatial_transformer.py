@@ -17,6 +17,11 @@ import jaxonnx
 BATCH = 64
 
 
+def computing_in(dtype: str, predict: Callable) -> Callable:
+    """The optimiser keeps float32 weights, since most of its updates are too small for bfloat16."""
+    return lambda params, x: predict(jax.tree.map(lambda p: p.astype(dtype), params), x).astype(np.float32)
+
+
 def train(predict: Callable, params: dict, digits: Digits, steps: int, label: str) -> dict:
     schedule = optax.warmup_cosine_decay_schedule(0.0, 3e-3, steps // 20, steps)
     optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
@@ -58,6 +63,7 @@ def draw(model: jaxonnx.Model, images: np.ndarray, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="to compute in")
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the picture and the model")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -71,7 +77,8 @@ def main() -> None:
         identity = np.tile(np.eye(2, 3, dtype=np.float32), (len(x), 1, 1))
         return model.run({"image": x, "theta": identity}, params=params)["log_probabilities"]
 
-    for label, predict in (("without transformer", without_transformer), ("with transformer", model.apply)):
+    for label, network in (("without transformer", without_transformer), ("with transformer", model.apply)):
+        predict = computing_in(args.dtype, network)
         params = train(predict, model.params, training, args.steps, label)
         error = np.mean(np.argmax(predict(params, images), 1) != held_out.labels)
         print(f"Held-out error {label}: {error:.1%}")

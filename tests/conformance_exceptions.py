@@ -1,4 +1,4 @@
-"""The cases of ONNX's suite that are expected to fail, each with its reason."""
+"""The cases of ONNX's suite that are expected to fail, each with its error and its reason."""
 
 _RANDOM = [
     *(f"test_bernoulli{kind}{form}" for kind in ("", "_double", "_seed") for form in ("", "_expanded")),
@@ -6,23 +6,29 @@ _RANDOM = [
 ]
 
 FAULTY_CASES = {
-    **dict.fromkeys(_RANDOM, "stores draws from NumPy's generator, which the operator text does not fix"),
-    "test_loop16_seq_none": "the suite's comparison raises on the scalar in its own expected output",
+    **dict.fromkeys(
+        _RANDOM, (AssertionError, "stores draws from NumPy's generator, which the operator text does not fix")
+    ),
+    "test_loop16_seq_none": (
+        TypeError,
+        "the suite's comparison raises on the scalar in its own expected output",
+    ),
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "counts the overhang of ceil_mode as padding, which ONNX Runtime and PyTorch do not"
+        AssertionError,
+        "counts the overhang of ceil_mode as padding, which ONNX Runtime and PyTorch do not",
     ),
     "test_attention_4d_causal_fp16_expanded": (
-        "stores the rounding of NumPy's float16 steps, at a tolerance of one unit in the last place"
+        AssertionError,
+        "stores the rounding of NumPy's float16 steps, at a tolerance of one unit in the last place",
     ),
     **dict.fromkeys(
-        ["test_gradient_of_add", "test_gradient_of_add_and_mul"], "a Gradient node; jax.grad takes its place"
+        ["test_gradient_of_add", "test_gradient_of_add_and_mul"],
+        (NotImplementedError, "a Gradient node; jax.grad takes its place"),
     ),
 }
 
 NEEDS_64_BITS = {
-    **dict.fromkeys(
-        ["test_bitcast_float64_to_int64", "test_bitcast_int64_to_float64"], "reinterprets all 64 bits"
-    ),
-    "test_log1p_near_negative_one_float64": "its input rounds to -1 in float32",
-    "test_unpack_uint32_axis_expanded": "its function body holds 2**31 in an int64",
+    "test_bitcast_float64_to_int64": (NotImplementedError, "reinterprets all 64 bits"),
+    "test_bitcast_int64_to_float64": (ValueError, "its input does not fit 32 bits"),
+    "test_log1p_near_negative_one_float64": (AssertionError, "its input rounds to -1 in float32"),
 }

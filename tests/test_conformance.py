@@ -21,9 +21,8 @@ SIMPLE_MODELS = {case.name: case for case in sorted(load_model_tests(kind="simpl
 
 
 def marked(names, reasons):
-    return [
-        pytest.param(n, marks=[pytest.mark.xfail(reason=reasons[n])] if n in reasons else []) for n in names
-    ]
+    marks = {name: pytest.mark.xfail(raises=error, reason=why) for name, (error, why) in reasons.items()}
+    return [pytest.param(name, marks=marks.get(name, ())) for name in names]
 
 
 def arrays(values):
@@ -48,6 +47,7 @@ def test_node_case(name):
         Runner.assert_similar_outputs(arrays(expected), actual, case.rtol, case.atol)
 
 
+@pytest.mark.filterwarnings("ignore:the model computes in float64:jaxonnx.ModelWarning")
 @pytest.mark.parametrize("name", marked([n for n in NODE_CASES if n not in FAULTY_CASES], NEEDS_64_BITS))
 def test_node_case_in_32_bit_mode(name):
     case = NODE_CASES[name]

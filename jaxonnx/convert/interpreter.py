@@ -23,6 +23,7 @@ from jaxonnx.convert.wide_integers import (
 from jaxonnx.errors import OPERAND_ERRORS, InvalidError, UnsupportedError, located
 from jaxonnx.ops._dtypes import canonical, element_type, is_float, is_half
 from jaxonnx.ops._exact import opaque_literal
+from jaxonnx.ops._sharding import varying_like
 from jaxonnx.ops._values import as_data, describe, is_readable, is_text, known, on_host
 
 # Results past this size are left to XLA, unless a shape depends on them.
@@ -38,6 +39,14 @@ class Body:
         self.captured = {name: outer[name] for name in graph.captures if name in outer}
         # Widened outside the loop, so that the cotangents of all iterations add up in float32.
         self._widened = {name: outer.widened(name) for name, x in self.captured.items() if is_half(x)}
+
+    def vary_with(self, condition: Any) -> None:
+        """Inside `shard_map`, sum a replicated value's cotangents outside a branch that some devices skip."""
+
+        def marked(leaf: Any) -> Any:
+            return varying_like(leaf, condition) if isinstance(leaf, jax.Array) else leaf
+
+        self.captured, self._widened = jax.tree.map(marked, (self.captured, self._widened))
 
     def __call__(
         self, *inputs: Any, step: Any = None, traced: bool = False, loop: Iterations | None = None
@@ -183,7 +192,9 @@ def _trace(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, A
     if is_wide_type(target) or (is_exact and any(map(is_wide, operands))):
         return _trace_in_64_bits(node, inputs, data, keywords)
     for position, value in zip(data, operands):
-        if declared.hides_literals and on_host(value) and is_float(value.dtype):
+        # Weights too are constants, if the user's jit closes over them.
+        is_stored = on_host(value) or node.inputs[position] in context.weight_names
+        if declared.hides_literals and is_stored and is_float(value.dtype):
             inputs[position] = opaque_literal(value)
         else:
             inputs[position] = as_data(as_index(value), repr(node.inputs[position]))

@@ -97,6 +97,7 @@ class Plan:
         readers = Counter(name for node in nodes for name in node.inputs)
         self._context = Context(
             constants,
+            weight_names=contents.weight_types.keys(),
             producers={name: node for node in nodes for name in node.outputs},
             wanted=self._statics.wanted,
             much_read={name for name, count in readers.items() if count >= 3},
@@ -209,7 +210,7 @@ class Plan:
         self._stager.run(self.graph, scope, stop)
         outputs = self._outputs(scope)
         raise_alarms(scope.context.alarms or {})
-        return list(map(unstacked, outputs))
+        return list(map(_for_the_user, outputs))
 
     def _warn_of_doubles(self, where: str) -> None:
         if not any(plan._has_warned for plan in self._program.plans.values()):
@@ -231,7 +232,12 @@ class Plan:
 
 def _finished(outputs: list[Any], alarms: dict[str, Any]) -> list[Any]:
     raise_alarms(alarms)
-    return [y if isinstance(y, jax.Array) else unstacked(unwrap_known(y)) for y in outputs]
+    return [y if isinstance(y, jax.Array) else _for_the_user(y) for y in outputs]
+
+
+def _for_the_user(output: Any) -> Any:
+    """Strings are copied, or an edit would reach the model's own constants."""
+    return unstacked(jax.tree.map(lambda leaf: leaf.copy() if is_text(leaf) else leaf, unwrap_known(output)))
 
 
 def _fed_type(program: Program, name: str) -> ValueType:

@@ -162,10 +162,10 @@ def _split(
     require(repeated <= MAX_COPIED_ELEMENTS, f"{repeated:,} elements in copies of weights", "at most 2**31")
     arrays |= {copy: arrays[source] for copy, source in copies.items()}
     graph = _without(built.graph, copies)
-    static = find_statics(graph, [*arrays, *built.literals]).needed
-    kinds = weights.classify(proto, graph, arrays, built.from_constant_nodes, static)
+    statics = find_statics(graph, [*arrays, *built.literals])
+    kinds = weights.classify(proto, graph, arrays, built.from_constant_nodes, statics.settings)
     kinds = {name: settled.get(name, kind) for name, kind in kinds.items()}
-    weights.override(kinds, arrays, static, trainable, frozen)
+    weights.override(kinds, arrays, statics.needed, trainable, frozen)
     shared_with_constant = {source for copy, source in copies.items() if kinds[copy] == "constant"}
     for name, tensor in built.tensors.items():
         # A float64 weight narrows in JAX's 32-bit mode; the original stays, to be saved if unchanged.

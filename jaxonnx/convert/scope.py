@@ -34,6 +34,7 @@ class Context:
     """What one call shares between its graphs."""
 
     constants: Mapping[str, np.ndarray]
+    weight_names: Set[str]
     producers: Mapping[str, Node]
     wanted: Set[str]  # values to keep known where that is possible
     much_read: Set[str]  # values with three readers or more

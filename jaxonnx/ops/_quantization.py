@@ -66,6 +66,9 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Array, Array, Array]:
     x = lax.stop_gradient(x).astype(np.float32)
     low, high = x.min(initial=0), x.max(initial=0)
     scale = jnp.where(low == high, np.float32(1), divided(high - low, np.float32(255)))
+    scale = jnp.where(
+        jnp.isnan(x).any(), np.nan, scale
+    )  # no code stands for NaN, and XLA's `max` may drop it
     zero = saturated(divided(-low, scale), None, np.uint8)
     return saturated(divided(x, scale), zero, np.uint8), scale, zero
 

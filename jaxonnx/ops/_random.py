@@ -16,6 +16,7 @@ from jaxonnx.ops._checks import one_of, require, require_rank
 from jaxonnx.ops._creating import sizes_of
 from jaxonnx.ops._dtypes import canonical, element_type, is_float, widened, working_type
 from jaxonnx.ops._registry import operator
+from jaxonnx.ops._sharding import varying_like
 from jaxonnx.ops._values import Array, Ints, Tensor, on_host
 
 
@@ -135,12 +136,17 @@ def _dropped(
         return data, everything
     wide = widened(data)
     share = jnp.asarray(0.5 if ratio is None else one_element(ratio, "ratio")).astype(wide.dtype)
+    data, wide, share, is_training = varying_like(
+        (data, wide, share, one_element(training_mode, "training_mode")), key
+    )
 
     def drop() -> tuple[Array, Array]:
         mask = jax.random.uniform(_stream(key, seed), data.shape, np.float32) >= share.astype(np.float32)
         return jnp.where(mask, wide / jnp.where(share == 1, 1, 1 - share), 0).astype(data.dtype), mask
 
-    return lax.cond(one_element(training_mode, "training_mode"), drop, lambda: (data, everything))
+    return lax.cond(
+        is_training, lambda: varying_like(drop(), wide), lambda: varying_like((data, everything), wide)
+    )
 
 
 @operator("Dropout", since=10, check=_check_ratio)

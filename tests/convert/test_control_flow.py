@@ -2,6 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 import jaxonnx
 from tests.support import assert_close, normal, parse, run_onnxruntime
@@ -204,3 +206,31 @@ def test_each_iteration_draws_anew():
     assert len(np.unique(rows)) == 12
     assert_close(model(normal(4)), rows, 0, 0)
     assert not np.any(model.apply({}, normal(4), key=jax.random.key(1)) == rows)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        """y = If(go) <then_branch = a () => (float[3] t) { t = Mul(x, w) },
+            else_branch = b () => (float[3] u) { u = Neg(w) }>""",
+        """y = Loop(three, go, w) <body = b (int64 i, bool c, float[3] old) => (bool d, float[3] new) {
+            product = Mul(old, w) new = Add(product, x)
+            top = ReduceMax<keepdims=0>(new) d = Less(top, five) }>""",
+        """y = Scan(w, x) <num_scan_inputs=1,
+            body = b (float[3] old, float item) => (float[3] new) { new = Mul(old, item) }>""",
+    ],
+    ids=["If", "Loop", "Scan"],
+)
+def test_devices_take_their_own_ways_under_shard_map(nodes):
+    text = f"""g (float[3] x) => (float[3] y) {{
+        total = ReduceSum<keepdims=0>(x) go = Less(total, five) {nodes} }}"""
+    proto = parse(text, w=np.float32([1, 2, 0.5]), five=np.float32(5), three=np.int64(3))
+    model, rows = (
+        jaxonnx.load(proto, trainable=["w"]),
+        np.float32([[1, 0, 1], [4, 4, 4], [0, 3, 0], [-1, -2, 1]]),
+    )
+    gradient = jax.grad(lambda params, x: model.apply(params, x[0]).sum())
+    mesh = Mesh(np.array(jax.devices()), ("rows",))
+    sharded = jax.shard_map(gradient, mesh=mesh, in_specs=(P(), P("rows")), out_specs=P())
+    expected = sum(gradient(model.params, row[None])["w"] for row in rows)
+    assert_close(jax.jit(sharded)(model.params, rows)["w"], expected)

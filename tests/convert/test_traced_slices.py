@@ -11,7 +11,7 @@ NUMBERS = {"ax": [0], "one": [1], "four": [4], "back": [-1], "zeros": np.zeros(3
 
 
 def summing(bounds, count, state="", inputs=""):
-    """Adds up the mean of x[s:e] over a loop. `u` is the iteration, and `at` starts at 0 and becomes `next`."""
+    """Sums x[s:e] times its size over a loop. `u` is the iteration; `at` starts at 0 and becomes `next`."""
     text = f"""g (float[N,3] x {inputs}) => (float[3] y) {{
         y, last = Loop(count, yes, zeros, ax) <body = b (int64 i, bool c, float[3] old, int64[1] at)
             => (bool d, float[3] new, int64[1] next) {{
@@ -68,7 +68,8 @@ def test_nested_loops_tile_an_image_with_short_edges():
 
 def test_a_scan_over_known_starts():
     text = """g (float[10] x) => (float[K,1] y) { y = Scan(starts) <num_scan_inputs=1,
-        body = b (int64[1] s) => (float[1] m) { e = Add(s, four) part = Slice(x, s, e) m = ReduceMean(part) }> }"""
+        body = b (int64[1] s) => (float[1] m) {
+            e = Add(s, four) part = Slice(x, s, e) m = ReduceMean(part) }> }"""
     for starts in ([[0], [6]], [[0], [8]]):
         proto = parse(text, starts=starts, four=[4])
         assert_close([jax.jit(jaxonnx.load(proto))(normal(10))], run_onnxruntime(proto, {"x": normal(10)}))
@@ -83,7 +84,8 @@ def test_boundaries_that_the_users_jit_closes_over(count):
 
 
 AT_THE_PEAK = parse(
-    "g (float[1,N] x) => (float[1,K] y) { s = ArgMax<axis=1, keepdims=0>(x) e = Add(s, four) y = Slice(x, s, e, one) }",
+    """g (float[1,N] x) => (float[1,K] y) {
+        s = ArgMax<axis=1, keepdims=0>(x) e = Add(s, four) y = Slice(x, s, e, one) }""",
     **NUMBERS,
 )
 

@@ -115,3 +115,19 @@ def test_an_operator_name_that_matches_no_node_warns_once():
     # Warnings are errors here.
     assert pickle.loads(pickle.dumps(model.cut(["h"])))([-1, 2]).tolist() == [0, 2]
     assert inspect_file(parse("g (float x) => (float y) { y = local.Odd(x) }"))["unsupported"]
+
+
+def test_what_leads_to_a_roi_stays_a_constant_unless_it_is_named():
+    text = """g (float[1,4] x) => (float[1,2] y) { roi = Mul(half, twice)
+        y = Resize<mode="linear", coordinate_transformation_mode="tf_crop_and_resize">(x, roi, , size) }"""
+    proto = parse(text, half=np.float32([0, 0.1, 0.5, 0.4]), twice=np.full(4, 2, np.float32), size=[1, 2])
+    assert jax.tree.leaves(jaxonnx.load(proto)) == []
+    model = jaxonnx.load(proto, trainable=["half"])
+    gradient = jax.grad(lambda p: model.apply(p, [[0, 1, 2, 3]]).sum())(model.params)
+    assert_close(gradient["half"], np.float32([0, 6, 0, 6]))
+
+
+def test_editing_a_string_output_leaves_the_model_alone():
+    model = jaxonnx.load(parse("g () => (string[1] y) { y = Identity(s) }", s=np.array(["kept"], object)))
+    model()[0] = "edited"
+    assert model().tolist() == ["kept"]

@@ -17,24 +17,26 @@ def float_results(results):
     return [y for y in jax.tree.leaves(results) if jnp.issubdtype(y.dtype, jnp.floating)]
 
 
-def assert_half_gradients_match_float32(function, inputs):
-    """The same cotangent in every row makes a sum grow steadily, which is when a narrow one stalls."""
-    inputs = [x.astype(jnp.bfloat16).astype(np.float16).astype(np.float32) for x in inputs]
+def gradients_in(dtype, function, inputs, seed):
+    """Every row has the same cotangent, so a sum over them grows steadily, and a narrow one stalls."""
+    results, pull_back = jax.vjp(lambda *xs: float_results(function(*xs)), *(x.astype(dtype) for x in inputs))
+    weights = [1 + np.arange(y.shape[-1] if y.ndim > 1 else 1, dtype=np.float32) % 3 for y in results]
+    cotangents = [
+        jnp.broadcast_to(seed * w[0 if y.ndim < 2 else ...], y.shape).astype(y.dtype)
+        for y, w in zip(results, weights)
+    ]
+    return [gradient.astype(np.float32) for gradient in pull_back(cotangents)]
 
+
+def assert_half_gradients_match(function, in_float32, inputs, factor=1):
     @jax.jit
     def gradients(inputs, seed):
-        def in_type(dtype):
-            results, pull_back = jax.vjp(
-                lambda *xs: float_results(function(*xs)), *(x.astype(dtype) for x in inputs)
-            )
-            weights = [1 + np.arange(y.shape[-1] if y.ndim > 1 else 1, dtype=np.float32) % 3 for y in results]
-            cotangents = [jnp.resize(seed * w, y.shape).astype(y.dtype) for y, w in zip(results, weights)]
-            return [g.astype(np.float32) for g in pull_back(cotangents)]
+        halves = [gradients_in(dtype, function, inputs, seed) for dtype in (jnp.bfloat16, np.float16)]
+        return gradients_in(np.float32, in_float32, inputs, seed * factor), halves
 
-        return [in_type(dtype) for dtype in (np.float32, jnp.bfloat16, np.float16)]
-
+    inputs = [x.astype(jnp.bfloat16).astype(np.float16).astype(np.float32) for x in inputs]
     # Given at run time, so that XLA cannot fold the sums; small, so that they fit float16.
-    expected, *halves = jax.device_get(gradients(inputs, np.float32(2**-6)))
+    expected, halves = jax.device_get(gradients(inputs, np.float32(2**-6)))
     floor = 1e-2 * max(np.abs(gradient).max() for gradient in expected)
     for actual, tolerance in zip(halves, (0.06, 0.01)):
         for ours, theirs in zip(actual, expected):
@@ -43,19 +45,21 @@ def assert_half_gradients_match_float32(function, inputs):
 
 @pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
 def test_half_precision_gradients_of_a_large_batch(case):
-    """All rows share every argument but one, so its cotangents are summed."""
+    """All rows share every argument but the first or the last, so its cotangents are summed."""
     function, inputs = case.of(case.floats)
+    batched = sorted({0, len(inputs) - 1})
+    count = max(1024, ROWS // inputs[0].size)
 
-    def batches(*inputs):
-        def over_rows(i):
-            rows = jnp.broadcast_to(inputs[i].astype(np.float32), (ROWS, *inputs[i].shape)).astype(
-                inputs[i].dtype
-            )
-            return jax.vmap(lambda x: function(*inputs[:i], x, *inputs[i + 1 :]))(rows)
+    def over_rows(i, inputs, count):
+        rows = jnp.broadcast_to(inputs[i].astype(np.float32), (count, *inputs[i].shape))
+        return jax.vmap(lambda x: function(*inputs[:i], x, *inputs[i + 1 :]))(rows.astype(inputs[i].dtype))
 
-        return [over_rows(i) for i in sorted({0, len(inputs) - 1})]
-
-    assert_half_gradients_match_float32(batches, inputs)
+    assert_half_gradients_match(
+        lambda *xs: [over_rows(i, xs, count) for i in batched],
+        lambda *xs: over_rows(0, xs, 1),
+        inputs,
+        count * len(batched),
+    )
 
 
 LONG, ONE, ZEROS = np.abs(normal(1, 1, 64, 64)) + 2, np.float32([1.5]), np.zeros((ROWS, 1), np.int32)
@@ -82,7 +86,8 @@ SPREAD = [
 
 @pytest.mark.parametrize("case", SPREAD, ids=str)
 def test_half_precision_gradients_of_an_operand_that_is_read_many_times(case):
-    assert_half_gradients_match_float32(*case.of(case.floats))
+    function, inputs = case.of(case.floats)
+    assert_half_gradients_match(function, function, inputs)
 
 
 @pytest.mark.tuned
@@ -95,5 +100,5 @@ def test_nan_survives_fusion_into_a_sum(case):
         rows = [
             np.concatenate([np.broadcast_to(a, (ROWS, *a.shape)), b[None]]) for a, b in zip(inputs, spoiled)
         ]
-        expected = [np.isnan(y).any() for y in float_results(function(*spoiled))]
+        expected = [np.isnan(y).any() for y in float_results(function(*jax.device_put(spoiled)))]
         assert np.isnan(fused(*rows)).tolist() == expected

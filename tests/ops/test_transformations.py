@@ -101,7 +101,8 @@ def test_gradients_under_shard_map(case):
     """The first or last argument differs between two devices, and the others are replicated."""
     function, inputs = case.of(case.floats)
     mesh = Mesh(np.array(jax.devices()[:2]), ("devices",))
-    gradient = jax.grad(lambda xs: weighted_sum(function(*xs)))
+    # Every argument is in the loss, so that each device has a loss of its own.
+    gradient = jax.grad(lambda xs: weighted_sum([function(*xs), *xs]))
     plain, pairs = jax.jit(gradient), [np.stack([case.inputs[i], another(case, i)]) for i in case.floats]
 
     def with_split(i, inputs, pair):

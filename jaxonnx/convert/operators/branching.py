@@ -21,6 +21,8 @@ def if_(cond: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...
     if on_host(cond := truth(cond)):
         return tuple((then_branch if cond else else_branch)())
     first: list[Any] = []
+    then_branch.vary_with(cond)
+    else_branch.vary_with(cond)
 
     def trace(branch: Body) -> list[Any]:
         try:

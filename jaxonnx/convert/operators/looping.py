@@ -48,22 +48,22 @@ def loop(
     run, context = _Loop(body, trip_count, cond, list(state)), body.outer.context
     if context.run_stepwise or (on_host(cond) and not truth(cond)):
         return run.in_python()
-    is_counted = isinstance(trip_count, int)
-    may_never_run = not (cond is None or on_host(cond)) or not (
-        trip_count is None or (is_counted and trip_count)
+    count, starts_for_sure = (
+        trip_count if isinstance(trip_count, int) else None,
+        cond is None or on_host(cond),
     )
     try:
-        if is_counted and (cond is None or on_host(cond)):
+        if count is not None and starts_for_sure:
             with contextlib.suppress(_MayStopEarly):
-                return run.exactly(trip_count)
-        return run.until_false(trip_count if is_counted else context.max_loop_iterations)
+                return run.exactly(count)
+        return run.until_false(context.max_loop_iterations if count is None else count)
     except Error as error:
-        is_known = not isinstance(error, NotKnownError)
-        if is_known and not may_never_run:
+        is_fault = not isinstance(error, NotKnownError)
+        if is_fault and starts_for_sure and (trip_count is None or count):
             raise
-        if is_counted and trip_count <= _MAX_UNROLLED and not run.may_stop_early:
+        if count is not None and count <= _MAX_UNROLLED and not run.may_stop_early:
             return run.in_python()
-        if is_known:  # the body may fail only on values for which it never runs
+        if is_fault:  # the body may fail only on values for which it never runs
             raise NotKnownError(f"the body cannot be traced ({error}). Call the model outside jit") from error
         raise
 
@@ -156,6 +156,7 @@ class _Loop:
             return varying_like((index + 1, to_data(truth(going)), like(new, state, self.context)), carry)
 
         carry = starting_state((jnp.zeros((), index_type()), truth(self.cond), self.state), self.body, trips)
+        self.body.vary_with(carry)
         if bound is None:
             return tuple(refusing_reverse_mode(lax.while_loop(running, step, carry)[2]))
         carry, _ = lax.scan(

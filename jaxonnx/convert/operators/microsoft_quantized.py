@@ -148,7 +148,7 @@ def matmul_integer_to_float(
 def dynamic_quantize_matmul(
     a: Array, b: Array, b_scale: Array, b_zero_point: Array | None = None, bias: Array | None = None
 ) -> Array:
-    codes, a_scale, a_zero_point = _quantized_as_it_runs(a)
+    codes, a_scale, a_zero_point = plain(dynamic_quantize_linear)(a)
     return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
 
 
@@ -180,7 +180,7 @@ def dynamic_quantize_lstm(
         return (centred(codes, zero_point, wide) * scale.astype(wide)).mT
 
     def rounded(values: Array) -> Array:
-        return _decoded(*_quantized_as_it_runs(values)).astype(wide)
+        return _decoded(*plain(dynamic_quantize_linear)(values)).astype(wide)
 
     input_forget = options.pop("input_forget", 0)
     inputs = (rounded(x), weights(w, *ranges[:2]), weights(r, *ranges[2:]), b, sequence_lens)
@@ -323,12 +323,6 @@ def qlinear_where(condition: Array, *inputs: Array) -> Array:
     return _encoded(
         jnp.where(condition, _decoded(*inputs[:3]), _decoded(*inputs[3:6])), inputs[0].dtype, *inputs[6:]
     )
-
-
-def _quantized_as_it_runs(x: Array) -> tuple[Array, Array, Array]:
-    """No code stands for NaN, so the scale carries it."""
-    codes, scale, zero_point = plain(dynamic_quantize_linear)(x)
-    return codes, jnp.where(jnp.isnan(x).any(), np.nan, scale), zero_point
 
 
 def _through(function: Callable[[Array], Array], x: Array, ranges: tuple[Any, ...]) -> Array:

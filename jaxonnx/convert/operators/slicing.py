@@ -43,14 +43,11 @@ def _slice_of_fixed_length(node: Node, scope: Scope) -> Any:
     if scope.context.run_stepwise and is_readable((starts, ends)):
         counts = _counts(sizes, known(starts, "starts"), known(ends, "ends"), strides)
     elif bounds := rehearsed(node.inputs[1:3], scope):
-        counts = _same_in_every_iteration(_counts(sizes, *_flattened(bounds, scope), strides), scope)
+        first, last = (rows.reshape(*rows.shape[: len(scope.context.loops)], -1) for rows in bounds)
+        counts = _same_in_every_iteration(_counts(sizes, first, last, strides), scope)
     if counts is None:
         return _unchecked_slice(node, scope, cut, strides)
     return _windows(to_data(data), as_index(to_data(starts)), cut, tuple(counts.ravel().tolist()), strides)
-
-
-def _flattened(bounds: list[np.ndarray], scope: Scope) -> list[np.ndarray]:
-    return [rows.reshape(*rows.shape[: len(scope.context.loops)], -1) for rows in bounds]
 
 
 def _clamped(size: Any, bound: Any, lowest: Any, is_backwards: Any) -> Any:

@@ -8,6 +8,7 @@ from jaxonnx.convert.graph import Graph
 from jaxonnx.convert.rewrites.channels_last import with_channels_last
 from jaxonnx.convert.rewrites.contractions import with_contractions
 from jaxonnx.convert.rewrites.coordinates import with_float32_coordinates
+from jaxonnx.convert.rewrites.invariants import with_invariants_captured
 from jaxonnx.convert.rewrites.spellings import with_finite_spellings
 from jaxonnx.convert.rewrites.straight_through import with_straight_through_gradients
 from jaxonnx.convert.rewrites.training import in_training_mode
@@ -21,7 +22,7 @@ def rewritten(
     if training:
         graph, updated = in_training_mode(graph, constants, buffers)
     graph = graph.mapped(functools.partial(with_finite_spellings, constants=constants))
-    graph = with_float32_coordinates(graph, constants)
+    graph = with_float32_coordinates(graph.mapped(with_invariants_captured), constants)
     for rewrite in (with_straight_through_gradients, with_contractions, with_channels_last, Graph.pruned):
         graph = graph.mapped(rewrite)
     return graph, updated
