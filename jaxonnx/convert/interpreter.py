@@ -28,6 +28,7 @@ from jaxonnx.ops._values import as_data, describe, is_readable, is_text, known, 
 
 # Results past this size are left to XLA, unless a shape depends on them.
 FOLD_LIMIT = 4096
+_DOUBLE_FOLD_LIMIT = 2**22
 MAX_ELEMENTS = 2**40
 
 
@@ -169,6 +170,9 @@ def _keywords(node: Node, scope: Scope) -> dict[str, Any]:
 def _fold(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any], context: Context) -> Any:
     """Compute a node whose inputs are all known on the host, or return None to leave it to XLA."""
     declared, wanted = node.operator, not context.wanted.isdisjoint(node.outputs)
+    # Tables such as position embeddings are often worked out in double, which only the host then has.
+    is_double = canonical(np.float64) != np.float64 and any(inputs[i].dtype == np.float64 for i in data)
+    wanted |= is_double and math.prod(inputs[i].size for i in data) <= _DOUBLE_FOLD_LIMIT
     if declared.folds and (wanted or all(inputs[i].size <= FOLD_LIMIT for i in data)):
         with np.errstate(all="ignore"):
             result = declared.function(*inputs, **keywords)

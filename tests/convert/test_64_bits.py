@@ -145,3 +145,11 @@ def test_shape_arithmetic_in_double_is_exact_and_silent():
     text = """g (float[N] x) => (float[K] y) { n = Shape(x) d = Cast<to=11>(n) half = Mul(d, share)
         end = Cast<to=7>(half) y = Slice(x, ax, end) }"""
     assert jaxonnx.load(parse(text, share=0.5, ax=[0]))(normal(6)).shape == (3,)
+
+
+def test_a_table_that_is_worked_out_in_double_is_exact_and_silent():
+    text = """g (float[N] x) => (float[N] y) { n = Size(x) positions = Range(zero, n, one)
+        d = Cast<to=11>(positions) angles = Mul(d, rate) waves = Sin(angles)
+        table = Cast<to=1>(waves) y = Add(x, table) }"""
+    model = jaxonnx.load(parse(text, zero=0, one=1, rate=1000.1))
+    assert_close(model(np.zeros(4000)), np.sin(np.arange(4000) * 1000.1), 0, 1e-7)
