@@ -4,8 +4,8 @@ import inspect
 from pathlib import Path
 
 from jaxonnx import ops
-from jaxonnx.convert.lookup import REVIEWED, schema_of
-from jaxonnx.ops._registry import REGISTRY
+from jaxonnx._convert.graph.lookup import REVIEWED, schema_of
+from jaxonnx._core.registry import REGISTRY
 
 INTRODUCTION = """# Operators
 

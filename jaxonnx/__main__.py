@@ -1,3 +1,3 @@
-from jaxonnx.cli import main
+from jaxonnx._cli.commands import main
 
 raise SystemExit(main())

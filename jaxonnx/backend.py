@@ -10,10 +10,10 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from jaxonnx.convert.lookup import REVIEWED, domain_of
-from jaxonnx.errors import UnsupportedError
+from jaxonnx._convert.graph.lookup import REVIEWED, domain_of
+from jaxonnx._core.checks import require
+from jaxonnx._core.errors import UnsupportedError
 from jaxonnx.model import load
-from jaxonnx.ops._checks import require
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 

@@ -6,10 +6,10 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from jaxonnx.convert.inputs import unshared
-from jaxonnx.convert.program import Program
+from jaxonnx._convert.program.program import Program
+from jaxonnx._convert.run.inputs import unshared
+from jaxonnx._core.checks import require
 from jaxonnx.model import Model
-from jaxonnx.ops._checks import require
 from jaxonnx.spatial._transformer import Transformer
 
 __all__ = ["OnnxModule", "SpatialTransformer"]

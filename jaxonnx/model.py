@@ -8,17 +8,17 @@ from typing import Any
 
 import jax
 
-from jaxonnx.convert import saving
-from jaxonnx.convert.cutting import cut_proto
-from jaxonnx.convert.inputs import owned_weight
-from jaxonnx.convert.lookup import unmatched
-from jaxonnx.convert.plan import plan_for, require_values
-from jaxonnx.convert.program import Program, load_program
-from jaxonnx.convert.reading import Source
-from jaxonnx.convert.weights import Kind
-from jaxonnx.errors import InvalidError, ModelWarning, listing
-from jaxonnx.ops._values import describe
-from jaxonnx.summary import short_text, summarise
+from jaxonnx._convert.files import writing as saving
+from jaxonnx._convert.files.reading import Source
+from jaxonnx._convert.graph.lookup import unmatched
+from jaxonnx._convert.program.cutting import cut_proto
+from jaxonnx._convert.program.program import Program, load_program
+from jaxonnx._convert.program.roles import Kind
+from jaxonnx._convert.program.summary import short_text, summarise
+from jaxonnx._convert.run.inputs import owned_weight
+from jaxonnx._convert.run.plan import plan_for, require_values
+from jaxonnx._core.errors import InvalidError, ModelWarning, listing
+from jaxonnx._core.values import describe
 
 
 def load(

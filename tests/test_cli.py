@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import jaxonnx
-from jaxonnx import cli
-from tests.convert.test_model import DENSE, UNKNOWN, X, Y
+from jaxonnx._cli import commands as cli
 from tests.support import assert_close
+from tests.test_model import DENSE, UNKNOWN, X, Y
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 Inputs are positional. Attributes are keyword-only, with ONNX's defaults and its names in snake case.
 """
 
+from jaxonnx._kernels.gguf import dequantize_packed
 from jaxonnx.ops._activations import (
     celu,
     elu,
@@ -81,7 +82,6 @@ from jaxonnx.ops._elementary import (
     tanh,
 )
 from jaxonnx.ops._gathering import gather, gather_elements, gather_nd, slice
-from jaxonnx.ops._gguf import dequantize_packed
 from jaxonnx.ops._grids import affine_grid, grid_sample
 from jaxonnx.ops._integer_products import conv_integer, matmul_integer, qlinear_conv, qlinear_matmul
 from jaxonnx.ops._linear_algebra import einsum, gemm, grouped_matmul, matmul

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._checks import axis_of, one_of, require
-from jaxonnx.ops._dtypes import in_float32, widened, working_type
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Tensor
+from jaxonnx._core.checks import axis_of, one_of, require
+from jaxonnx._core.dtypes import in_float32, widened, working_type
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Tensor
 
 
 def require_broadcast(value: Tensor, name: str, shape: tuple[int, ...]) -> None:

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx.ops._checks import flag, require
-from jaxonnx.ops._dtypes import canonical, in_float32, is_float, is_integer, widened, working_type
-from jaxonnx.ops._exact import divided, opaque
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Tensor, namespace
+from jaxonnx._core.checks import flag, require
+from jaxonnx._core.dtypes import canonical, in_float32, is_float, is_integer, widened, working_type
+from jaxonnx._core.exact import divided, opaque
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Tensor, namespace
 
 
 @operator("Add", since=7, folds=True, hides_literals=True)

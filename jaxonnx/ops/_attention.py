@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._checks import flag, one_of, require, require_integers, require_rank
-from jaxonnx.ops._dtypes import canonical, element_type, in_float32, is_float, widened, working_type
-from jaxonnx.ops._registry import operator, plain
-from jaxonnx.ops._values import Array, Tensor
+from jaxonnx._core.checks import flag, one_of, require, require_integers, require_rank
+from jaxonnx._core.dtypes import canonical, element_type, in_float32, is_float, widened, working_type
+from jaxonnx._core.registry import operator, plain
+from jaxonnx._core.values import Array, Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

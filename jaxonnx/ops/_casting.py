@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from jaxonnx.errors import UnsupportedError
-from jaxonnx.ops._checks import flag, one_of, require
-from jaxonnx.ops._dtypes import canonical, converted, element_type, is_float, is_integer, working_type
-from jaxonnx.ops._exact import opaque
-from jaxonnx.ops._registry import operator, plain
-from jaxonnx.ops._values import Array, Tensor, is_text, known, namespace, on_host
+from jaxonnx._core.checks import flag, one_of, require
+from jaxonnx._core.dtypes import canonical, converted, element_type, is_float, is_integer, working_type
+from jaxonnx._core.errors import UnsupportedError
+from jaxonnx._core.exact import opaque
+from jaxonnx._core.registry import operator, plain
+from jaxonnx._core.values import Array, Tensor, is_text, known, namespace, on_host
 
 
 @operator("Cast", since=6, folds=True)

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import lax
 
-from jaxonnx.ops._checks import ints, require, require_rank
-from jaxonnx.ops._convolution_forms import for_cpu
-from jaxonnx.ops._dtypes import is_float, widened
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Ints, Tensor
-from jaxonnx.ops._windows import Window, sliding_window
+from jaxonnx._core.checks import ints, require, require_rank
+from jaxonnx._core.dtypes import is_float, widened
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Ints, Tensor
+from jaxonnx._kernels.convolution.forms import for_cpu
+from jaxonnx._kernels.windows import Window, sliding_window
 
 
 @operator("Conv")

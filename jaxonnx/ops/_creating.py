@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._checks import axis_of, ints, one_of, require, require_rank, scalar
-from jaxonnx.ops._dtypes import canonical, converted, element_type, in_float32, is_integer, working_type
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Ints, Tensor, namespace
+from jaxonnx._core.checks import axis_of, ints, one_of, require, require_rank, scalar
+from jaxonnx._core.dtypes import canonical, converted, element_type, in_float32, is_integer, working_type
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Ints, Tensor, namespace
 
 
 def sizes_of(values: Ints, name: str) -> tuple[int, ...]:

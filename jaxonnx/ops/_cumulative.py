@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._checks import axis_of, flag, scalar
-from jaxonnx.ops._dtypes import widened
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Tensor, namespace
+from jaxonnx._core.checks import axis_of, flag, scalar
+from jaxonnx._core.dtypes import widened
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Tensor, namespace
 
 
 def _running(name: str, neutral: int, x: Tensor, axis: Tensor, exclusive: int, reverse: int) -> Tensor:

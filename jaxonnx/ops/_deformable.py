@@ -6,15 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._checks import require
+from jaxonnx._core.checks import require
+from jaxonnx._core.dtypes import working_type
+from jaxonnx._core.exact import opaque
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Ints, Tensor
+from jaxonnx._kernels.sampler.interpolation import interpolate
+from jaxonnx._kernels.sampler.taps import Sampling
+from jaxonnx._kernels.windows import Window
 from jaxonnx.ops._convolution import add_bias, conv_window
-from jaxonnx.ops._dtypes import working_type
-from jaxonnx.ops._exact import opaque
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._sampler import interpolate
-from jaxonnx.ops._taps import Sampling
-from jaxonnx.ops._values import Array, Ints, Tensor
-from jaxonnx.ops._windows import Window
 
 
 @operator("DeformConv", since=19)

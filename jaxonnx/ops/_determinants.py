@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._checks import require
-from jaxonnx.ops._dtypes import widened
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Tensor
+from jaxonnx._core.checks import require
+from jaxonnx._core.dtypes import widened
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Tensor
 
 
 @operator("Det", since=11)

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx.errors import OutOfRangeError
-from jaxonnx.ops._checks import axes_of, axis_of, check_bounds, ints, require, require_integers
-from jaxonnx.ops._dtypes import in_float32
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Ints, Tensor, namespace
+from jaxonnx._core.checks import axes_of, axis_of, check_bounds, ints, require, require_integers
+from jaxonnx._core.dtypes import in_float32
+from jaxonnx._core.errors import OutOfRangeError
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Ints, Tensor, namespace
 
 
 def _check_gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> None:

@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx.ops._checks import flag, ints, one_of, require, require_rank
-from jaxonnx.ops._dtypes import is_float, working_type
-from jaxonnx.ops._exact import divided
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._sampler import interpolate, require_countable
-from jaxonnx.ops._taps import Sampling
-from jaxonnx.ops._values import Array, Ints, Tensor
+from jaxonnx._core.checks import flag, ints, one_of, require, require_rank
+from jaxonnx._core.dtypes import is_float, working_type
+from jaxonnx._core.exact import divided
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Ints, Tensor
+from jaxonnx._kernels.sampler.interpolation import interpolate, require_countable
+from jaxonnx._kernels.sampler.taps import Sampling
 
 # Opset 16 has the longer names.
 _MODES = {

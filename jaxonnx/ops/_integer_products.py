@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._checks import require, require_rank
+from jaxonnx._core.checks import require, require_rank
+from jaxonnx._core.dtypes import is_float
+from jaxonnx._core.registry import operator, plain
+from jaxonnx._core.values import Array, Ints, Tensor
 from jaxonnx.ops._convolution import add_bias, conv_window, convolve
-from jaxonnx.ops._dtypes import is_float
 from jaxonnx.ops._quantization import centred, divided, saturated, spread
-from jaxonnx.ops._registry import operator, plain
-from jaxonnx.ops._values import Array, Ints, Tensor
 
 # This many products of two factors of at most 255 stay below 2**24.
 EXACT_TERMS = 256

@@ -7,12 +7,12 @@ from collections import Counter
 import jax.numpy as jnp
 import numpy as np
 
+from jaxonnx._core.checks import require, require_integers, require_rank
+from jaxonnx._core.dtypes import canonical, in_float32, is_float, is_half, widened
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Tensor
 from jaxonnx.ops._activations import require_broadcast
-from jaxonnx.ops._checks import require, require_integers, require_rank
-from jaxonnx.ops._dtypes import canonical, in_float32, is_float, is_half, widened
 from jaxonnx.ops._gathering import check_positions
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Tensor
 
 
 @operator("MatMul")

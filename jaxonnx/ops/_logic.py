@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from jaxonnx.ops._checks import flag, one_of, require, require_integers
-from jaxonnx.ops._dtypes import in_float32, widened
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Tensor, namespace
+from jaxonnx._core.checks import flag, one_of, require, require_integers
+from jaxonnx._core.dtypes import in_float32, widened
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Tensor, namespace
 
 
 @operator("Where", since=9, folds=True)

@@ -5,12 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxonnx._core.checks import one_of, require, require_integers
+from jaxonnx._core.dtypes import converted, widened
+from jaxonnx._core.registry import operator, plain
+from jaxonnx._core.values import Array, Tensor
 from jaxonnx.ops._activations import log_softmax
-from jaxonnx.ops._checks import one_of, require, require_integers
-from jaxonnx.ops._dtypes import converted, widened
 from jaxonnx.ops._gathering import check_positions, taken_along
-from jaxonnx.ops._registry import operator, plain
-from jaxonnx.ops._values import Array, Tensor
 
 
 def _check_labels(

@@ -5,12 +5,12 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx.ops._checks import flag, require, require_rank
-from jaxonnx.ops._dtypes import index_type
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Ints, Tensor
-from jaxonnx.ops._window_maxima import window_max, winners
-from jaxonnx.ops._windows import sliding_window
+from jaxonnx._core.checks import flag, require, require_rank
+from jaxonnx._core.dtypes import index_type
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Ints, Tensor
+from jaxonnx._kernels.pooling.maxima import window_max, winners
+from jaxonnx._kernels.windows import sliding_window
 
 
 @operator("MaxPool")

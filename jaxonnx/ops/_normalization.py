@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxonnx._core.checks import axes_of, axis_of, flag, one_of, require, require_rank
+from jaxonnx._core.dtypes import canonical, element_type, is_float, widened, working_type
+from jaxonnx._core.registry import operator, plain
+from jaxonnx._core.values import Array, Ints, Tensor
 from jaxonnx.ops._activations import require_broadcast
-from jaxonnx.ops._checks import axes_of, axis_of, flag, one_of, require, require_rank
-from jaxonnx.ops._dtypes import canonical, element_type, is_float, widened, working_type
 from jaxonnx.ops._elementary import safe_sqrt
 from jaxonnx.ops._reductions import Axes, l1_norm, l2_norm
-from jaxonnx.ops._registry import operator, plain
-from jaxonnx.ops._values import Array, Ints, Tensor
 
 
 def _moments(x: Array, axes: Axes) -> tuple[Array, Array]:

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxonnx._core.checks import axes_of, ints, one_of, require
+from jaxonnx._core.dtypes import widened
+from jaxonnx._core.growth import require_feasible
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Ints, Tensor, is_text, namespace, on_host
 from jaxonnx.ops._arithmetic import one_element
-from jaxonnx.ops._checks import axes_of, ints, one_of, require
 from jaxonnx.ops._creating import sizes_of
-from jaxonnx.ops._dtypes import widened
-from jaxonnx.ops._growth import require_feasible
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Ints, Tensor, is_text, namespace, on_host
 
 
 def blank(x: Tensor) -> np.ndarray:

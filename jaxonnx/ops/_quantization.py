@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxonnx._core.checks import axis_of, require
+from jaxonnx._core.dtypes import canonical, element_type, is_float, is_integer, working_type
+from jaxonnx._core.exact import divided
+from jaxonnx._core.registry import operator, plain
+from jaxonnx._core.values import Array, Tensor
 from jaxonnx.ops._casting import bit_width, cast
-from jaxonnx.ops._checks import axis_of, require
-from jaxonnx.ops._dtypes import canonical, element_type, is_float, is_integer, working_type
-from jaxonnx.ops._exact import divided
-from jaxonnx.ops._registry import operator, plain
-from jaxonnx.ops._values import Array, Tensor
 
 
 @operator("QuantizeLinear", since=23, differentiable=False)

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxonnx._core.checks import one_of, require, require_rank
+from jaxonnx._core.dtypes import canonical, element_type, is_float, widened, working_type
+from jaxonnx._core.registry import operator
+from jaxonnx._core.sharding import varying_like
+from jaxonnx._core.values import Array, Ints, Tensor, on_host
 from jaxonnx.ops._arithmetic import one_element
-from jaxonnx.ops._checks import one_of, require, require_rank
 from jaxonnx.ops._creating import sizes_of
-from jaxonnx.ops._dtypes import canonical, element_type, is_float, widened, working_type
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._sharding import varying_like
-from jaxonnx.ops._values import Array, Ints, Tensor, on_host
 
 
 def _stream(key: Array | None, seed: float | None) -> Array:

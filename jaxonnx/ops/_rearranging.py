@@ -4,14 +4,14 @@ import itertools
 
 import numpy as np
 
+from jaxonnx._core.checks import axis_of, flag, one_of, require, require_integers, require_rank
+from jaxonnx._core.dtypes import converted, in_float32
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Ints, Tensor, namespace
 from jaxonnx.ops._arithmetic import one_element
-from jaxonnx.ops._checks import axis_of, flag, one_of, require, require_integers, require_rank
 from jaxonnx.ops._creating import sizes_of
-from jaxonnx.ops._dtypes import converted, in_float32
 from jaxonnx.ops._gathering import check_positions, taken_along
 from jaxonnx.ops._padding import blank
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Ints, Tensor, namespace
 
 
 @operator("Split", since=18, static=("split",), outputs=None, folds=True)

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.errors import OutOfRangeError
+from jaxonnx._core.checks import flag, one_of, require, require_integers, require_rank
+from jaxonnx._core.dtypes import working_type
+from jaxonnx._core.errors import OutOfRangeError
+from jaxonnx._core.registry import operator, plain
+from jaxonnx._core.sharding import varying_like
+from jaxonnx._core.values import Array, Tensor, on_host
+from jaxonnx._kernels.named_activations import Activation, named_activation
 from jaxonnx.ops import _arithmetic
-from jaxonnx.ops._checks import flag, one_of, require, require_integers, require_rank
-from jaxonnx.ops._dtypes import working_type
-from jaxonnx.ops._named_activations import Activation, named_activation
-from jaxonnx.ops._registry import operator, plain
-from jaxonnx.ops._sharding import varying_like
-from jaxonnx.ops._values import Array, Tensor, on_host
 
 State = tuple[Array, ...]
 

@@ -13,16 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._checks import check_bounds, ints, one_of, require, require_integers, require_rank
-from jaxonnx.ops._dtypes import widened, working_type
-from jaxonnx.ops._exact import divided
+from jaxonnx._core.checks import check_bounds, ints, one_of, require, require_integers, require_rank
+from jaxonnx._core.dtypes import widened, working_type
+from jaxonnx._core.exact import divided
+from jaxonnx._core.loops import bounded_loop
+from jaxonnx._core.registry import operator
+from jaxonnx._core.sharding import varying_like
+from jaxonnx._core.values import Array, Ints, Tensor, on_host
+from jaxonnx._kernels.sampler.interpolation import require_countable
+from jaxonnx._kernels.sampler.taps import Sampling, Tap, axis_taps, fold_point
 from jaxonnx.ops._gathering import signed
-from jaxonnx.ops._loops import bounded_loop
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._sampler import require_countable
-from jaxonnx.ops._sharding import varying_like
-from jaxonnx.ops._taps import Sampling, Tap, axis_taps, fold_point
-from jaxonnx.ops._values import Array, Ints, Tensor, on_host
 
 _LARGEST_RATIO = 2**12
 _MOST_SAMPLES = 2**40

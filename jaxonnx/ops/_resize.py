@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx.ops._axis_maps import AxisMap, apply_maps
-from jaxonnx.ops._checks import axes_of, flag, ints, one_of, require
-from jaxonnx.ops._dtypes import is_integer, widened, working_type
-from jaxonnx.ops._growth import require_feasible
-from jaxonnx.ops._moving_crops import Filter, crop_positions, interpolated, pixels_at
-from jaxonnx.ops._registry import operator, plain
-from jaxonnx.ops._taps import TAP_COUNT, cubic_far, cubic_near
-from jaxonnx.ops._values import Array, Ints, Tensor, namespace
+from jaxonnx._core.checks import axes_of, flag, ints, one_of, require
+from jaxonnx._core.dtypes import is_integer, widened, working_type
+from jaxonnx._core.growth import require_feasible
+from jaxonnx._core.registry import operator, plain
+from jaxonnx._core.values import Array, Ints, Tensor, namespace
+from jaxonnx._kernels.axis_maps import AxisMap, apply_maps
+from jaxonnx._kernels.moving_crops import Filter, crop_positions, interpolated, pixels_at
+from jaxonnx._kernels.sampler.taps import TAP_COUNT, cubic_far, cubic_near
 
 _CROP = "tf_crop_and_resize"
 _TRANSFORMATIONS = (

@@ -5,12 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxonnx._core.checks import check_bounds, flag, require, require_rank
+from jaxonnx._core.dtypes import working_type
+from jaxonnx._core.registry import operator, plain
+from jaxonnx._core.values import Array, Tensor
 from jaxonnx.ops._attention import merge_heads, split_heads
-from jaxonnx.ops._checks import check_bounds, flag, require, require_rank
-from jaxonnx.ops._dtypes import working_type
 from jaxonnx.ops._gathering import gather
-from jaxonnx.ops._registry import operator, plain
-from jaxonnx.ops._values import Array, Tensor
 
 
 def _check(

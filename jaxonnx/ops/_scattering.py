@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._checks import axis_of, check_bounds, one_of, require, require_integers
-from jaxonnx.ops._dtypes import converted, is_float, is_half, is_integer, widened
+from jaxonnx._core.checks import axis_of, check_bounds, one_of, require, require_integers
+from jaxonnx._core.dtypes import converted, is_float, is_half, is_integer, widened
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Tensor, namespace, on_host
 from jaxonnx.ops._gathering import check_elements, check_positions, reached
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Tensor, namespace, on_host
 
 Index = tuple[Tensor, ...]
 _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}

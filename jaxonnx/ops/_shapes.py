@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from jaxonnx.ops._checks import axes_of, axis_of, flag, ints, require
-from jaxonnx.ops._dtypes import in_float32
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Ints, Tensor, namespace
+from jaxonnx._core.checks import axes_of, axis_of, flag, ints, require
+from jaxonnx._core.dtypes import in_float32
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Ints, Tensor, namespace
 
 
 @operator("Shape", metadata=("data",), folds=True, differentiable=False)

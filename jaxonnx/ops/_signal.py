@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx.ops._checks import axis_of, flag, require, require_rank, scalar
-from jaxonnx.ops._dtypes import element_type, working_type
-from jaxonnx.ops._growth import require_feasible
-from jaxonnx.ops._registry import operator, plain
-from jaxonnx.ops._values import Array, Tensor
+from jaxonnx._core.checks import axis_of, flag, require, require_rank, scalar
+from jaxonnx._core.dtypes import element_type, working_type
+from jaxonnx._core.growth import require_feasible
+from jaxonnx._core.registry import operator, plain
+from jaxonnx._core.values import Array, Tensor
 
 # A long window is computed in pieces, so that its float64 temporaries stay small.
 _SAMPLES_AT_ONCE = 2**16

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxonnx.errors import InvalidError, UnsupportedError
-from jaxonnx.ops._checks import flag, ints, one_of, require
-from jaxonnx.ops._regex import compile_re2
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Ints, Tensor, describe, known
+from jaxonnx._core.checks import flag, ints, one_of, require
+from jaxonnx._core.errors import InvalidError, UnsupportedError
+from jaxonnx._core.regex import compile_re2
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Ints, Tensor, describe, known
 
 ON_HOST: dict[str, Any] = {"kind": "host", "differentiable": False}
 

@@ -6,13 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx.ops._axis_maps import AxisMap, apply_maps
-from jaxonnx.ops._checks import check_bounds, ints, require, require_integers, require_rank
-from jaxonnx.ops._dtypes import index_type, widened
-from jaxonnx.ops._growth import require_feasible
-from jaxonnx.ops._registry import operator
-from jaxonnx.ops._values import Array, Ints, Tensor, known
-from jaxonnx.ops._windows import Window, pad_pairs, per_axis, sliding_window
+from jaxonnx._core.checks import check_bounds, ints, require, require_integers, require_rank
+from jaxonnx._core.dtypes import index_type, widened
+from jaxonnx._core.growth import require_feasible
+from jaxonnx._core.registry import operator
+from jaxonnx._core.values import Array, Ints, Tensor, known
+from jaxonnx._kernels.axis_maps import AxisMap, apply_maps
+from jaxonnx._kernels.windows import Window, pad_pairs, per_axis, sliding_window
 
 # A table of what each pixel reads is faster than a scatter, but a larger one takes the host too long.
 _LARGEST_TABLE = 2**22

@@ -7,10 +7,10 @@ from typing import Any, ParamSpec, TypeVar, cast
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx.errors import NotKnownError
-from jaxonnx.ops._checks import require
-from jaxonnx.ops._dtypes import canonical, is_float, is_integer
-from jaxonnx.ops._values import as_data, known
+from jaxonnx._core.checks import require
+from jaxonnx._core.dtypes import canonical, is_float, is_integer
+from jaxonnx._core.errors import NotKnownError
+from jaxonnx._core.values import as_data, known
 
 P = ParamSpec("P")
 R = TypeVar("R")

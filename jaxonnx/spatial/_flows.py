@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import lax
 
-from jaxonnx.ops._checks import one_of, require
-from jaxonnx.ops._registry import compiled, plain
-from jaxonnx.ops._values import Array, Tensor
+from jaxonnx._core.checks import one_of, require
+from jaxonnx._core.registry import compiled, plain
+from jaxonnx._core.values import Array, Tensor
 from jaxonnx.spatial._coordinates import as_coordinates, require_field, slopes
 from jaxonnx.spatial._sampling import warp
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 
-from jaxonnx.ops._checks import flag, one_of, require, require_rank
-from jaxonnx.ops._dtypes import is_float, widened, working_type
-from jaxonnx.ops._registry import compiled, plain
-from jaxonnx.ops._sampler import interpolate
-from jaxonnx.ops._snapping import corrected
-from jaxonnx.ops._taps import Sampling
-from jaxonnx.ops._values import Array, Tensor
+from jaxonnx._core.checks import flag, one_of, require, require_rank
+from jaxonnx._core.dtypes import is_float, widened, working_type
+from jaxonnx._core.registry import compiled, plain
+from jaxonnx._core.snapping import corrected
+from jaxonnx._core.values import Array, Tensor
+from jaxonnx._kernels.sampler.interpolation import interpolate
+from jaxonnx._kernels.sampler.taps import Sampling
 from jaxonnx.spatial._antialiasing import average_footprints
 from jaxonnx.spatial._coordinates import as_coordinates, common_batch, pixel_centres, require_field
 from jaxonnx.spatial._fill import checking_fill

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import jaxonnx
-from jaxonnx.comparison import relative_error
+from jaxonnx._cli.comparison import relative_error
 from tests.models.zoo import ZOO, path_of
 from tests.support import normal, run_onnxruntime
 

@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 import jaxonnx
 from jaxonnx import ops
-from jaxonnx.ops._registry import plain
+from jaxonnx._core.registry import plain
 from tests.support import assert_close, assert_matches, node_model, normal, parse, run_onnxruntime, run_ours
 
 SMALL_FLOATS = "8_e4m3fn 8_e4m3fnuz 8_e5m2 8_e5m2fnuz 4_e2m1fn 6_e2m3fn 6_e3m2fn".split()  # noqa: SIM905

@@ -10,7 +10,7 @@ import scipy.special
 
 import jaxonnx
 from jaxonnx import ops
-from jaxonnx.ops._registry import REGISTRY
+from jaxonnx._core.registry import REGISTRY
 from tests.ops.cases.everyday import CASES
 from tests.support import assert_close, assert_matches, normal, run_onnxruntime
 

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxonnx import ops
-from jaxonnx.ops._registry import REGISTRY
+from jaxonnx._core.registry import REGISTRY
 from tests.ops.cases import all_cases
 from tests.support import assert_close, normal
 

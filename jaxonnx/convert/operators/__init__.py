@@ -3,5 +3,7 @@
 import importlib
 import pkgutil
 
-for _found in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_found.name}")
+for _name in (__name__, "jaxonnx._domains", "jaxonnx._convert.control"):
+    for _found in pkgutil.walk_packages(importlib.import_module(_name).__path__, _name + "."):
+        importlib.import_module(_found.name)
+importlib.import_module("jaxonnx._convert.run.slicing")

@@ -2,8 +2,8 @@
 
 import functools
 
+from jaxonnx._core.registry import plain, register
 from jaxonnx.ops._regions import check_batch_indices, roi_align
-from jaxonnx.ops._registry import plain, register
 
 register("RoiAlign", since=10, check=check_batch_indices)(
     functools.partial(plain(roi_align), coordinate_transformation_mode="output_half_pixel")

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxonnx.ops._checks import one_of
-from jaxonnx.ops._registry import plain, register
+from jaxonnx._core.checks import one_of
+from jaxonnx._core.registry import plain, register
+from jaxonnx._core.values import Array, Tensor
 from jaxonnx.ops._resize import resize
-from jaxonnx.ops._values import Array, Tensor
 
 
 @register("Resize", since=10, static=("scales",))

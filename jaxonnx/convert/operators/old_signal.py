@@ -1,8 +1,8 @@
 """Signal operators whose defaults have changed."""
 
-from jaxonnx.ops._registry import plain, register
+from jaxonnx._core.registry import plain, register
+from jaxonnx._core.values import Array, Tensor
 from jaxonnx.ops._signal import dft, hamming_window
-from jaxonnx.ops._values import Array, Tensor
 
 
 @register("DFT", since=17, static=("dft_length",))

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxonnx.errors import UnsupportedError
-from jaxonnx.ops._gguf import decode_blocks
+from jaxonnx._core.errors import UnsupportedError
+from jaxonnx._core.registry import plain, register
+from jaxonnx._core.values import Array, Ints, Tensor
+from jaxonnx._kernels.gguf import decode_blocks
 from jaxonnx.ops._quantization import quantize_linear
-from jaxonnx.ops._registry import plain, register
-from jaxonnx.ops._values import Array, Ints, Tensor
 
 
 @register("QuantizeLinear", since=10, differentiable=False)

@@ -6,6 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxonnx._core.checks import flag, require, scalar
+from jaxonnx._core.dtypes import converted, widened
+from jaxonnx._core.registry import plain, register
+from jaxonnx._core.values import Array, Ints, Tensor, namespace
 from jaxonnx.ops import (
     _activations,
     _attention,
@@ -17,11 +21,7 @@ from jaxonnx.ops import (
     _scattering,
     _shapes,
 )
-from jaxonnx.ops._checks import flag, require, scalar
-from jaxonnx.ops._dtypes import converted, widened
 from jaxonnx.ops._gathering import check_elements
-from jaxonnx.ops._registry import plain, register
-from jaxonnx.ops._values import Array, Ints, Tensor, namespace
 
 
 def _register_flattening(op_type: str, function: Callable[..., Array]) -> None:

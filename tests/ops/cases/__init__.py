@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxonnx.ops._registry import REGISTRY, Operator
-from jaxonnx.ops._values import as_data
+from jaxonnx._core.registry import REGISTRY, Operator
+from jaxonnx._core.values import as_data
 
 
 @dataclass

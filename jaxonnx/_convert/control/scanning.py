@@ -1,0 +1,98 @@
+"""Scan."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxonnx._convert.control.tracing import all_data, known_state, like, stacked, starting_state
+from jaxonnx._convert.run.interpreter import Body
+from jaxonnx._convert.run.scope import Iterations
+from jaxonnx._core.checks import axis_of, flag, ints, require
+from jaxonnx._core.errors import Error, NotKnownError
+from jaxonnx._core.registry import register
+from jaxonnx._core.values import Ints, Tensor, known, namespace, on_host
+
+
+@register("Scan", since=9, kind="graph", outputs=None)
+def scan(
+    *inputs: Tensor,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Ints | None = None,
+    scan_input_directions: Ints | None = None,
+    scan_output_axes: Ints | None = None,
+    scan_output_directions: Ints | None = None,
+) -> tuple[Any, ...]:
+    require(1 <= num_scan_inputs <= len(inputs), f"num_scan_inputs={num_scan_inputs}", f"1 to {len(inputs)}")
+    state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
+    xs = [
+        namespace(x).moveaxis(x, axis_of(axis, x.ndim), 0)[:: -1 if backwards else 1]
+        for x, axis, backwards in _layouts(scanned, scan_input_axes, scan_input_directions)
+    ]
+    require(len({len(x) for x in xs}) == 1, f"scan inputs of lengths {[len(x) for x in xs]}", "one length")
+    state, ys = _iterate(body, state, xs)
+    ys = [
+        namespace(y).moveaxis(y[:: -1 if backwards else 1], 0, axis_of(axis, y.ndim))
+        for y, axis, backwards in _layouts(ys, scan_output_axes, scan_output_directions)
+    ]
+    return (*state, *ys)
+
+
+def _layouts(tensors: Any, axes: Ints | None, directions: Ints | None) -> list[tuple[Any, int, bool]]:
+    lists = [(0,) * len(tensors) if given is None else ints(given, "axes") for given in (axes, directions)]
+    require(
+        {len(x) for x in lists} == {len(tensors)}, f"axes and directions {lists}", f"{len(tensors)} of each"
+    )
+    return [(x, axis, flag(direction, "direction")) for x, axis, direction in zip(tensors, *lists)]
+
+
+def _iterate(body: Body, state: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+    context, count, length, names = body.outer.context, len(state), len(xs[0]), body.graph.inputs
+    scanned = {name: x for name, x in zip(names[count:], xs) if on_host(x)}
+    loop = Iterations(range(length), scanned, known_state(names, state, body.graph.outputs))
+
+    def step(state: list[Any], item: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
+        results = body(*state, *item[1], step=item[0], traced=True, loop=loop)
+        return like(results[:count], state, context), all_data(results[count:])
+
+    if context.run_stepwise is None:
+        try:
+            return lax.scan(step, starting_state(state, body, xs), (jnp.arange(length), all_data(xs)))
+        except Error as error:  # unroll; a body that never runs need not make sense
+            if length and not isinstance(error, NotKnownError):
+                raise
+    rows = []
+    for index, items in enumerate(zip(*xs)):
+        results = body(*state, *items, step=index)
+        state = results[:count]
+        rows.append(results[count:])
+    return state, [
+        stacked([row[i] for row in rows], t) for i, t in enumerate(body.graph.output_types[count:])
+    ]
+
+
+@register("Scan", since=8, kind="graph", static=("sequence_lens",), outputs=None)
+def batched_scan(
+    sequence_lens: Tensor | None = None,
+    *inputs: Tensor,
+    body: Body,
+    num_scan_inputs: int,
+    directions: Ints | None = None,
+) -> tuple[Any, ...]:
+    """In opset 8 everything has a batch axis first, and each item may stop early."""
+    count, (batch, longest) = len(inputs) - num_scan_inputs, inputs[-1].shape[:2]
+    lengths = (
+        [longest] * batch if sequence_lens is None else ints(known(sequence_lens, "sequence_lens"), "lengths")
+    )
+    fits = len(lengths) == batch and all(0 <= n <= longest for n in lengths)
+    require(fits, f"sequence_lens={list(lengths)}", f"{batch} lengths of at most {longest}")
+    items = []
+    for item, length in enumerate(lengths):
+        sliced = [x[item] if i < count else x[item, :length] for i, x in enumerate(inputs)]
+        results = scan(*sliced, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
+        padded = (
+            namespace(y).pad(y, [(0, longest - length)] + [(0, 0)] * (y.ndim - 1)) for y in results[count:]
+        )
+        items.append([*results[:count], *padded])
+    return tuple(stacked([item[i] for item in items], t) for i, t in enumerate(body.graph.output_types))

@@ -1,0 +1,87 @@
+"""What the control flow operators share in handing subgraphs to `lax.cond`, `scan` and `while_loop`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx._convert.graph.nodes import ValueType
+from jaxonnx._convert.run.interpreter import Body
+from jaxonnx._convert.run.precision import saturating_cast
+from jaxonnx._convert.run.scope import Context
+from jaxonnx._convert.run.wide_integers import to_data
+from jaxonnx._core.checks import require
+from jaxonnx._core.dtypes import is_float
+from jaxonnx._core.errors import NotKnownError
+from jaxonnx._core.sharding import varying_like
+from jaxonnx._core.values import describe, is_text, namespace, on_host
+
+
+class SplitLoop(Exception):
+    """A shape in the body of the enclosing loop at `depth` changes at the iterations `borders`."""
+
+    def __init__(self, depth: int, borders: list[int]) -> None:
+        self.depth, self.borders = depth, borders
+
+
+def starting_state(state: Any, body: Body, *others: Any) -> Any:
+    """The state with which a traced loop starts. Inside `shard_map` it varies as all that the loop reads."""
+    return varying_like(all_data(state), body.captured, others)
+
+
+def known_state(names: Sequence[str], values: Sequence[Any], following: Sequence[str]) -> dict[str, Any]:
+    """For `Iterations.carried`: the parts of a loop's state that start from a known value."""
+    return {
+        name: (value, output)
+        for name, value, output in zip(names, values, following)
+        if on_host(value) and not is_text(value)
+    }
+
+
+def all_data(values: Any) -> Any:
+    """Turn what crosses the border of a traced body into JAX arrays."""
+    leaves = jax.tree.leaves(values)
+    if not all(isinstance(leaf, jax.Array) or (on_host(leaf) and not is_text(leaf)) for leaf in leaves):
+        raise NotKnownError("strings and maps cannot pass through a traced branch or loop")
+    return jax.tree.map(to_data, values)
+
+
+def outline(values: Any) -> str:
+    """Structure, shapes and types as text, to compare and to show."""
+    return str(jax.tree.map(describe, values)).replace("'", "")
+
+
+def _structure(values: Any) -> Any:
+    return jax.tree.structure(values)
+
+
+def like(new: Any, old: Any, context: Context) -> Any:
+    """The next state of a loop, which a traced body must give the shapes of the last."""
+    new = all_data(new)
+    if context.compute_type is not None and _structure(new) == _structure(old):
+        new = jax.tree.map(lambda a, b: saturating_cast(a, b.dtype) if is_float(a.dtype) else a, new, old)
+    if outline(new) != outline(old):
+        raise NotKnownError(
+            f"the loop's state changes from {outline(old)} to {outline(new)}, so it cannot be compiled "
+            "as a loop. Call the model outside jit, vmap and scan"
+        )
+    return varying_like(new, old)
+
+
+def truth(condition: Any) -> Any:
+    require(getattr(condition, "size", 0) == 1, f"the condition {describe(condition)}", "one boolean")
+    return condition.reshape(()).astype(bool)
+
+
+def stacked(rows: Sequence[Any], declared: ValueType) -> Any:
+    """Stack one output of every iteration. With no iteration, only the declared type tells the shape."""
+    if not rows:
+        shape = [n if isinstance(n, int) else 0 for n in declared.shape or ()]
+        return np.zeros((0, *shape), declared.dtype or np.float32)
+    if namespace(*rows) is np:
+        return np.stack(rows)
+    if any(isinstance(row, jax.core.Tracer) for row in rows):
+        return jnp.stack([to_data(row) for row in rows])
+    return to_data(np.stack(rows))  # XLA is slow to compile a concatenation of thousands

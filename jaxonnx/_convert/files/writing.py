@@ -1,0 +1,133 @@
+"""Writing a model back as standard ONNX, with only its weights changed."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from jaxonnx._convert.files import protos
+from jaxonnx._convert.files.reading import all_tensors, file_errors
+from jaxonnx._convert.program.program import Program
+from jaxonnx._convert.run.inputs import stored_as
+from jaxonnx._core.dtypes import element_type
+from jaxonnx._core.errors import FileError, InvalidError
+from jaxonnx._core.values import known
+
+# Protobuf cannot write a message of 2 GiB. This leaves room for the graph.
+MAX_INLINE_BYTES = 2**31 - 2**27
+_SMALLEST_EXTERNAL = 1024
+
+
+def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = True) -> ModelProto:
+    """The program's file with `weights` in it, each in the type that the file had."""
+    proto, built = program.rebuild()
+    copies = dict(program.copies)
+
+    def current(name: str) -> np.ndarray:
+        if name not in weights:
+            return program.contents.constants[name]
+        value, tensor = known(weights[name], f"the weight {name!r}"), built.tensors[copies.get(name, name)]
+        dtype = element_type(tensor.data_type)
+        kept = tensor.raw_data or tensor.double_data or tensor.int64_data or tensor.uint64_data
+        if kept and value.dtype != dtype:
+            original = protos.decode_tensor(tensor)
+            with np.errstate(over="ignore"):
+                if original.astype(value.dtype).tobytes() == value.tobytes():
+                    return original  # narrowed on loading, and unchanged since
+        return stored_as(name, value, dtype, "That is its type in the file: clip or rescale it")
+
+    apart = {
+        c: current(c)
+        for c, source in copies.items()
+        if not keep_merged or current(c).tobytes() != current(source).tobytes()
+    }
+    for name in weights.keys() - copies.keys():
+        data = numpy_helper.from_array(current(name)).raw_data
+        protos.clear_data(built.tensors[name])
+        built.tensors[name].raw_data = data
+    for index in reversed(range(len(proto.graph.node))):
+        if not apart.keys().isdisjoint(proto.graph.node[index].output):
+            del proto.graph.node[index]
+    for name, value in apart.items():
+        tensor = numpy_helper.from_array(value, name)
+        proto.graph.initializer.append(tensor)
+        if proto.ir_version < 4:  # then every initializer had to be an input too
+            proto.graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+    return proto
+
+
+def target(path: str | os.PathLike[str]) -> Path:
+    """`path`, if a regular file may take its place."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidError(f"found a {type(path).__name__}, expected the path of a file")
+    text, place = os.fspath(path), Path(path)
+    if os.path.basename(text) in ("", ".", "..") or "\0" in text:
+        raise FileError(f"cannot write {text!r}: it is not the name of a file")
+    with file_errors(place, "write"):
+        is_stream = place.is_symlink() and place.readlink().parent.name == "fd"  # such as /dev/stdout
+        is_special = is_stream or (place.exists() and not place.is_file())
+    if is_special:
+        raise FileError(f"cannot write {text!r}: it is a folder, pipe or device, not a regular file")
+    return place
+
+
+def write(proto: ModelProto, path: Path) -> None:
+    """Write the model so that `path` holds a whole model at every moment: the old one or the new.
+
+    Earlier data files stay as they are, since a copy of the old model, kept anywhere, still needs them.
+    """
+    size = sum(len(tensor.raw_data) or tensor.ByteSize() for tensor in all_tensors(proto))
+    with file_errors(path, "write"), contextlib.ExitStack() as undo:
+        if size > MAX_INLINE_BYTES:
+            data_path = _unused_data_path(path)
+            with replacing(data_path) as file:
+                _move_data_out(proto, file, data_path.name)
+            undo.callback(_remove_unless_used, data_path, path)
+        with replacing(path) as file:
+            file.write(proto.SerializeToString())
+        undo.pop_all()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write beside `path`, and move the file there only once it is whole."""
+    temporary = path.with_name(f".jaxonnx-{secrets.token_hex(8)}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if path.is_file():
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _move_data_out(proto: ModelProto, file: IO[bytes], location: str) -> None:
+    for tensor in all_tensors(proto):
+        if len(data := tensor.raw_data) >= _SMALLEST_EXTERNAL:
+            file.write(bytes(-file.tell() % 4096))  # aligned, so that runtimes can map it
+            for key, value in (("location", location), ("offset", file.tell()), ("length", len(data))):
+                tensor.external_data.add(key=key, value=str(value))
+            file.write(data)
+            tensor.ClearField("raw_data")
+            tensor.data_location = TensorProto.EXTERNAL
+
+
+def _unused_data_path(model_path: Path) -> Path:
+    while True:
+        path = model_path.with_name(f"{model_path.name}.{secrets.token_hex(4)}.data")
+        if not os.path.lexists(path):
+            return path
+
+
+def _remove_unless_used(data_path: Path, model_path: Path) -> None:
+    if not (model_path.is_file() and os.fsencode(data_path.name) in model_path.read_bytes()):
+        data_path.unlink(missing_ok=True)

@@ -1,0 +1,160 @@
+"""Which function runs a node at an opset."""
+
+import difflib
+import functools
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from onnx import AttributeProto, NodeProto, defs
+
+import jaxonnx.convert.operators  # noqa: F401
+from jaxonnx._convert.graph.nodes import Graph
+from jaxonnx._core.errors import InvalidError, listing
+from jaxonnx._core.registry import REGISTRY, Operator
+
+# The newest revision of each domain that has been reviewed. A later one may mean something else.
+REVIEWED = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1, "com.microsoft": 1}
+
+OLDEST_OPSET = 7  # of ai.onnx. Older files load only if their operators have kept their meaning.
+
+Custom = Mapping[str, Callable[..., Any]]
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def qualified(domain: str, op_type: str) -> str:
+    return f"{domain}::{op_type}" if domain else op_type
+
+
+@functools.lru_cache(maxsize=4096)
+def schema_of(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
+    try:
+        return defs.get_schema(op_type, opset, domain)
+    except (defs.SchemaError, TypeError):  # TypeError: an opset past 32 bits
+        return None
+
+
+@functools.lru_cache(maxsize=4096)
+def builtin(domain: str, op_type: str, opset: int, output_count: int) -> Operator | None:
+    """The registration for this opset with the fewest outputs that are enough."""
+    schema = schema_of(domain, op_type, opset)
+    newest_described = defs.C.schema_version_map().get(domain, (0, 0))[1]
+    revision = schema.since_version if schema and opset <= newest_described else opset
+    usable = [o for o in REGISTRY.get((domain, op_type), ()) if o.since <= opset]
+    if not usable or revision > REVIEWED.get(domain, 0):
+        return None
+    latest = max(o.since for o in usable)
+    # Reversed, so that the converter's own registration replaces that of the public function.
+    serving = [
+        o for o in reversed(usable) if o.since == latest and (o.outputs or output_count) >= output_count
+    ]
+    return min(serving, key=lambda o: o.outputs or output_count, default=None)
+
+
+def newest(op_type: str, output_count: int = 1) -> Operator:
+    """A standard operator with today's meaning, for nodes that the converter adds."""
+    found = builtin("", op_type, REVIEWED[""], output_count)
+    assert found, op_type
+    return found
+
+
+def custom(functions: Custom, domain: str, op_type: str, opset: int) -> Operator | None:
+    """The user's function for a node. It keeps the static inputs of a built-in that it replaces."""
+    function = functions.get(qualified(domain, op_type), functions.get(op_type))
+    if function is None:
+        return None
+
+    def call(*inputs: Any, **attributes: Any) -> Any:
+        return function(*inputs, **attributes)
+
+    replaced = builtin(domain, op_type, opset, 1)
+    result = Operator(call, op_type, domain=domain, outputs=None, kind="graph")
+    if replaced:
+        result = replace(result, static=replaced.static)
+        vars(result)["inputs"] = replaced.inputs
+    return result
+
+
+def unmatched(functions: Custom, graph: Graph) -> Iterator[str]:
+    """A message for each of the user's functions that no node calls."""
+    used = {(node.operator.domain, node.operator.op_type) for node in graph.walk()} if functions else set()
+    names = {name for domain, op_type in used for name in (op_type, qualified(domain, op_type))}
+    spellings = {name.lower(): name for name in sorted(names)}
+    for name in sorted(functions.keys() - names):
+        nearest = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0)
+        hint = f" The model's nearest operator is {spellings[nearest[0]]!r}." if nearest else ""
+        yield f"operators[{name!r}] matches no node, so it is not used.{hint}"
+
+
+def opset_advice(opset: int) -> str:
+    """What to add to an error that an opset's age may explain."""
+    advice = (
+        f". The model has opset {opset}, and jaxonnx reads opset {OLDEST_OPSET} and later: "
+        "convert it with onnx.version_converter.convert_version(model, 13)"
+    )
+    return advice if opset < OLDEST_OPSET else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def check_node(
+    node: NodeProto, attributes: Mapping[str, AttributeProto], found: Operator, opset: int
+) -> None:
+    """Refuse attributes and inputs that this revision of the operator does not have, or needs and lacks."""
+    schema = schema_of(found.domain, found.op_type, opset)
+    declared = _attribute_types(schema) if schema else None
+    for name, attribute in attributes.items():
+        understood = snake_case(name) in found.signature.parameters and name not in ("key", "context")
+        if not understood or (declared is not None and name not in declared):
+            expected = listing(sorted(found.keywords if declared is None else declared), 20)
+            raise InvalidError(
+                f"found the attribute {name!r}; at opset {opset} the attributes are: {expected}"
+            )
+        if declared is not None and attribute.type != declared[name]:
+            kinds = [AttributeProto.AttributeType.Name(kind) for kind in (attribute.type, declared[name])]
+            raise InvalidError(f"found the attribute {name!r} of type {kinds[0]}, expected {kinds[1]}")
+    if schema and not schema.min_input <= len(node.input) <= schema.max_input:
+        raise InvalidError(
+            f"found {len(node.input)} inputs, expected {schema.min_input} to {schema.max_input}"
+        )
+    given = {*map(snake_case, attributes), *(p for p, name in zip(found.inputs, node.input) if name)}
+    if missing := [name for name in _required(found) if name not in given]:
+        raise InvalidError(f"found no {listing(missing)}, which the operator needs")
+
+
+@functools.cache
+def _attribute_types(schema: defs.OpSchema) -> dict[str, int]:
+    return {name: int(a.type) for name, a in schema.attributes.items()}  # type: ignore[call-overload]
+
+
+@functools.cache
+def _required(found: Operator) -> list[str]:
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return [
+        p.name
+        for p in found.signature.parameters.values()
+        if p.default is p.empty and p.kind not in variadic and p.name not in ("context", "output_count")
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
+def same_type(domain: str, op_type: str, opset: int, count: int) -> tuple[tuple[int, ...], ...] | None:
+    """The positions of inputs that share a type variable."""
+    schema = schema_of(domain, op_type, opset)
+    if schema is None:
+        return None
+    formals, groups = schema.inputs, defaultdict(list)
+    for position in range(count if formals else 0):
+        formal = formals[min(position, len(formals) - 1)]
+        if formal.is_homogeneous:
+            groups[formal.type_str].append(position)
+    return tuple(tuple(group) for group in groups.values() if len(group) > 1)

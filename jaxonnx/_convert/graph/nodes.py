@@ -1,0 +1,127 @@
+"""A program's immutable graph. Every value has one name, unique across all subgraphs."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from jaxonnx._core.errors import printable
+from jaxonnx._core.registry import Operator
+
+
+def derived(name: str, role: str) -> str:
+    """A name for a value that a rewrite adds. No file has it, as a lone surrogate is not valid UTF-8."""
+    return f"{name}\ud800{role}"
+
+
+def role_of(name: str) -> str:
+    """What a derived name stands for; nothing for one from the file."""
+    return name.partition("\ud800")[2]
+
+
+@dataclass(frozen=True)
+class ValueType:
+    """What a file declares about an input or output. None stands for "not declared"."""
+
+    containers: tuple[str, ...] = ()  # outermost first: "optional", "sequence", "map"
+    dtype: np.dtype | None = None
+    shape: tuple[int | str | None, ...] | None = None
+
+    def __str__(self) -> str:
+        text = "?" if self.dtype is None else "string" if self.dtype.kind == "O" else self.dtype.name
+        if self.shape is not None:
+            text += f"[{','.join('?' if n is None else printable(str(n)) for n in self.shape)}]"
+        for container in reversed(self.containers):
+            text = f"{container}({text})"
+        return text
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operator call. An omitted input or output is the empty string."""
+
+    name: str
+    operator: Operator
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    # Positions of the inputs that ONNX gives one type; None if the operator has no schema.
+    same_type: tuple[tuple[int, ...], ...] | None = None
+    custom: bool = False
+
+    @property
+    def kind(self) -> str:
+        """The operator's name for analyses and rewrites, which must not match a user's own function."""
+        domain, op_type = self.operator.domain, self.operator.op_type
+        return "" if self.custom else f"{domain}::{op_type}" if domain else op_type
+
+    @functools.cached_property
+    def subgraphs(self) -> dict[str, "Graph"]:
+        return {name: value for name, value in self.attributes.items() if isinstance(value, Graph)}
+
+    @functools.cached_property
+    def reads(self) -> tuple[str, ...]:
+        """The inputs, and the outer values that subgraphs use."""
+        captured = (name for graph in self.subgraphs.values() for name in graph.captures)
+        return tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))
+
+    def inputs_for(self, parameters: Collection[str]) -> list[str]:
+        """The values that go to the named parameters of the operator."""
+        return [name for name, p in zip(self.inputs, self.operator.inputs) if name and p in parameters]
+
+    def __str__(self) -> str:
+        return (
+            f"node {self.name or next(filter(None, self.outputs), '')!r} ({printable(self.operator.op_type)})"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in an order in which they can run."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    output_types: tuple[ValueType, ...] = ()
+
+    @functools.cached_property
+    def captures(self) -> tuple[str, ...]:
+        """What the graph uses but does not define: outer values, and stored tensors."""
+        defined = {*self.inputs, *(name for node in self.nodes for name in node.outputs)}
+        used = (*(name for node in self.nodes for name in node.reads), *self.outputs)
+        return tuple(dict.fromkeys(name for name in used if name not in defined))
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, each after those of its subgraphs."""
+        for node in self.nodes:
+            for graph in node.subgraphs.values():
+                yield from graph.walk()
+            yield node
+
+    def mapped(self, rewrite: Callable[["Graph"], "Graph"]) -> "Graph":
+        """Apply `rewrite` to every subgraph, innermost first, and then to this graph."""
+        nodes = (
+            replace(n, attributes={**n.attributes, **{k: g.mapped(rewrite) for k, g in n.subgraphs.items()}})
+            if n.subgraphs
+            else n
+            for n in self.nodes
+        )
+        return rewrite(replace(self, nodes=tuple(nodes)))
+
+    def pruned(self) -> "Graph":
+        """Without the nodes that no output needs."""
+        return replace(self, nodes=self.between(self.inputs, self.outputs).nodes)
+
+    def between(self, inputs: Collection[str], outputs: tuple[str, ...]) -> "Graph":
+        """The part that computes `outputs` once the values `inputs` are given."""
+        given, needed, kept = set(inputs), set(outputs), []
+        for node in reversed(self.nodes):
+            if not any(name in needed and name not in given for name in node.outputs):
+                continue
+            if not given.isdisjoint(node.outputs):
+                node = replace(node, outputs=tuple("" if name in given else name for name in node.outputs))
+            kept.append(node)
+            needed.update(node.reads)
+        return Graph(tuple(inputs), outputs, tuple(reversed(kept)))

@@ -1,0 +1,63 @@
+"""Which values should be known on the host while tracing."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from jaxonnx._convert.graph.nodes import Graph, Node
+from jaxonnx._core.registry import Operator
+
+
+class Statics(NamedTuple):
+    needed: frozenset[str]  # they lead to an input that decides a shape
+    settings: frozenset[str]  # those, and the ones that lead to a compiled operator's box, such as a `roi`
+    wanted: frozenset[str]  # those, and the ones that lead to a condition, or to a shape in an unrolled loop
+
+
+def find_statics(graph: Graph, sources: Iterable[str]) -> Statics:
+    """Follow static inputs back to `sources`, the stored tensors and inputs that could be known.
+
+    A chain that also depends on data is left out: no choice of static arguments would make it known.
+    """
+    nodes, given = list(graph.walk()), frozenset(sources)
+    starts = {inner: outer for node in nodes for inner, outer in _first_values(node).items()}
+    return Statics(
+        _upstream(nodes, given, {}, lambda o: o.static),
+        _upstream(nodes, given, {}, lambda o: o.static + o.helpful * (o.kind == "compiled")),
+        _upstream(nodes, given, starts, lambda o: o.static + o.helpful),
+    )
+
+
+def _upstream(
+    nodes: list[Node],
+    sources: frozenset[str],
+    starts: Mapping[str, str],
+    slots: Callable[[Operator], tuple[str, ...]],
+) -> frozenset[str]:
+    knowable = {"", *sources}
+    for node in nodes:
+        reads = _value_reads(node)
+        knowable.update(name for name in reads if starts.get(name) in knowable)
+        if "key" not in node.operator.keywords and knowable.issuperset(reads):
+            knowable.update(node.outputs)
+    found: set[str] = set()
+    for node in reversed(nodes):
+        reached = knowable.intersection(node.inputs_for(slots(node.operator)))
+        reached.update(() if found.isdisjoint(node.outputs) else _value_reads(node))
+        found |= reached | {starts[name] for name in reached if starts.get(name)}
+    return frozenset(found)
+
+
+def _first_values(node: Node) -> dict[str, str]:
+    """For each input of a loop's body, the outer value that it starts from. The counter needs none."""
+    if node.kind not in ("Loop", "Scan") or "body" not in node.subgraphs:
+        return {}
+    inner = node.subgraphs["body"].inputs
+    return dict(zip(inner, ("", "", *node.inputs[2:]) if node.kind == "Loop" else node.inputs[-len(inner) :]))
+
+
+def _value_reads(node: Node) -> list[str]:
+    if node.kind == "If":  # a branch may capture data only to take its shape
+        return [*node.inputs, *(name for graph in node.subgraphs.values() for name in graph.outputs)]
+    if not node.operator.metadata:
+        return list(node.reads)
+    return node.inputs_for(set(node.operator.inputs).difference(node.operator.metadata))

@@ -1,0 +1,41 @@
+"""Cutting a model's proto down to the part between named values."""
+
+from collections.abc import Sequence
+
+import onnx
+from onnx import ModelProto, helper
+
+from jaxonnx._convert.graph.building import free_names
+from jaxonnx._convert.program.program import Program
+
+
+def cut_proto(proto: ModelProto, program: Program, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """Keep what computes `outputs` from `inputs` and from any of the model's inputs still needed."""
+    graph = proto.graph
+    producers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    needed, kept, pending = set(outputs), set(), list(outputs)
+    while pending:
+        name = pending.pop()
+        if name in producers and name not in inputs and producers[name] not in kept:
+            kept.add(producers[name])
+            reads = free_names(graph.node[producers[name]])
+            needed |= reads
+            pending += reads
+    for index in reversed(range(len(graph.node))):
+        if index not in kept:
+            del graph.node[index]
+    for node in graph.node:  # a sibling of a needed output may itself have become an input
+        node.output[:] = [f"{name}#unused" if name in inputs else name for name in node.output]
+
+    # Inference runs on the skeleton: with its weights a model may be past protobuf's 2 GB.
+    typed = onnx.shape_inference.infer_shapes(program.skeleton, data_prop=True).graph
+    types = {t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer}
+    types |= {value.name: value for value in (*typed.value_info, *typed.output, *typed.input)}
+    remaining = [value.name for value in graph.input if value.name in needed and value.name not in inputs]
+    for field, names in ((graph.input, [*remaining, *inputs]), (graph.output, outputs)):
+        del field[:]
+        field.extend(types.get(name) or helper.make_empty_tensor_value_info(name) for name in names)
+    for entries in (graph.initializer, graph.value_info):
+        for index in reversed(range(len(entries))):
+            if entries[index].name not in needed or entries[index].name in inputs:
+                del entries[index]

@@ -1,0 +1,68 @@
+"""What a model is made of, for `repr(model)` and `jaxonnx inspect`."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxonnx._convert.files.reading import Source, read_model
+from jaxonnx._convert.graph.building import build
+from jaxonnx._convert.graph.lookup import qualified
+from jaxonnx._convert.graph.nodes import ValueType
+from jaxonnx._convert.program.program import Program, load_program
+from jaxonnx._core.errors import printable
+
+
+def summarise(program: Program) -> dict[str, Any]:
+    contents = program.contents
+    operators = Counter(qualified(n.operator.domain, n.operator.op_type) for n in contents.graph.walk())
+
+    def tensors(names: Iterable[str], types: Mapping[str, ValueType]) -> dict[str, str]:
+        return {name: str(types[name]) for name in names}
+
+    def elements(names: Iterable[str]) -> int:
+        return sum(
+            math.prod(n for n in contents.weight_types[name].shape or () if isinstance(n, int))
+            for name in names
+        )
+
+    return {
+        "inputs": tensors(program.input_names, contents.input_types),
+        "outputs": dict(zip(contents.graph.outputs, map(str, contents.graph.output_types))),
+        "parameters": tensors(program.param_names, contents.weight_types),
+        "parameter_count": elements(program.param_names),
+        "buffers": tensors(program.buffer_names, contents.weight_types),
+        "buffer_count": elements(program.buffer_names),
+        "operators": dict(operators.most_common()),
+    }
+
+
+def inspect_file(source: Source) -> dict[str, Any]:
+    """`summarise`, also for a model that cannot run, with its unsupported operators."""
+    proto = read_model(source)
+    unsupported = build(proto, {}).unsupported
+    # `inspect` never runs the model, so any function lets it load.
+    stand_ins = {name.rpartition(" (opset")[0]: print for name in unsupported}
+    opsets = {entry.domain or "ai.onnx": entry.version for entry in proto.opset_import}
+    facts = {"producer": f"{proto.producer_name!s} {proto.producer_version!s}".strip(), "opsets": opsets}
+    return (
+        facts
+        | summarise(load_program(proto, (), (), stand_ins, None)[0])
+        | {"unsupported": dict(unsupported)}
+    )
+
+
+def short_text(summary: Mapping[str, Any], most: int = 6) -> str:
+    def some(entries: list[str]) -> str:
+        return (
+            ", ".join(entries[:most]) + f", and {len(entries) - most} more" * (len(entries) > most) or "none"
+        )
+
+    lines = {
+        "inputs": some([f"{name}: {type_}" for name, type_ in summary["inputs"].items()]),
+        "outputs": some([f"{name}: {type_}" for name, type_ in summary["outputs"].items()]),
+        "params": f"{summary['parameter_count']:,} in {len(summary['parameters'])} tensors",
+        "buffers": f"{summary['buffer_count']:,} in {len(summary['buffers'])} tensors",
+        "operators": some([f"{name} x{count}" for name, count in summary["operators"].items()]),
+    }
+    return "\n".join(f"  {label:<10}{printable(text)}" for label, text in lines.items())

@@ -1,0 +1,142 @@
+"""Checking what users feed against what the model declares."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx._convert.graph.nodes import ValueType
+from jaxonnx._core.dtypes import canonical, is_float
+from jaxonnx._core.errors import InvalidError, listing
+from jaxonnx._core.values import as_data, describe, is_text, known
+
+
+def checked_input(name: str, value: Any, declared: ValueType, compute_type: np.dtype | None) -> Any:
+    """Give `value` the declared type. Host values stay on the host, at their full width."""
+    if declared.containers:
+        container, inner = declared.containers[0], replace(declared, containers=declared.containers[1:])
+        if container == "optional":
+            return None if value is None else checked_input(name, value, inner, compute_type)
+        if container == "sequence" and isinstance(value, list | tuple):
+            # Files often declare one element's shape for a sequence whose elements differ.
+            return [checked_input(name, item, replace(inner, shape=None), compute_type) for item in value]
+        if container == "map" and isinstance(value, Mapping):
+            items = checked_input(name, list(value.values()), replace(inner, containers=()), None)
+            return HostMap(zip(value, np.asarray(items)))
+        raise _mismatch(name, value, declared)
+    value = _as_array(name, value, declared)
+    if declared.shape is not None and not (
+        len(declared.shape) == value.ndim
+        and all(want == got for want, got in zip(declared.shape, value.shape) if isinstance(want, int))
+    ):
+        batched = declared.shape[:1] == (1,) and value.shape[1:] == declared.shape[1:]
+        raise _mismatch(name, value, declared, ". For a batch, use jax.vmap(model)(x[:, None])" * batched)
+    dtype = declared.dtype
+    if dtype is None or value.dtype == dtype:
+        return value
+    if is_text(value) or dtype.kind == "O":
+        if is_text(value) and dtype.kind == "O":
+            return (np.char.decode(value) if value.dtype.kind == "S" else value).astype(object)
+        raise _mismatch(name, value, declared)
+    if is_float(dtype) and compute_type is not None and value.dtype == compute_type:
+        return value
+    if isinstance(value, jax.Array):
+        if value.dtype == canonical(dtype):
+            return value
+        if (is_float(dtype) and value.dtype.kind != "c") or np.can_cast(value.dtype, dtype):
+            return value.astype(canonical(dtype))
+        if isinstance(value, jax.core.Tracer):
+            raise _mismatch(name, value, declared, ". Cast it with astype")
+    return _exactly(name, known(value, name), declared, dtype)
+
+
+class HostMap(dict[Any, Any]):
+    """A map value. JAX takes a subclass of dict as one leaf, so it stays whole and on the host."""
+
+
+def _as_array(name: str, value: Any, declared: ValueType) -> Any:
+    if isinstance(value, jax.Array | np.ndarray):
+        return value
+    try:
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        array = jnp.asarray(value) if traced else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise _mismatch(name, value, declared, f" ({error})") from error
+    if array.dtype.kind == "O" and not all(isinstance(item, str) for item in array.ravel()):
+        raise _mismatch(
+            name, value, declared, ". To feed inputs by name, use run" * isinstance(value, Mapping)
+        )
+    return array
+
+
+def _exactly(name: str, value: np.ndarray, declared: ValueType, dtype: np.dtype) -> np.ndarray:
+    """Cast to a type that holds the values. Floats may round, but not overflow."""
+    if value.dtype.kind in "mM" or (value.dtype.kind == "c" and dtype.kind != "c"):
+        raise _mismatch(name, value, declared)
+    with np.errstate(all="ignore"):
+        result = value.astype(dtype)
+        rounds = is_float(dtype) or dtype.kind == "c"
+        lost = value[np.isfinite(value) & ~np.isfinite(result) if rounds else result != value]
+    if lost.size:
+        raise _mismatch(name, value, declared, f", which cannot hold its value {lost[0]}")
+    return result
+
+
+def _mismatch(name: str, value: Any, declared: ValueType, advice: str = "") -> InvalidError:
+    return InvalidError(f"input {name!r}: found {describe(value)}, expected {declared}{advice}")
+
+
+def check_weights(given: Any, names: tuple[str, ...], declared: Mapping[str, ValueType], what: str) -> None:
+    """Refuse a dict of parameters or buffers that is not the model's."""
+    if not isinstance(given, Mapping):
+        raise InvalidError(f"found {describe(given)} for {what}, expected a dict like model.{what}")
+    if unknown := list(given.keys() - set(names)):
+        raise InvalidError(f"found {listing(sorted(map(str, unknown)))} in {what}, but not in model.{what}")
+    if missing := [name for name in names if name not in given]:
+        raise InvalidError(
+            f"{what} lacks {listing(missing)}. To change a few, pass {{**model.{what}, **changed}}"
+        )
+    for name in names:
+        if (shape := np.shape(given[name])) != declared[name].shape:
+            raise InvalidError(f"{what}[{name!r}]: found the shape {shape}, expected {declared[name].shape}")
+
+
+def owned_weight(name: str, value: Any) -> jax.Array:
+    """`value` in JAX. Host memory is copied first: JAX would share it, and its owner may write to it."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        return as_data(value, repr(name))
+    copy = np.asarray(value).copy()
+    if copy.dtype.kind in "fc":
+        copy = stored_as(name, copy, canonical(copy.dtype), "Use `with jax.enable_x64():`")
+    return as_data(copy, repr(name))
+
+
+def unshared(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """The weights as they are, but with a copy of each that is a NumPy array."""
+    return {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in weights.items()}
+
+
+def stored_as(name: str, value: np.ndarray, dtype: np.dtype, advice: str) -> np.ndarray:
+    """A weight in another type. Floats may round; nothing may overflow, wrap or be cut off."""
+    if value.dtype == dtype:
+        return value
+    if value.dtype.kind == "c" and dtype.kind != "c":
+        raise InvalidError(f"the weight {name!r} is complex, which {dtype} cannot hold. {advice}")
+    with np.errstate(all="ignore"):
+        wide = value.astype(np.complex128 if dtype.kind == "c" else np.float64)
+        result = (value if value.dtype.isbuiltin == 1 else wide).astype(dtype)
+        read_back = result.astype(wide.dtype)
+        kept = read_back == wide
+        if is_float(dtype) or dtype.kind == "c":
+            # The narrowest floats have no infinity: they saturate.
+            limit = float(jnp.finfo(dtype).max) * (1 + float(jnp.finfo(dtype).eps) / 2)
+            kept |= np.isfinite(read_back) & (np.abs(wide.real) <= limit)
+            kept |= np.isnan(read_back) & np.isnan(wide)
+    if not kept.all():
+        raise InvalidError(
+            f"the weight {name!r} holds {value[~kept][0]}, which {dtype} cannot hold. {advice}"
+        )
+    return result

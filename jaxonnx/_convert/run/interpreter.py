@@ -1,0 +1,228 @@
+"""Running nodes on values that are either known (NumPy) or data (JAX)."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxonnx._convert.graph.nodes import Graph, Node, derived, role_of
+from jaxonnx._convert.run.precision import harmonised
+from jaxonnx._convert.run.scope import Context, Iterations, Scope
+from jaxonnx._convert.run.wide_integers import (
+    as_index,
+    as_result,
+    as_wide,
+    in_64_bits,
+    int64_outputs,
+    is_wide,
+    is_wide_type,
+    to_data,
+)
+from jaxonnx._core.dtypes import canonical, element_type, is_float, is_half
+from jaxonnx._core.errors import OPERAND_ERRORS, InvalidError, UnsupportedError, located
+from jaxonnx._core.exact import opaque_literal
+from jaxonnx._core.sharding import varying_like
+from jaxonnx._core.values import as_data, describe, is_readable, is_text, known, on_host
+
+# Results past this size are left to XLA, unless a shape depends on them.
+FOLD_LIMIT = 4096
+_DOUBLE_FOLD_LIMIT = 2**22
+MAX_ELEMENTS = 2**40
+
+
+class Body:
+    """A subgraph as a function. Operators get one for each graph attribute."""
+
+    def __init__(self, graph: Graph, outer: Scope) -> None:
+        self.graph, self.outer = graph, outer
+        self.captured = {name: outer[name] for name in graph.captures if name in outer}
+        # Widened outside the loop, so that the cotangents of all iterations add up in float32.
+        self._widened = {name: outer.widened(name) for name, x in self.captured.items() if is_half(x)}
+
+    def vary_with(self, condition: Any) -> None:
+        """Inside `shard_map`, sum a replicated value's cotangents outside a branch that some devices skip."""
+
+        def marked(leaf: Any) -> Any:
+            return varying_like(leaf, condition) if isinstance(leaf, jax.Array) else leaf
+
+        self.captured, self._widened = jax.tree.map(marked, (self.captured, self._widened))
+
+    def __call__(
+        self, *inputs: Any, step: Any = None, traced: bool = False, loop: Iterations | None = None
+    ) -> list[Any]:
+        """Run the subgraph. `traced` says that a JAX control flow primitive is tracing this call."""
+        context = self.outer.context
+        if len(inputs) != len(self.graph.inputs):
+            raise InvalidError(
+                f"found a subgraph with {len(self.graph.inputs)} inputs, expected {len(inputs)}"
+            )
+        if step is not None:
+            context = replace(context, step=(*context.step, step))
+        if loop is not None:
+            context = replace(context, loops=(*context.loops, loop))
+        if traced:
+            context = replace(context, alarms=None, run_stepwise=None)
+        narrowed = {name: wide.astype(self.captured[name].dtype) for name, wide in self._widened.items()}
+        scope = Scope(self.captured | narrowed | dict(zip(self.graph.inputs, inputs)), context, self.outer)
+        return (context.run_stepwise or interpret)(self.graph, scope)
+
+
+def known_copy_of(name: str) -> str:
+    """The name of a float's value on the host. The float itself stays data, and keeps its gradient."""
+    return derived(name, "on the host")
+
+
+def interpret(graph: Graph, scope: Scope) -> list[Any]:
+    for node in graph.nodes:
+        evaluate(node, scope)
+    return [scope[name] for name in graph.outputs]
+
+
+def evaluate(node: Node, scope: Scope) -> None:
+    """Run one node and add its outputs to `scope`."""
+    try:
+        result = _call(node, [scope.read(name) for name in node.inputs], scope)
+        several = isinstance(result, tuple) or (node.custom and isinstance(result, list))
+        results = result if several else (result,)
+        if any(node.outputs[len(results) :]):
+            raise InvalidError(f"found {len(node.outputs)} outputs, but the operator gives {len(results)}")
+        indices = int64_outputs(node.operator.domain, node.operator.op_type)
+        for position, (name, value) in enumerate(zip(node.outputs, results)):
+            if hasattr(value, "shape") and math.prod(value.shape) > MAX_ELEMENTS:
+                raise InvalidError(f"the result would have the shape {value.shape}, past 2**40 elements")
+            if name:
+                value = as_wide(value) if position in indices else value
+                scope[name] = np.asarray(value) if isinstance(value, np.generic | str) else value
+    except (*OPERAND_ERRORS, AttributeError, LookupError) as error:
+        values = ((name, scope.find(name)) for name in node.inputs[:8])
+        seen = (f"{describe(value)} {role_of(name)}".rstrip() for name, value in values)
+        raise located(error, f"{node} on ({', '.join(seen)})") from error
+
+
+def _call(node: Node, inputs: list[Any], scope: Scope) -> Any:
+    declared, context = node.operator, scope.context
+    keywords = _keywords(node, scope)
+    if declared.kind == "compiled":
+        return _call_compiled(node, inputs, keywords, scope)
+    if declared.kind == "graph" and not node.custom:
+        return declared.function(*inputs, **keywords)
+
+    def for_32_bit_code(name: str, value: Any) -> Any:
+        if on_host(value) or not is_wide(value):
+            return value
+        if declared.kind == "host" and is_readable(value):
+            return known(value, repr(name))
+        return as_result(value, repr(name), context.alarm)
+
+    result = declared.function(*map(for_32_bit_code, node.inputs, inputs), **keywords)
+    return jax.tree.map(as_wide, result) if node.custom and any(map(is_wide, inputs)) else result
+
+
+def _call_compiled(node: Node, inputs: list[Any], keywords: dict[str, Any], scope: Scope) -> Any:
+    declared, given, data = node.operator, list(inputs), []
+    for position, value in enumerate(given):
+        name = declared.input_name(position)
+        if value is None or name in declared.metadata or (name in declared.helpful and on_host(value)):
+            continue
+        if name not in declared.static:
+            data.append(position)
+        elif not on_host(value):
+            if declared.when_traced and (result := declared.when_traced(node, scope)) is not None:
+                return result
+            source = node.inputs[position]
+            inputs[position] = known(
+                scope.get(known_copy_of(source), value), f"its input {name}, {source!r},"
+            )
+    if declared.check:
+        declared.check(*inputs, **keywords)
+    if any(is_text(inputs[i]) for i in data):
+        if not declared.folds:
+            raise UnsupportedError("found strings, which this operator does not take")
+        for position in data:
+            inputs[position] = known(inputs[position], f"{node.inputs[position]!r}, which meets strings,")
+        return declared.function(*inputs, **keywords)
+    result = None
+    if all(on_host(inputs[i]) for i in data) and "key" not in keywords:
+        result = _fold(node, inputs, data, keywords, scope.context)
+    if result is None:
+        result = _trace(node, inputs, data, keywords, scope.context)
+    has_slopes = declared.static_slopes and not all(map(on_host, given))
+    return declared.static_slopes(result, *given) if declared.static_slopes and has_slopes else result
+
+
+def _keywords(node: Node, scope: Scope) -> dict[str, Any]:
+    keywords, takes, context = dict(node.attributes), node.operator.keywords, scope.context
+    keywords.update((name, Body(graph, scope)) for name, graph in node.subgraphs.items())
+    if "output_count" in takes:
+        keywords["output_count"] = len(node.outputs)
+    if "context" in takes:
+        keywords["context"] = context
+    if "key" in takes:
+        key = jax.random.key(0) if context.key is None else context.key
+        for salt in (context.salts.get(node.outputs[0], 0), *context.step):
+            key = jax.random.fold_in(key, salt)
+        keywords["key"] = key
+    return keywords
+
+
+def _fold(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any], context: Context) -> Any:
+    """Compute a node whose inputs are all known on the host, or return None to leave it to XLA."""
+    declared, wanted = node.operator, not context.wanted.isdisjoint(node.outputs)
+    # Tables such as position embeddings are often worked out in double, which only the host then has.
+    is_double = canonical(np.float64) != np.float64 and any(inputs[i].dtype == np.float64 for i in data)
+    wanted |= is_double and math.prod(inputs[i].size for i in data) <= _DOUBLE_FOLD_LIMIT
+    if declared.folds and (wanted or all(inputs[i].size <= FOLD_LIMIT for i in data)):
+        with np.errstate(all="ignore"):
+            result = declared.function(*inputs, **keywords)
+        small = all(np.size(value) <= FOLD_LIMIT for value in jax.tree.leaves(result))
+        return result if wanted or small or not data else None
+    if not wanted:
+        return None
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        arguments = [as_data(value) if i in data else value for i, value in enumerate(inputs)]
+        return jax.tree.map(np.asarray, declared.function(*arguments, **keywords))
+
+
+def _trace(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any], context: Context) -> Any:
+    """Compute a node in JAX. `data` are the positions of the inputs that go there."""
+    declared, target = node.operator, _cast_target(node, inputs)
+    if canonical(np.float64) != np.float64 and np.float64 in (target, *(inputs[i].dtype for i in data)):
+        context.warn_of_doubles(str(node))
+    operands = [inputs[i] for i in data]
+    # Next to floats an integer is an index, unless the result is an integer too.
+    is_exact = not any(is_float(x.dtype) for x in operands) or (node.kind == "Pow" and is_wide(inputs[0]))
+    if is_wide_type(target) or (is_exact and any(map(is_wide, operands))):
+        return _trace_in_64_bits(node, inputs, data, keywords)
+    for position, value in zip(data, operands):
+        # Weights too are constants, if the user's jit closes over them.
+        is_stored = on_host(value) or node.inputs[position] in context.weight_names
+        if declared.hides_literals and is_stored and is_float(value.dtype):
+            inputs[position] = opaque_literal(value)
+        else:
+            inputs[position] = as_data(as_index(value), repr(node.inputs[position]))
+    if context.compute_type is not None:
+        groups = (tuple(data),) if node.same_type is None else node.same_type
+        inputs = harmonised(inputs, groups, context.compute_type)
+    return declared.function(*inputs, **keywords)
+
+
+def _cast_target(node: Node, inputs: list[Any]) -> np.dtype | None:
+    if node.kind == "CastLike":
+        return inputs[1].dtype
+    return element_type(node.attributes["to"]) if node.kind == "Cast" else None
+
+
+def _trace_in_64_bits(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any]) -> Any:
+    for group in node.same_type or ():  # an intermediate that the user feeds has no declared type
+        for dtype in {inputs[i].dtype for i in group if is_wide(inputs[i])}:
+            inputs = [as_wide(x, dtype) if i in group else x for i, x in enumerate(inputs)]
+    float_type = canonical(np.float64)
+
+    def function(*operands: Any) -> Any:
+        given = dict(zip(data, operands))
+        result = node.operator.function(*(given.get(i, x) for i, x in enumerate(inputs)), **keywords)
+        return jax.tree.map(lambda y: y.astype(float_type) if y.dtype == np.float64 else y, result)
+
+    return in_64_bits(function, *(jax.lax.stop_gradient(to_data(inputs[i])) for i in data))

@@ -1,0 +1,273 @@
+"""One way to run a program: given these values, compute those."""
+
+import functools
+import math
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Set
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx._convert.graph.nodes import Node, ValueType
+from jaxonnx._convert.graph.statics import find_statics
+from jaxonnx._convert.passes.order import rewritten
+from jaxonnx._convert.program.program import Program
+from jaxonnx._convert.run.inputs import checked_input
+from jaxonnx._convert.run.precision import compute_type
+from jaxonnx._convert.run.scope import Context, Scope
+from jaxonnx._convert.run.stack import unstacked
+from jaxonnx._convert.run.staging import Stager, Stop, is_numeric, raise_alarms, trace_stretch, wrap_known
+from jaxonnx._convert.run.wide_integers import as_result, as_wide
+from jaxonnx._core.dtypes import canonical
+from jaxonnx._core.errors import InvalidError, ModelWarning, listing, located
+from jaxonnx._core.sharding import with_automatic_axes
+from jaxonnx._core.values import Known, as_data, is_readable, is_text, on_host, unwrap_known
+
+# An input larger than this is data even if a shape depends on it; staging then fetches what is needed.
+MAX_STATIC_INPUT = 64
+
+Weights = Mapping[str, Any]
+
+
+def plan_for(
+    program: Program, fed: tuple[str, ...], outputs: tuple[str, ...], training: bool = False
+) -> "Plan":
+    key = (fed, outputs, training)
+    if key not in program.plans:
+        program.plans[key] = Plan(program, fed, outputs, training)
+    return program.plans[key]
+
+
+def require_values(program: Program, names: tuple[str, ...]) -> None:
+    graph = program.contents.graph
+    defined = {*graph.inputs, *graph.captures, *(name for node in graph.nodes for name in node.outputs)}
+    if unknown := [name for name in names if not name or name not in defined]:
+        raise InvalidError(
+            f"the model has no value {listing(unknown)}. Its inputs are "
+            f"{listing(list(program.input_names))} and its outputs {listing(list(graph.outputs))}"
+        )
+
+
+@jax.tree_util.register_static
+class _NeedsKnownConditions:
+    """The first stretch would go further if the inputs that lead to conditions were static."""
+
+
+_NEEDS_KNOWN_CONDITIONS = _NeedsKnownConditions()
+
+
+class Plan:
+    """A pruned and rewritten graph, with its compiled forms.
+
+    Attributes:
+        updated: In training, the buffers whose new values follow the outputs.
+    """
+
+    def __init__(
+        self, program: Program, fed: tuple[str, ...], outputs: tuple[str, ...], training: bool
+    ) -> None:
+        contents = program.contents
+        stored = contents.constants.keys() | contents.weight_types.keys()
+        require_values(program, (*fed, *outputs))
+        self._types = {name: _fed_type(program, name) for name in fed}
+        self._program, self._has_warned = program, False
+        graph = contents.graph.between(fed, outputs)
+        missing = [name for name in graph.captures if name not in stored]
+        constants: dict[str, Any] = {
+            name: value for name, value in contents.constants.items() if name not in fed
+        }
+        constants |= {
+            name: None for name in missing if contents.input_types[name].containers[:1] == ("optional",)
+        }
+        if missing := [
+            f"{name!r}: {contents.input_types[name]}" for name in missing if name not in constants
+        ]:
+            raise InvalidError(f"missing input {', '.join(missing)}")
+        self.graph, self.updated = rewritten(graph, constants, program.buffer_names, training)
+        nodes = list(self.graph.walk())
+        # Only a scalar or a list can be a static argument; an image that decides a shape is still data.
+        direct = {name for node in nodes for name in node.inputs_for(node.operator.static)}
+        small = [name for name, type_ in self._types.items() if name in direct or len(type_.shape or ()) <= 1]
+        self._statics = find_statics(self.graph, [*constants, *small])
+        random = (node for node in contents.graph.walk() if "key" in node.operator.keywords)
+        readers = Counter(name for node in nodes for name in node.inputs)
+        self._context = Context(
+            constants,
+            weight_names=contents.weight_types.keys(),
+            producers={name: node for node in nodes for name in node.outputs},
+            wanted=self._statics.wanted,
+            much_read={name for name, count in readers.items() if count >= 3},
+            salts={node.outputs[0]: index for index, node in enumerate(random)},
+            max_loop_iterations=program.max_loop_iterations,
+            warn_of_doubles=self._warn_of_doubles,
+        )
+        self._ready_types = {
+            name: () if name in self._statics.needed else _types_that_jit_takes(type_)
+            for name, type_ in self._types.items()
+        }
+        self._first_stretch = jax.jit(self._trace_first_stretch)
+        self._stager = Stager(self._context)
+
+    def run(self, params: Weights, buffers: Weights, feeds: Mapping[str, Any], key: Any = None) -> list[Any]:
+        """How far the first stretch gets follows from the call's signature, and `jit` keeps it by that."""
+        try:
+            # The first stretch checks its arguments while it is traced, so a warm call need not.
+            if type(params) is type(buffers) is dict and all(map(self._is_ready, feeds.items())):
+                outcome = self._first_stretch(params, buffers, feeds, key)
+                if outcome[0] is None:
+                    return _finished(*outcome[1:])
+                return self._run_checked(params, buffers, feeds, key, outcome)
+            return self._run_checked(params, buffers, feeds, key, None)
+        except jax.errors.JaxRuntimeError as error:
+            raise located(error, "XLA could not compile or run the model") from error
+        except (TypeError, ValueError):
+            self._program.weights(params, buffers)  # names what `jit` could not take as an argument
+            raise
+
+    def _run_checked(
+        self, params: Weights, buffers: Weights, feeds: Mapping[str, Any], key: Any, outcome: Any
+    ) -> list[Any]:
+        weights = self._program.weights(params, buffers)
+        feeds, groups = self._checked(weights, feeds), (dict(params), dict(buffers))
+        admitted = _admitted(feeds, self._statics.needed)
+        if not is_numeric(admitted):
+            return self._run_in_stretches(weights, admitted, key, None)
+        stop, values, alarms = outcome or self._first_stretch(*groups, admitted, key)
+        if stop is _NEEDS_KNOWN_CONDITIONS:
+            # What the user's own jit closes over is fixed anyway, whatever its size.
+            most = MAX_STATIC_INPUT if is_readable((feeds, weights)) else math.inf
+            admitted = _admitted(feeds, self._statics.wanted, most)
+            stop, values, alarms = self._first_stretch(*groups, admitted, key)
+        if stop is None:
+            return _finished(values, alarms)
+        raise_alarms(alarms)
+        return self._run_in_stretches(
+            weights, admitted | values, key, stop if isinstance(stop, Stop) else None
+        )
+
+    def _is_ready(self, feed: tuple[str, Any]) -> bool:
+        """Whether `jit` takes this input as it is, and does not narrow it."""
+        name, value = feed
+        is_array = value.itemsize <= 4 if type(value) is np.ndarray else isinstance(value, jax.Array)
+        return is_array and ((types := self._ready_types[name]) is None or value.dtype in types)
+
+    def _checked(self, weights: Weights, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        dtype = compute_type(weights, self._program.contents.weight_types)
+        return {name: checked_input(name, value, self._types[name], dtype) for name, value in feeds.items()}
+
+    def _scope(self, weights: Weights, values: Mapping[str, Any], key: Any, **settings: Any) -> Scope:
+        """Start a call, with each weight and input in the type that the model computes with."""
+        types = self._program.contents.weight_types
+        context = replace(
+            self._context,
+            key=key,
+            compute_type=compute_type(weights, types),
+            doubtful_windows=[],
+            alarms={},
+            **settings,
+        )
+        used = {name: as_data(weights[name]) for name in self.graph.captures if name in weights}
+        scope = Scope(used | unwrap_known(dict(values)), context)
+        for name, declared in (types | self._types).items():
+            if name in scope and declared.dtype in (np.int64, np.uint64):
+                scope[name] = jax.tree.map(functools.partial(as_wide, dtype=declared.dtype), scope[name])
+            elif declared.dtype == np.float64 and any(map(_is_float32, jax.tree.leaves(scope.get(name)))):
+                context.warn_of_doubles(repr(name))
+        return scope
+
+    def _trace_first_stretch(
+        self, params: Weights, buffers: Weights, feeds: Mapping[str, Any], key: Any
+    ) -> Any:
+        def stretch(feeds: dict[str, Any], weights: dict[str, Any], key: Any) -> Any:
+            scope = self._scope(weights, feeds, key)
+            stop, values = trace_stretch(self.graph, 0, scope)
+            if stop is None:
+                return None, wrap_known(self._outputs(scope)), scope.context.alarms
+            if self._has_traced_conditions(self.graph.nodes[stop.index], feeds):
+                return _NEEDS_KNOWN_CONDITIONS, {}, {}
+            return stop, values, scope.context.alarms
+
+        weights = self._program.weights(params, buffers)
+        arrays = {name: value for name, value in feeds.items() if isinstance(value, jax.Array)}
+        return with_automatic_axes(stretch, {**feeds, **self._checked(weights, arrays)}, weights, key)
+
+    def _has_traced_conditions(self, node: Node, feeds: Mapping[str, Any]) -> bool:
+        """Whether making small inputs static could get a stretch past this node."""
+        wanted = self._statics.wanted
+        nodes = (node, *(inner for graph in node.subgraphs.values() for inner in graph.walk()))
+        asked = (name for n in nodes for name in n.inputs_for(n.operator.static + n.operator.helpful))
+        traced = jax.tree.leaves([feeds[name] for name in wanted & feeds.keys()])
+        return bool(traced) and not wanted.isdisjoint(asked)
+
+    def _run_in_stretches(
+        self, weights: Weights, values: Mapping[str, Any], key: Any, stop: Stop | None
+    ) -> list[Any]:
+        scope = self._scope(weights, values, key, run_stepwise=self._stager.run)
+        self._stager.run(self.graph, scope, stop)
+        outputs = self._outputs(scope)
+        raise_alarms(scope.context.alarms or {})
+        return list(map(_for_the_user, outputs))
+
+    def _warn_of_doubles(self, where: str) -> None:
+        if not any(plan._has_warned for plan in self._program.plans.values()):
+            self._has_warned = True
+            warnings.warn(
+                f"the model computes in float64, first at {where}, but runs in float32 here and may lose "
+                "digits that it needs. Load and run it under `with jax.enable_x64():`",
+                ModelWarning,
+                stacklevel=2,
+            )
+
+    def _outputs(self, scope: Scope) -> list[Any]:
+        def convert(name: str, leaf: Any) -> Any:
+            is_number = isinstance(leaf, jax.Array) or (on_host(leaf) and not is_text(leaf))
+            return as_result(leaf, f"output {name!r}", scope.context.alarm) if is_number else leaf
+
+        return [jax.tree.map(functools.partial(convert, name), scope[name]) for name in self.graph.outputs]
+
+
+def _finished(outputs: list[Any], alarms: dict[str, Any]) -> list[Any]:
+    raise_alarms(alarms)
+    return [y if isinstance(y, jax.Array) else _for_the_user(y) for y in outputs]
+
+
+def _for_the_user(output: Any) -> Any:
+    """Strings are copied, or an edit would reach the model's own constants."""
+    return unstacked(jax.tree.map(lambda leaf: leaf.copy() if is_text(leaf) else leaf, unwrap_known(output)))
+
+
+def _fed_type(program: Program, name: str) -> ValueType:
+    contents = program.contents
+    return contents.input_types.get(name) or contents.weight_types.get(name) or ValueType()
+
+
+def _types_that_jit_takes(declared: ValueType) -> Set[np.dtype] | None:
+    """The types of array that need no look at their values. None stands for any."""
+    if declared.containers:
+        return set()
+    if declared.dtype is None:
+        return None
+    with jax.enable_x64(False):
+        narrowed = canonical(declared.dtype) if declared.dtype.kind in "iuf" else declared.dtype
+    return {declared.dtype, narrowed}
+
+
+def _admitted(feeds: Mapping[str, Any], static: Set[str], most: float = MAX_STATIC_INPUT) -> dict[str, Any]:
+    """Make static inputs static arguments, and bring the others into JAX."""
+
+    def admit(name: str, value: Any) -> Any:
+        if isinstance(value, jax.core.Tracer) or not is_numeric(value):
+            return value
+        if name in static and value.size <= most:
+            return Known(np.asarray(value))
+        return as_data(value, f"input {name!r}")
+
+    return {name: jax.tree.map(functools.partial(admit, name), value) for name, value in feeds.items()}
+
+
+def _is_float32(value: Any) -> bool:
+    return isinstance(value, jax.Array) and value.dtype == jnp.float32

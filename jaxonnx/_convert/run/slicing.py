@@ -1,0 +1,151 @@
+"""Slice with traced bounds, such as `x[i:i+4]` in a loop. It compiles if its length is fixed.
+
+ONNX shortens a window that passes the end of its axis, which a compiled shape cannot follow. So the bounds
+are worked out ahead where they can be. Otherwise a plain call reads them between two stretches, and only
+under the user's own `jit` does such a window compile unchecked.
+"""
+
+import functools
+import math
+from collections import Counter
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx._convert.control.tracing import SplitLoop
+from jaxonnx._convert.graph.nodes import Node
+from jaxonnx._convert.run.rehearsal import rehearsed
+from jaxonnx._convert.run.scope import Scope
+from jaxonnx._convert.run.wide_integers import as_index, to_data
+from jaxonnx._core.dtypes import is_integer
+from jaxonnx._core.errors import WindowNotKnownError
+from jaxonnx._core.registry import plain, register
+from jaxonnx._core.values import Array, is_readable, is_text, known, on_host
+from jaxonnx.ops import _gathering
+
+# One element as a sum: (value's name, position in it) -> factor, with None for the constant term.
+_Sum: TypeAlias = dict[tuple[str, int] | None, int]
+
+_RESHAPES = ("Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_MAX_STEPS = 200  # how many nodes to look back through
+
+
+def _slice_of_fixed_length(node: Node, scope: Scope) -> Any:
+    """The slice, or None if its length may depend on traced values."""
+    data, starts, ends, axes, steps = (scope.read(name) for name in (*node.inputs, "", "")[:5])
+    if is_text(data) or not all(value is None or on_host(value) for value in (axes, steps)):
+        return None
+    cut, strides = _gathering.slice_layout(data.ndim, starts.size, ends.size, axes, steps)
+    sizes = np.array([data.shape[axis] for axis in cut], np.int64)
+    counts = None
+    if scope.context.run_stepwise and is_readable((starts, ends)):
+        counts = _counts(sizes, known(starts, "starts"), known(ends, "ends"), strides)
+    elif bounds := rehearsed(node.inputs[1:3], scope):
+        first, last = (rows.reshape(*rows.shape[: len(scope.context.loops)], -1) for rows in bounds)
+        counts = _same_in_every_iteration(_counts(sizes, first, last, strides), scope)
+    if counts is None:
+        return _unchecked_slice(node, scope, cut, strides)
+    return _windows(to_data(data), as_index(to_data(starts)), cut, tuple(counts.ravel().tolist()), strides)
+
+
+def _clamped(size: Any, bound: Any, lowest: Any, is_backwards: Any) -> Any:
+    xp = np if on_host(bound) else jnp
+    return xp.clip(xp.where(bound < 0, bound + size, bound), lowest, size - is_backwards)
+
+
+def _counts(sizes: np.ndarray, starts: np.ndarray, ends: np.ndarray, steps: tuple[int, ...]) -> np.ndarray:
+    """How many elements the slice takes along each of its axes, which come last."""
+    is_backwards = np.less(steps, 0).astype(np.int64)
+    first, last = _clamped(sizes, starts, 0, is_backwards), _clamped(sizes, ends, -is_backwards, is_backwards)
+    return np.maximum(-((first - last) // np.array(steps, np.int64)), 0)
+
+
+def _same_in_every_iteration(counts: np.ndarray, scope: Scope) -> np.ndarray | None:
+    """Where the counts change, ask the outermost loop that changes them to compile its parts apart."""
+    for depth, loop in enumerate(scope.context.loops):
+        changes = np.flatnonzero(np.diff(counts, axis=0).any(tuple(range(1, counts.ndim))))
+        if changes.size and loop.can_split:
+            raise SplitLoop(depth, (changes + 1 + loop.part.start).tolist())
+        if changes.size:
+            return None
+        counts = counts[0]
+    return counts
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _windows(
+    x: Array, starts: Array, axes: tuple[int, ...], counts: tuple[int, ...], steps: tuple[int, ...]
+) -> Array:
+    for start, axis, count, step in zip(starts.ravel(), axes, counts, steps):
+        first = _clamped(x.shape[axis], start, 0, int(step < 0))
+        offsets = jnp.arange(count, dtype=first.dtype) * (step if count > 1 else 0)
+        x = plain(_gathering.gather)(x, first + offsets, axis=axis)
+    return x
+
+
+def _unchecked_slice(node: Node, scope: Scope, cut: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    """A window of fixed length that starts at data. Where it passes an end of the axis, it reads NaN."""
+    budget = iter(range(_MAX_STEPS))
+    firsts, lasts = (_sums(name, scope, budget) for name in node.inputs[1:3])
+    y, starts = to_data(scope.read(node.inputs[0])), as_index(to_data(scope[node.inputs[1]])).reshape(-1)
+    for start, axis, step, first, last in zip(starts, cut, strides, firsts, lasts):
+        if not (first.keys() | last.keys()) - {None}:
+            y = plain(_gathering.slice)(y, [first.get(None, 0)], [last.get(None, 0)], [axis], [step])
+            continue
+        length = _combined(last, first, -1)
+        count = len(range(0, length.get(None, 0), step))
+        if length.keys() - {None} or count > y.shape[axis]:
+            return None
+        positions = start + step * jnp.arange(count, dtype=start.dtype)
+        # Counting from the end does not wrap past it, nor the other way round.
+        is_inside = ((positions < 0) == (start < 0)) & ((start < 0) == (start + length.get(None, 0) < 0))
+        y = plain(_gathering.gather)(y, jnp.where(is_inside, positions, y.shape[axis]), axis=axis)
+    if node.outputs[0] not in scope.context.unchecked_windows:
+        scope.context.doubtful_windows.append(node.outputs[0])
+        raise WindowNotKnownError("its window is not known to fit the axis")
+    return y
+
+
+def _sums(name: str, scope: Scope, budget: Any) -> list[_Sum]:
+    """Each element of an integer value, as a sum of traced elements and a constant."""
+    value, node = scope.find(name), scope.context.producers.get(name)
+    if on_host(value):
+        return [{None: int(item)} for item in value.flat]
+    if node and next(budget, None) is not None:
+        sources = node.inputs[:1] if node.kind in _RESHAPES else node.inputs
+        operands: list[Any] = [scope.find(n) for n in sources]
+        flat = all(
+            hasattr(x, "dtype") and is_integer(x.dtype) and x.size == max(x.shape, default=1)
+            for x in operands
+        )
+        if flat and value.dtype.itemsize >= 4 and node.kind in (*_RESHAPES, "Concat", "Add", "Sub", "Mul"):
+            parts = [_sums(source, scope, budget) for source in sources]
+            if node.kind in (*_RESHAPES, "Concat") and value.size == max(value.shape, default=1):
+                return [item for part in parts for item in part]
+            if node.kind in ("Add", "Sub", "Mul") and value.ndim <= 1:
+                pairs = zip(*(part * (value.size // len(part)) for part in parts))
+                results = [_arithmetic(node.kind, a, b) for a, b in pairs]
+                return [{(name, i): 1} if result is None else result for i, result in enumerate(results)]
+    return [{(name, i): 1} for i in range(math.prod(value.shape))]
+
+
+def _arithmetic(kind: str, a: _Sum, b: _Sum) -> _Sum | None:
+    if kind != "Mul":
+        return _combined(a, b, 1 if kind == "Add" else -1)
+    for factor, other in ((a, b), (b, a)):
+        if factor.keys() <= {None}:
+            return _combined({}, other, factor.get(None, 0))
+    return None
+
+
+def _combined(a: _Sum, b: _Sum, factor: int) -> _Sum:
+    total = Counter(a)
+    total.update({term: factor * value for term, value in b.items()})
+    return {term: value for term, value in total.items() if value}
+
+
+register("Slice", static=("starts", "ends", "axes", "steps"), folds=True, when_traced=_slice_of_fixed_length)(
+    plain(_gathering.slice)
+)

@@ -1,0 +1,73 @@
+"""Checks of ranks, axes and attributes, whose messages say what was found and what was expected."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxonnx._core.dtypes import is_integer
+from jaxonnx._core.errors import InvalidError, OutOfRangeError
+from jaxonnx._core.values import Ints, Tensor
+
+
+def require(condition: object, found: str, expected: str) -> None:
+    if not condition:
+        raise InvalidError(f"found {found}, expected {expected}")
+
+
+def require_rank(x: Tensor, name: str, rank: int, *, or_more: bool = False) -> None:
+    fits = x.ndim >= rank if or_more else x.ndim == rank
+    require(fits, f"{name} of shape {x.shape}", f"rank {rank}{' or more' if or_more else ''}")
+
+
+def one_of(value: Any, name: str, choices: Collection[Any]) -> None:
+    require(value in choices, f"{name}={value!r}", "one of " + ", ".join(map(repr, choices)))
+
+
+def flag(value: Any, name: str) -> bool:
+    one_of(value, name, (0, 1))
+    return bool(value)
+
+
+def ints(values: Ints | int, name: str) -> tuple[int, ...]:
+    """A static list of whole numbers as Python ints, which cannot overflow."""
+    array = np.asarray(values)
+    whole = array.size == 0 or array.dtype.kind in "iu"
+    require(whole and array.ndim <= 1, f"{name}={array.tolist()!r:.80}", "a list of integers")
+    return tuple(array.ravel().tolist())
+
+
+def scalar(value: Tensor, name: str) -> Any:
+    """A static input of one element as a Python number."""
+    array = np.asarray(value)
+    require(array.size == 1, f"{name} of shape {array.shape}", "one element")
+    return array.item()
+
+
+def axis_of(axis: int, rank: int, name: str = "axis") -> int:
+    """Count a negative axis from the end."""
+    require(-rank <= axis < rank, f"{name}={axis}", f"{-rank} to {rank - 1} for rank {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Ints, rank: int, name: str = "axes") -> tuple[int, ...]:
+    given = ints(axes, name)
+    result = tuple(axis_of(axis, rank, name) for axis in given)
+    require(len(set(result)) == len(result), f"{name}={list(given)}", "no axis twice")
+    return result
+
+
+def require_integers(indices: Tensor, name: str = "indices") -> None:
+    require(is_integer(indices.dtype), f"{name} of type {indices.dtype}", "integers")
+
+
+def check_bounds(indices: Tensor, sizes: Ints | int) -> None:
+    """Refuse host indices outside `[-size, size)`. `sizes` broadcasts against the last axis."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices)):
+        return
+    indices, limits = np.broadcast_arrays(np.asarray(indices), np.asarray(sizes))
+    outside = (indices < -limits) | (indices >= limits)
+    if outside.any():
+        size = limits[outside][0]
+        raise OutOfRangeError(f"found the index {indices[outside][0]}, expected {-size} to {size - 1}")

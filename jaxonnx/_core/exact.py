@@ -1,0 +1,60 @@
+"""Arithmetic that XLA's simplifier cannot turn into something else.
+
+XLA rewrites by the rules of real numbers: it merges constants, cancels `log(exp(x))`, and multiplies by
+the reciprocal of a divisor. In floats that turns `log(1 - x + 1e-10)` into -inf, and `floor(41 / 41)` into 0.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxonnx._core.dtypes import is_float
+from jaxonnx._core.sharding import varying_like
+from jaxonnx._core.values import Array, Tensor, as_data, compact, on_host
+
+
+def opaque(x: Tensor) -> Tensor:
+    """`x` itself, but the simplifier no longer sees what computed it. It still fuses, unlike a barrier."""
+    if on_host(x) or not is_float(x.dtype) or x.dtype.itemsize == 1:
+        return x
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+
+
+def opaque_literal(value: Tensor) -> Array:
+    """A float constant that the simplifier takes for a variable, and so cannot merge with another."""
+    if isinstance(value, int | float):
+        return lax.optimization_barrier(jnp.asarray(value))
+    small = as_data(compact(value) if on_host(value) else value)
+    return jnp.broadcast_to(lax.optimization_barrier(small), value.shape)
+
+
+def divided(x: Tensor, divisor: Tensor) -> Array:
+    """`x / divisor` for floats, correctly rounded."""
+    dtype = jnp.result_type(x, divisor)
+    operands = jnp.broadcast_arrays(*(jnp.asarray(operand, dtype) for operand in (x, divisor)))
+    return _division.bind(*varying_like(operands))
+
+
+def _divide(x: Array, divisor: Array) -> Array:
+    # A divisor that depends on `x` is neither a constant nor a broadcast, so XLA takes no reciprocal.
+    return opaque(x) / jnp.where(jnp.isnan(x), x, divisor)
+
+
+def _divide_batch(operands: Sequence[Array], dims: Sequence[Any]) -> tuple[Array, int]:
+    size = next(x.shape[dim] for x, dim in zip(operands, dims) if dim is not None)
+    return divided(*(batching.bdim_at_front(x, dim, size) for x, dim in zip(operands, dims))), 0
+
+
+# A primitive, so that transformations see a plain division, which is linear in `x`.
+_division = Primitive("jaxonnx_division")
+_division.def_impl(jax.jit(_divide))
+_division.def_abstract_eval(lambda x, divisor: x)
+mlir.register_lowering(_division, mlir.lower_fun(_divide, multiple_results=False))
+ad.defjvp2(_division, lambda dx, y, x, divisor: dx / divisor, lambda dd, y, x, divisor: -dd * (y / divisor))
+ad.primitive_transposes[_division] = lambda dy, x, divisor: [ad.instantiate_zeros(dy) / divisor, None]
+batching.primitive_batchers[_division] = _divide_batch

@@ -1,0 +1,67 @@
+"""Steering XLA's loop fusion on CPUs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxonnx._core.sharding import varying_like
+
+_MOST_AT_ONCE = 2**20  # elements
+
+
+def unfused(function: Callable[..., Any], *operands: Any) -> Any:
+    """`function(*operands)`, compiled by itself on a CPU: neither fused with its neighbours nor sharing work.
+
+    XLA would compute a long expression again in every loop that reads it, and store a gather that two
+    loops share with all its indices. JAX 0.10 fuses across an optimization barrier, but not across a branch.
+    """
+    function = jax.jit(function)
+
+    def never(*operands: Any) -> Any:
+        return jax.tree.map(jnp.zeros_like, function(*operands))
+
+    def in_branch(*operands: Any) -> Any:
+        return lax.cond(lax.optimization_barrier(True), function, never, *operands)
+
+    return lax.platform_dependent(*operands, cpu=in_branch, default=function)
+
+
+def apart(function: Callable[..., Any], *operands: Any) -> Any:
+    """`unfused`, without axes of length 1 at the border: XLA copies an array just to move one of those."""
+    function = jax.jit(function)
+
+    def on_squeezed(*squeezed: Any) -> Any:
+        return jax.tree.map(jnp.squeeze, function(*(x.reshape(o.shape) for x, o in zip(squeezed, operands))))
+
+    results = unfused(on_squeezed, *map(jnp.squeeze, operands))
+    return jax.tree.map(lambda y, like: y.reshape(like.shape), results, jax.eval_shape(function, *operands))
+
+
+def in_parts(function: Callable[..., Any], *operands: Any, axis: int, cost: int = 1) -> Any:
+    """`unfused`, for a function that works item by item along `axis`. A CPU takes some items at a time.
+
+    Large temporaries are fresh memory at every call, and their page faults can cost more than the work.
+    `cost` is how many of them the function needs for each element of the first operand.
+    """
+    count = operands[0].shape[axis]
+    parts = min(-(-operands[0].size * cost // _MOST_AT_ONCE), count)
+    if parts <= 1:
+        return unfused(function, *operands)
+    step = -(-count // parts)
+
+    def on_part(start: Any, *operands: Any) -> Any:
+        return function(*(lax.dynamic_slice_in_dim(x, start, step, axis % x.ndim) for x in operands))
+
+    def in_steps(*operands: Any) -> Any:
+        def fill(result: Any, start: Any) -> tuple[Any, None]:  # the last part overlaps the one before
+            part = unfused(on_part, start, *operands)
+            return lax.dynamic_update_slice_in_dim(result, part, start, axis % part.ndim), None
+
+        like = jax.eval_shape(function, *operands)
+        blank = varying_like(jnp.zeros_like(operands[0], like.dtype, like.shape), like)
+        return lax.scan(fill, blank, jnp.arange(0, count, step))[0]
+
+    return lax.platform_dependent(*operands, cpu=in_steps, default=function)

@@ -1,0 +1,49 @@
+"""A loop whose length is traced, but which reverse mode can still differentiate."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx._core.values import Array
+
+State = TypeVar("State")
+_BRANCHING = 8
+
+
+@jax.custom_batching.custom_vmap
+def _largest(counts: Array) -> Array:
+    return counts.max(initial=0)
+
+
+@_largest.def_vmap
+def _largest_of_batch(axis_size: int, batched: list[bool], counts: Array) -> tuple[Array, bool]:
+    # With one count for the whole batch, `cond` still skips work instead of running both branches.
+    return _largest(counts), False
+
+
+def bounded_loop(step: Callable[[Array, State], State], state: State, counts: Array, bound: int) -> State:
+    """Run `state = step(i, state)` for `i` up to the largest of `counts`, which is at most `bound`.
+
+    `step` must ignore an `i` past an element's own count. The steps are the leaves of a tree whose
+    idle branches are skipped, so time follows the count and memory the logarithm of the bound.
+    Inside `shard_map`, `state` and all that `step` reads must be `varying_like` the counts.
+    """
+    total = _largest(counts)
+
+    def run(first: Array, state: State, span: int) -> State:
+        if span == 1:
+            return step(first, state)
+        part = span // _BRANCHING
+
+        @jax.checkpoint
+        def branch(state: State, start: Array) -> tuple[State, None]:
+            return lax.cond(start < total, lambda s: run(start, s, part), lambda s: s, state), None
+
+        return lax.scan(branch, state, first + part * jnp.arange(_BRANCHING, dtype=np.int32))[0]
+
+    return run(jnp.int32(0), state, _BRANCHING ** math.ceil(math.log(max(bound, 2), _BRANCHING)))

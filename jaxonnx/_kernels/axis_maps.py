@@ -1,0 +1,121 @@
+"""Sparse linear maps along one axis, worked out on the host, that only ever read.
+
+The gradient of a read is a scatter, which XLA runs slowly on a CPU. But the transposed map is known
+too, so the gradient can read through that.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx._core.fusion import unfused
+from jaxonnx._core.pull_back import with_pull_back
+from jaxonnx._core.values import Array, Tensor
+
+# With more taps than this, one read and one sum make a shorter program.
+_MOST_UNROLLED = 32
+# Every row of a map is as wide as its widest. A transposed map that this inflates more often is scattered.
+_MOST_INFLATION = 16
+
+
+@dataclass(frozen=True, eq=False)
+class AxisMap:
+    """`y[i] = sum(weight[i] * x[index[i]])` for an `x` of length `size`. A weight of 0 reads nothing."""
+
+    index: np.ndarray
+    weight: np.ndarray
+    size: int
+
+    @classmethod
+    def of_entries(
+        cls, rows: np.ndarray, columns: np.ndarray, values: np.ndarray, shape: tuple[int, int]
+    ) -> "AxisMap":
+        """The map of a matrix given by its entries, which broadcast. Those in one place add up."""
+        rows, columns, values = np.broadcast_arrays(rows, columns, values)
+        used = values != 0
+        places = rows[used].astype(np.int64) * shape[1] + columns[used]
+        order = np.argsort(places, kind="stable")  # the quickest for what is nearly sorted
+        is_new = np.diff(places[order], prepend=-1) != 0
+        rows, columns = np.divmod(places[order[is_new]], shape[1])
+        slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        index = np.zeros((shape[0], slots.max(initial=0) + 1), np.int32)
+        weight = np.zeros(index.shape)
+        index[rows, slots], weight[rows, slots] = (
+            columns,
+            np.bincount(is_new.cumsum() - 1, values[used][order]),
+        )
+        return cls(index, weight, shape[1])
+
+    def is_lopsided(self) -> bool:
+        """Whether a few pixels have most of the readers, as where a tiny crop is enlarged."""
+        most_readers = np.bincount(self.index[self.weight != 0]).max(initial=0)
+        return bool(most_readers * self.size > _MOST_INFLATION * (self.index.size + self.size))
+
+    def transposed(self) -> "AxisMap":
+        count = len(self.index)
+        return self.of_entries(self.index, np.arange(count)[:, None], self.weight, (self.size, count))
+
+
+def apply_maps(x: Array, maps: Mapping[int, AxisMap]) -> Array:
+    """Apply each axis's map, in the order given."""
+    for axis, taps in maps.items():
+        x = _apply(x, taps, axis)
+    return x
+
+
+def _read(x: Array, index: np.ndarray, axis: int) -> Array:
+    size = x.shape[axis]
+    if index.ndim == 1:
+        count, step = len(index), int(index[1] - index[0]) if len(index) > 1 else 1
+        if step > 0 and (np.diff(index) == step).all():
+            return lax.slice_in_dim(x, int(index[0]), int(index[-1]) + 1, step, axis)
+        if count % size == 0 and (index == np.arange(count) // (count // size)).all():
+            return jnp.repeat(x, count // size, axis)
+    return read_along(x, index, axis)
+
+
+def read_along(x: Array, index: Tensor, axis: int) -> Array:
+    """`jnp.take`, for an `index` that is in bounds."""
+
+    def take(x: Array, index: Array) -> Array:
+        return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    # With the leading axes as batches, XLA keeps the layout; else it puts `axis` first, and transposes.
+    for _ in range(axis):
+        take = jax.vmap(take)
+    return take(x, jnp.broadcast_to(index, x.shape[:axis] + index.shape))
+
+
+def _weighted(x: Array, index: np.ndarray, weight: np.ndarray, axis: int) -> Array:
+    values = _read(x, index, axis)
+    if (weight == 1).all():
+        return values
+    weight = np.expand_dims(weight, (*range(axis), *range(axis + weight.ndim, values.ndim)))
+    if not weight.all():
+        values = jnp.where(weight != 0, values, jnp.zeros((), x.dtype))  # 0 times NaN would spread it
+    return values if np.isin(weight, (0, 1)).all() else values * weight.astype(x.dtype)
+
+
+def _product(x: Array, taps: AxisMap, axis: int) -> Array:
+    if taps.index.shape[1] > _MOST_UNROLLED:
+        return _weighted(x, taps.index.T, taps.weight.T, axis).sum(axis, dtype=x.dtype)
+    return functools.reduce(jnp.add, (_weighted(x, *tap, axis) for tap in zip(taps.index.T, taps.weight.T)))
+
+
+def _apply(x: Array, taps: AxisMap, axis: int) -> Array:
+    def forward(x: Array) -> Array:
+        product = functools.partial(_product, taps=taps, axis=axis)
+        # Fused, two maps would read the product of their tap counts.
+        return unfused(product, x) if taps.index.shape[1] > 1 else product(x)
+
+    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
+        if taps.is_lopsided():
+            return list(jax.vjp(forward, *arguments)[1](dy))
+        return [_apply(dy, taps.transposed(), axis)]
+
+    return with_pull_back(forward, pull_back, None)(x) if jnp.issubdtype(x.dtype, jnp.inexact) else forward(x)

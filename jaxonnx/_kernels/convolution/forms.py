@@ -1,0 +1,163 @@
+"""The formulation of a convolution that a CPU runs fastest, by the kind of shape.
+
+But for depthwise ones, they work on (N, *spatial, C). Filters stay as ONNX has them, (M, C / group, *kernel).
+"""
+
+import functools
+import math
+from dataclasses import astuple
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx._core.fusion import unfused
+from jaxonnx._core.pull_back import with_gradients
+from jaxonnx._core.values import Array
+from jaxonnx._kernels.convolution.depthwise import depthwise
+from jaxonnx._kernels.convolution.stamps import tap_by_tap, within_stamps
+from jaxonnx._kernels.windows import MOST_UNROLLED_TAPS, Window, sliding_window
+
+_FEW_CHANNELS = 4
+# With more taps on a volume's first axis, one gather makes a shorter program than a slice for each.
+_MOST_SLICES = 8
+
+
+def for_cpu(x: Array, w: Array, window: Window, group: int, channel_axis: int) -> Array:
+    """The channels of `x`, and of the result, lie on `channel_axis`: 1 or the last."""
+    width = w.shape[1]
+    is_large_filter = len(w) <= _FEW_CHANNELS and math.prod(w.shape[1:]) > MOST_UNROLLED_TAPS  # a blur, say
+    if width <= _FEW_CHANNELS and (group > 1 or is_large_filter):
+        grouped = x.reshape(*x.shape[:channel_axis], group, width, *x.shape[channel_axis + 1 :])
+        images = jnp.unstack(grouped, axis=channel_axis + 1)
+        parts = (depthwise(image, w[:, c, None], window, channel_axis) for c, image in enumerate(images))
+        return functools.reduce(lax.add, parts)
+    x = jnp.moveaxis(x, channel_axis, -1)
+    y = _dense(x, w, window) if group == 1 else _group_by_group(x, w, window, group)
+    return jnp.moveaxis(y, -1, channel_axis)
+
+
+def _group_by_group(x: Array, w: Array, window: Window, group: int) -> Array:
+    images = jnp.moveaxis(x.reshape(*x.shape[:-1], group, -1), -2, 0)
+    y = lax.map(lambda pair: _dense(pair[0], pair[1], window), (images, w.reshape(group, -1, *w.shape[1:])))
+    return lax.collapse(jnp.moveaxis(y, 0, -2), -2)
+
+
+def _dense(x: Array, w: Array, window: Window) -> Array:
+    taps, positions = math.prod(window.kernel), len(x) * math.prod(window.output)
+    if taps > 1 and taps * w.shape[1] <= MOST_UNROLLED_TAPS:
+        return _by_shifts(x, w, window)
+    # XLA transposes the filters on every call. Where they are the larger part, rearrange the image instead.
+    if taps == 1 or (taps <= MOST_UNROLLED_TAPS and positions <= 2 * len(w)):
+        return _by_patches(x, w, window)
+    return _by_library(x, w, window) if window.rank <= 2 else _slice_by_slice(x, w, window)
+
+
+def _slice_by_slice(x: Array, w: Array, window: Window) -> Array:
+    """The tuned library has only two axes, so the first one joins the batch, and its taps the channels."""
+    first, rest = (Window(*(field[part] for field in astuple(window))) for part in (slice(1), slice(1, None)))
+    if window.kernel[0] <= _MOST_SLICES:
+        slices = jnp.concatenate(_views(x, first, 1), -1)
+    else:
+        positions = (first.positions(0) + first.pads[0][0]).astype(np.int32)
+        taps = first.pad(x, 0, 1).at[:, positions].get(mode="promise_in_bounds")
+        slices = lax.collapse(jnp.moveaxis(taps, 2, -2), -2)
+    y = _dense(lax.collapse(slices, 0, 2), lax.collapse(w.swapaxes(1, 2), 1, 3), rest)
+    return y.reshape(len(x), *window.output, len(w))
+
+
+def _correlate(x: Array, filters: Array, strides: Any, pads: Any, gaps: Any, dilations: Any) -> Array:
+    """XLA's convolution in the one layout for which it calls a tuned library: filters of (*kernel, C, M).
+
+    It converts other layouts itself, but not inside a branch or loop, where they run 20 times slower.
+    """
+    rank = x.ndim - 2
+    image = (0, rank + 1, *range(1, rank + 1))
+    axes = lax.ConvDimensionNumbers(image, (rank + 1, rank, *range(rank)), image)
+    return lax.conv_general_dilated(x, filters, strides, pads, gaps, dilations, axes)
+
+
+def _by_library(x: Array, w: Array, window: Window) -> Array:
+    """XLA's convolution, with both its gradients in the same layout."""
+
+    def forward(x: Array, filters: Array) -> Array:
+        return _correlate(x, filters, window.strides, window.pads, None, window.dilations)
+
+    def image_gradient(x: Array, filters: Array, dy: Array) -> Array:
+        is_uneven = bool(np.mod(window.kernel, window.strides).any())
+        # The library would work on the zeros between strides too, and is slow to make few channels.
+        repays = x.shape[-1] <= _FEW_CHANNELS or not is_uneven
+        tiles = repays and 1 < max(window.strides) <= max(window.kernel) and max(window.dilations) == 1
+        fast = functools.partial(_back_over_tiles if tiles else _back_by_library, window=window)
+        plain = functools.partial(tap_by_tap, window=window, first_axis=1, through_tap=jnp.inner)
+        return within_stamps(fast, plain, dy, filters, pads_filters=tiles and is_uneven)
+
+    def filter_gradient(x: Array, filters: Array, dy: Array) -> Array:
+        sums = _correlate(
+            x.swapaxes(0, -1), jnp.moveaxis(dy, 0, -2), window.dilations, window.reach, None, window.strides
+        )
+        return jnp.moveaxis(sums, 0, -2)[tuple(map(slice, window.kernel))]
+
+    return with_gradients(forward, image_gradient, filter_gradient)(x, jnp.moveaxis(w, (0, 1), (-1, -2)))
+
+
+def _back_by_library(dy: Array, filters: Array, window: Window) -> Array:
+    """The image gradient: the mirrored filters run over `dy`, spread out by the strides."""
+    mirrored = jnp.flip(filters, range(window.rank)).swapaxes(-1, -2)
+    ones = (1,) * window.rank
+    return _correlate(dy, mirrored, ones, window.transposed_pads, window.strides, window.dilations)
+
+
+def _back_over_tiles(dy: Array, filters: Array, window: Window) -> Array:
+    """The image gradient of a strided convolution as one of stride 1, on tiles whose pixels are channels."""
+    kernel = tuple(-(-k // s) for k, s in zip(window.kernel, window.strides))
+    size = tuple(n + k - 1 for n, k in zip(window.output, kernel))
+
+    def tiled(x: Array, counts: tuple[int, ...], starts: list[int]) -> Array:
+        axes = list(zip(counts, window.strides, starts, x.shape[1:-1]))
+        pads = [(start, count * stride - n - start, 0) for count, stride, start, n in axes]
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *pads, (0, 0, 0)])
+        x = x.reshape(len(x), *(n for axis in axes for n in axis[:2]), x.shape[-1])
+        x = jnp.moveaxis(x, range(1, 2 * window.rank, 2), range(1, window.rank + 1))
+        return lax.collapse(x, window.rank + 1)
+
+    tiled_filters = jnp.moveaxis(tiled(jnp.moveaxis(filters, -1, 0), kernel, [0] * window.rank), 0, -1)
+    tiles = _back_by_library(dy, tiled_filters, sliding_window(size, kernel))
+    image = jnp.zeros_like(tiles, shape=(len(dy), *window.size, filters.shape[-2]))
+    return jax.vjp(lambda x: tiled(x, size, [lo for lo, _ in window.pads]), image)[1](tiles)[0]
+
+
+def _views(x: Array, window: Window, first_axis: int) -> list[Array]:
+    return [view for _, view in window.taps(window.pad(x, 0, first_axis), first_axis)]
+
+
+def _by_patches(x: Array, w: Array, window: Window) -> Array:
+    """One matrix product, whose rows are patches in the order of the filters."""
+    patches = jnp.stack(_views(x, window, 1), -1).reshape(-1, w[0].size)
+    y = lax.dot_general(patches, lax.collapse(w, 1), (((1,), (1,)), ((), ())))
+    return y.reshape(len(x), *window.output, len(w))
+
+
+def _by_shifts(x: Array, w: Array, window: Window) -> Array:
+    """For few channels, one fused loop beats setting up a matrix product. The gradients are such products."""
+
+    def planes_of(x: Array) -> list[Array]:
+        return [view for channel in jnp.unstack(x, axis=-1) for view in _views(channel, window, 1)]
+
+    def forward(x: Array, rows: Array) -> Array:
+        terms = zip(planes_of(x), jnp.unstack(rows))
+        return functools.reduce(
+            lax.add, (plane[..., None] * lax.broadcast(row, plane.shape) for plane, row in terms)
+        )
+
+    def image_gradient(x: Array, rows: Array, dy: Array) -> Array:
+        planes = (rows @ lax.collapse(dy, 0, -1).T).reshape(len(rows), *dy.shape[:-1])
+        return jax.vjp(planes_of, x)[1](list(jnp.unstack(planes)))[0]
+
+    def filter_gradient(x: Array, rows: Array, dy: Array) -> Array:
+        return lax.collapse(jnp.stack(planes_of(x)), 1) @ lax.collapse(dy, 0, -1)
+
+    parts = (functools.partial(unfused, part) for part in (forward, image_gradient, filter_gradient))
+    return with_gradients(*parts)(x, lax.collapse(w, 1).T)
