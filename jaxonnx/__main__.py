@@ -1,3 +1,3 @@
-from jaxonnx._cli.commands import main
+from jaxonnx._cli import main
 
 raise SystemExit(main())

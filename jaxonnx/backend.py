@@ -10,9 +10,8 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from jaxonnx._convert.graph.lookup import REVIEWED, domain_of
-from jaxonnx._core.checks import require
-from jaxonnx._core.errors import UnsupportedError
+from jaxonnx._convert.graph import REVIEWED, domain_of
+from jaxonnx._core import UnsupportedError, require
 from jaxonnx.model import load
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]

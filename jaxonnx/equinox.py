@@ -6,9 +6,9 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from jaxonnx._convert.program.program import Program
-from jaxonnx._convert.run.inputs import unshared
-from jaxonnx._core.checks import require
+from jaxonnx._convert.program import Program
+from jaxonnx._convert.run import unshared
+from jaxonnx._core import require
 from jaxonnx.model import Model
 from jaxonnx.spatial._transformer import Transformer
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxonnx._convert.run.inputs import unshared
+from jaxonnx._convert.run import unshared
 from jaxonnx.model import Model
 from jaxonnx.spatial._transformer import Transformer
 

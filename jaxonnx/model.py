@@ -8,17 +8,20 @@ from typing import Any
 
 import jax
 
-from jaxonnx._convert.files import writing as saving
-from jaxonnx._convert.files.reading import Source
-from jaxonnx._convert.graph.lookup import unmatched
-from jaxonnx._convert.program.cutting import cut_proto
-from jaxonnx._convert.program.program import Program, load_program
-from jaxonnx._convert.program.roles import Kind
-from jaxonnx._convert.program.summary import short_text, summarise
-from jaxonnx._convert.run.inputs import owned_weight
-from jaxonnx._convert.run.plan import plan_for, require_values
-from jaxonnx._core.errors import InvalidError, ModelWarning, listing
-from jaxonnx._core.values import describe
+from jaxonnx._convert.files import Source, file_to_write, write_model
+from jaxonnx._convert.graph import unmatched
+from jaxonnx._convert.program import (
+    Kind,
+    Program,
+    cut_proto,
+    load_program,
+    owned_weight,
+    short_text,
+    summarise,
+    to_proto,
+)
+from jaxonnx._convert.run import plan_for, require_values
+from jaxonnx._core import InvalidError, ModelWarning, describe, listing
 
 
 def load(
@@ -146,8 +149,8 @@ class Model:
         the weights go in a new data file beside it. A weight that its type in the file cannot hold is
         an error.
         """
-        target = saving.target(path)
-        saving.write(saving.to_proto(self._program, self._program.weights(self.params, self.buffers)), target)
+        destination = file_to_write(path)
+        write_model(to_proto(self._program, self._program.weights(self.params, self.buffers)), destination)
 
     def cut(self, outputs: Sequence[str] | None = None, *, inputs: Sequence[str] = ()) -> "Model":
         """The part of the model that computes `outputs`, as a model with only the weights it needs.
@@ -159,7 +162,7 @@ class Model:
         program, fed = self._program, _names(inputs)
         names = self.output_names if outputs is None else _names(outputs)
         require_values(program, (*fed, *names))
-        proto = saving.to_proto(program, self._program.weights(self.params, self.buffers), keep_merged=False)
+        proto = to_proto(program, self._program.weights(self.params, self.buffers), keep_merged=False)
         cut_proto(proto, program, fed, names)
         kinds: dict[str, Kind] = dict.fromkeys(program.contents.constants, "constant")
         kinds.update(dict.fromkeys(self.params, "param"))

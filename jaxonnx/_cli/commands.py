@@ -13,12 +13,19 @@ import jax
 import numpy as np
 
 from jaxonnx._cli import comparison
-from jaxonnx._convert.files.reading import file_errors
-from jaxonnx._convert.files.writing import replacing, target
-from jaxonnx._convert.program import summary
-from jaxonnx._core.dtypes import canonical, is_float
-from jaxonnx._core.errors import Error, InvalidError, UnsupportedError, listing, printable
-from jaxonnx._core.values import describe, is_text
+from jaxonnx._convert.files import file_errors, file_to_write, replacing
+from jaxonnx._convert.program import inspect_file
+from jaxonnx._core import (
+    Error,
+    InvalidError,
+    UnsupportedError,
+    canonical,
+    describe,
+    is_float,
+    is_text,
+    listing,
+    printable,
+)
 from jaxonnx.model import Model, load
 
 Outcome = tuple[dict[str, Any], list[str], bool]  # for --json, for people, and whether all is well
@@ -79,7 +86,7 @@ def _size(text: str) -> tuple[str, int]:
 
 def _inspect(args: argparse.Namespace) -> Outcome:
     """list a model's inputs, outputs, parameters and operators, and anything unsupported"""
-    report = summary.inspect_file(args.model)
+    report = inspect_file(args.model)
     totals = {"parameters": report["parameter_count"], "buffers": report["buffer_count"]}
     lines = [f"producer: {report['producer'] or 'not given'}"]
     for section in ("opsets", "inputs", "outputs", "parameters", "buffers", "operators", "unsupported"):
@@ -124,7 +131,7 @@ def _run(args: argparse.Namespace) -> Outcome:
     # Not np.savez, whose keyword arguments would clash with an output named "file".
     with (
         file_errors(args.output, "write"),
-        replacing(target(args.output)) as file,
+        replacing(file_to_write(args.output)) as file,
         zipfile.ZipFile(file, "w") as archive,
     ):
         for name, array in arrays.items():

@@ -9,12 +9,10 @@ import jax
 import numpy as np
 from onnx import helper
 
-from jaxonnx._convert.files import writing as saving
-from jaxonnx._convert.program.program import Program
-from jaxonnx._convert.run.inputs import checked_input
-from jaxonnx._core.dtypes import is_float
-from jaxonnx._core.errors import InvalidError, UnsupportedError, listing, located
-from jaxonnx._core.values import is_text
+from jaxonnx._convert.files import write_model
+from jaxonnx._convert.program import Program, to_proto
+from jaxonnx._convert.run import checked_input
+from jaxonnx._core import InvalidError, UnsupportedError, is_float, is_text, listing, located
 from jaxonnx.model import Model
 
 DEFAULT_SIZE = 2
@@ -108,7 +106,7 @@ def _run_onnxruntime(model: Model, inputs: Mapping[str, Any], names: Sequence[st
         import onnxruntime
     except ImportError as error:
         raise UnsupportedError("comparing needs ONNX Runtime: pip install onnxruntime") from error
-    proto = saving.to_proto(model._program, model.params | model.buffers)
+    proto = to_proto(model._program, model.params | model.buffers)
     proto.graph.output.extend(
         helper.make_empty_tensor_value_info(n) for n in names if n not in model.output_names
     )
@@ -116,7 +114,7 @@ def _run_onnxruntime(model: Model, inputs: Mapping[str, Any], names: Sequence[st
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with tempfile.TemporaryDirectory() as folder:
-        saving.write(proto, path := Path(folder) / "model.onnx")
+        write_model(proto, path := Path(folder) / "model.onnx")
         try:
             session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
             return session.run(list(names), dict(inputs))

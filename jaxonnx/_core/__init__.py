@@ -1,0 +1,87 @@
+"""What every layer stands on: host and device values, element types, checks and errors, and the registry.
+
+Also the tools that steer JAX and XLA: hand-written derivatives, fusion borders, exact arithmetic, sharding.
+"""
+
+from jaxonnx._core.checks import (
+    axes_of,
+    axis_of,
+    check_bounds,
+    check_positions,
+    flag,
+    ints,
+    one_element,
+    one_of,
+    require,
+    require_broadcast,
+    require_integers,
+    require_rank,
+    scalar,
+    sizes_of,
+    slice_layout,
+)
+from jaxonnx._core.dtypes import (
+    bit_width,
+    canonical,
+    converted,
+    element_type,
+    in_float32,
+    index_type,
+    is_float,
+    is_half,
+    is_integer,
+    widened,
+    working_type,
+)
+from jaxonnx._core.errors import (
+    OPERAND_ERRORS,
+    Error,
+    FileError,
+    InvalidError,
+    MissingFileError,
+    ModelWarning,
+    NotKnownError,
+    OutOfRangeError,
+    UnsupportedError,
+    WindowNotKnownError,
+    listing,
+    located,
+    printable,
+)
+from jaxonnx._core.exact import divided, opaque, opaque_literal
+from jaxonnx._core.fusion import apart, in_parts, unfused
+from jaxonnx._core.growth import require_feasible
+from jaxonnx._core.loops import bounded_loop
+from jaxonnx._core.named_activations import ACTIVATIONS, Activation, named_activation
+from jaxonnx._core.pull_back import of_some, with_gradients, with_pull_back
+from jaxonnx._core.regex import compile_re2, longest_match
+from jaxonnx._core.registry import (
+    REGISTRY,
+    Operator,
+    compiled,
+    operator,
+    plain,
+    register,
+    with_arguments_of,
+    with_attributes_of,
+)
+from jaxonnx._core.sharding import varying_like, with_automatic_axes
+from jaxonnx._core.snapping import corrected, snapped
+from jaxonnx._core.strings import ON_HOST, padded_rows
+from jaxonnx._core.values import (
+    Array,
+    HostMap,
+    Ints,
+    Known,
+    Tensor,
+    as_data,
+    compact,
+    describe,
+    is_readable,
+    is_text,
+    known,
+    namespace,
+    narrowed,
+    on_host,
+    unwrap_known,
+)

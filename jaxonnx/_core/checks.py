@@ -71,3 +71,43 @@ def check_bounds(indices: Tensor, sizes: Ints | int) -> None:
     if outside.any():
         size = limits[outside][0]
         raise OutOfRangeError(f"found the index {indices[outside][0]}, expected {-size} to {size - 1}")
+
+
+def require_broadcast(value: Tensor, name: str, shape: tuple[int, ...]) -> None:
+    """Refuse an operand that would enlarge the result."""
+    fits = value.ndim <= len(shape) and all(n in (1, m) for n, m in zip(value.shape[::-1], shape[::-1]))
+    require(fits, f"{name} of shape {value.shape}", f"one that broadcasts to {shape}")
+
+
+def check_positions(indices: Tensor, size: int, name: str, ignored: int | None = None) -> None:
+    """Refuse host indices outside `[0, size)`, for operators that do not count from the end."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices)):
+        return
+    indices = np.asarray(indices)
+    outside = indices[((indices < 0) | (indices >= size)) & (indices != ignored)]
+    if outside.size:
+        raise OutOfRangeError(f"found the {name} {outside[0]}, expected 0 to {size - 1}")
+
+
+def one_element(value: Tensor, name: str) -> Tensor:
+    """An input that may be traced, as a scalar. Exporters also write scalars with the shape (1,)."""
+    require(value.size == 1, f"{name} of shape {value.shape}", "one element")
+    return value.reshape(())
+
+
+def sizes_of(values: Ints, name: str) -> tuple[int, ...]:
+    sizes = ints(values, name)
+    require(min(sizes, default=0) >= 0, f"{name}={list(sizes)}", "no negative number")
+    return sizes
+
+
+def slice_layout(
+    rank: int, start_count: int, end_count: int, axes: Ints | None, steps: Ints | None
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Slice's axes and steps, checked and with their defaults."""
+    cut = axes_of(np.arange(start_count) if axes is None else axes, rank)
+    strides = (1,) * start_count if steps is None else ints(steps, "steps")
+    lengths = [start_count, end_count, len(cut), len(strides)]
+    require(len(set(lengths)) == 1, f"starts, ends, axes and steps of lengths {lengths}", "equal lengths")
+    require(all(strides), f"steps={list(strides)}", "no step of 0")
+    return cut, strides

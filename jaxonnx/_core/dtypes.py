@@ -77,3 +77,9 @@ def in_float32(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
 def converted(x: Tensor, dtype: Any) -> Tensor:
     """`x.astype(dtype)`, keeping 64 bits on the host and JAX's current width elsewhere."""
     return x.astype(dtype if on_host(x) else canonical(dtype))
+
+
+def bit_width(dtype: Any) -> int:
+    if is_float(dtype):
+        return jnp.finfo(dtype).bits
+    return jnp.iinfo(dtype).bits if is_integer(dtype) else 8 * np.dtype(dtype).itemsize

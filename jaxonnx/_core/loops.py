@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxonnx._core.values import Array
 
-State = TypeVar("State")
+Carry = TypeVar("Carry")
 _BRANCHING = 8
 
 
@@ -26,7 +26,7 @@ def _largest_of_batch(axis_size: int, batched: list[bool], counts: Array) -> tup
     return _largest(counts), False
 
 
-def bounded_loop(step: Callable[[Array, State], State], state: State, counts: Array, bound: int) -> State:
+def bounded_loop(step: Callable[[Array, Carry], Carry], state: Carry, counts: Array, bound: int) -> Carry:
     """Run `state = step(i, state)` for `i` up to the largest of `counts`, which is at most `bound`.
 
     `step` must ignore an `i` past an element's own count. The steps are the leaves of a tree whose
@@ -35,13 +35,13 @@ def bounded_loop(step: Callable[[Array, State], State], state: State, counts: Ar
     """
     total = _largest(counts)
 
-    def run(first: Array, state: State, span: int) -> State:
+    def run(first: Array, state: Carry, span: int) -> Carry:
         if span == 1:
             return step(first, state)
         part = span // _BRANCHING
 
         @jax.checkpoint
-        def branch(state: State, start: Array) -> tuple[State, None]:
+        def branch(state: Carry, start: Array) -> tuple[Carry, None]:
             return lax.cond(start < total, lambda s: run(start, s, part), lambda s: s, state), None
 
         return lax.scan(branch, state, first + part * jnp.arange(_BRANCHING, dtype=np.int32))[0]

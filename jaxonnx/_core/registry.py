@@ -175,3 +175,30 @@ def _attribute(declared: Operator, name: str, value: Any) -> Any:
     if isinstance(value, list | tuple | range):
         return tuple(_attribute(declared, name, item) for item in value)
     return value
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def with_arguments_of(sibling: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Declare that a function which passes on all its arguments takes those of `sibling`."""
+
+    def decorate(function: Function) -> Function:
+        parameters = list(inspect.signature(sibling).parameters.values())
+        vars(function)["__signature__"] = inspect.signature(function).replace(parameters=parameters)
+        return function
+
+    return decorate
+
+
+def with_attributes_of(sibling: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Declare that a function's `**options` are the keyword-only arguments of `sibling`."""
+
+    def decorate(function: Function) -> Function:
+        own = inspect.signature(function)
+        inputs = [p for p in own.parameters.values() if p.kind != p.VAR_KEYWORD]
+        attributes = [p for p in inspect.signature(sibling).parameters.values() if p.kind == p.KEYWORD_ONLY]
+        vars(function)["__signature__"] = own.replace(parameters=inputs + attributes)
+        return function
+
+    return decorate

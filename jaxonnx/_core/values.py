@@ -116,3 +116,7 @@ def describe(value: object) -> str:
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return f"{'string' if is_text(value) else value.dtype}[{','.join(map(str, value.shape))}]"
     return "None" if value is None else type(value).__name__
+
+
+class HostMap(dict[Any, Any]):
+    """A map value. JAX takes a subclass of dict as one leaf, so it stays whole and on the host."""

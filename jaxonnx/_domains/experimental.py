@@ -4,19 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxonnx._core.checks import flag, require, require_rank
-from jaxonnx._core.dtypes import widened
-from jaxonnx._core.registry import plain, register
-from jaxonnx._core.values import Array, Ints, Tensor
-from jaxonnx._kernels.named_activations import ACTIVATIONS
-from jaxonnx.ops import _activations, _gathering, _normalization
-
-register("ThresholdedRelu")(plain(_activations.thresholded_relu))
-
-
-@register("Affine")
-def affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Array:
-    return (alpha * widened(x) + beta).astype(x.dtype)
+from jaxonnx import ops
+from jaxonnx._core import Array, Ints, Tensor, plain, register, require, require_rank, widened
+from jaxonnx.ops import softplus
 
 
 @register("Scale")
@@ -24,14 +14,9 @@ def scaled(x: Tensor, *, scale: float = 1.0) -> Array:
     return (scale * widened(x)).astype(x.dtype)
 
 
-@register("ScaledTanh")
-def scaled_tanh(x: Tensor, *, alpha: float, beta: float) -> Array:
-    return ACTIVATIONS["scaledtanh"](widened(x), alpha=alpha, beta=beta).astype(x.dtype)
-
-
 @register("ParametricSoftplus")
 def parametric_softplus(x: Tensor, *, alpha: float, beta: float) -> Array:
-    return (alpha * plain(_activations.softplus)(beta * widened(x))).astype(x.dtype)
+    return (alpha * plain(softplus)(beta * widened(x))).astype(x.dtype)
 
 
 @register("ImageScaler")
@@ -58,15 +43,4 @@ def crop(x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Arra
 
 @register("DynamicSlice", static=("starts", "ends", "axes"), folds=True)
 def dynamic_slice(data: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None) -> Array:
-    return plain(_gathering.slice)(data, starts, ends, axes)
-
-
-@register("MeanVarianceNormalization")
-def normalization_by_flags(x: Tensor, *, across_channels: int = 0, normalize_variance: int = 1) -> Array:
-    """Before opset 9, a flag chooses the axes."""
-    require_rank(x, "x", 4)
-    axes = (0, 1, 2, 3) if flag(across_channels, "across_channels") else (0, 2, 3)
-    if flag(normalize_variance, "normalize_variance"):
-        return plain(_normalization.mean_variance_normalization)(x, axes=axes)
-    wide = widened(x)
-    return (wide - wide.mean(axes, keepdims=True)).astype(x.dtype)
+    return plain(ops.slice)(data, starts, ends, axes)

@@ -4,10 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jaxonnx._core.checks import require
-from jaxonnx._core.registry import register
-from jaxonnx._core.values import Array, Tensor, as_data, describe
-from jaxonnx.ops._attention import modified_attention
+from jaxonnx._core import Array, Tensor, as_data, describe, register, require
+from jaxonnx._kernels import modified_attention
 
 Modifier = Callable[..., list[Any]] | None
 

@@ -5,9 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxonnx._core.checks import one_of, require
-from jaxonnx._core.registry import register
-from jaxonnx._core.values import Array
+from jaxonnx._core import Array, one_of, register, require
 
 TRAINING: dict[str, Any] = {"domain": "ai.onnx.preview.training", "outputs": None}
 

@@ -1,0 +1,54 @@
+"""Mathematics that several operators share, and formulations tuned for speed.
+
+A kernel takes checked arrays and plain settings. It knows no operator's name, attributes or opsets.
+"""
+
+from jaxonnx._kernels.attention import (
+    appended,
+    attention_scores,
+    band,
+    capped,
+    masked,
+    merge_heads,
+    mix,
+    modified_attention,
+    probabilities,
+    softmax_type,
+    split_heads,
+    with_past,
+)
+from jaxonnx._kernels.axis_maps import AxisMap, apply_maps
+from jaxonnx._kernels.gguf import decode_blocks
+from jaxonnx._kernels.moving_crops import Filter, crop_positions, interpolated, pixels_at
+from jaxonnx._kernels.narrow_floats import to_narrow_float
+from jaxonnx._kernels.quantization import (
+    bit_fields,
+    centred,
+    fake_quantize,
+    in_steps_of,
+    merge_last_axes,
+    per_line,
+    product_scale,
+    quantized_type,
+    real_type,
+    requantized,
+    saturated,
+    single,
+    spread,
+)
+from jaxonnx._kernels.recurrence import (
+    Direction,
+    RecurrenceOptions,
+    State,
+    check_sequence_lengths,
+    run_lstm,
+    run_recurrence,
+)
+from jaxonnx._kernels.windows import (
+    MOST_UNROLLED_TAPS,
+    Window,
+    pad_pairs,
+    per_axis,
+    sliding_window,
+    split_padding,
+)

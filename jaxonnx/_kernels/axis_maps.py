@@ -13,9 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.fusion import unfused
-from jaxonnx._core.pull_back import with_pull_back
-from jaxonnx._core.values import Array, Tensor
+from jaxonnx._core import Array, Tensor, unfused, with_pull_back
 
 # With more taps than this, one read and one sum make a shorter program.
 _MOST_UNROLLED = 32

@@ -3,6 +3,7 @@
 Each decoder takes the bytes of one block as int32 and gives its values in order, in any shape.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,28 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import ints, one_of, require
-from jaxonnx._core.dtypes import canonical, element_type
-from jaxonnx._core.errors import UnsupportedError
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    UnsupportedError,
+    canonical,
+    element_type,
+    ints,
+    one_of,
+    require,
+)
 
 _NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
-@operator("DequantizePacked", since=29, differentiable=False)
-def dequantize_packed(x: Tensor, *, format: str, shape: Ints, output_dtype: Any = 1) -> Array:
-    """Decode the bytes `x` of a tensor of `shape` in a GGUF block `format`, such as "gguf:q4_k".
-
-    The IQ1, IQ2 and IQ3 formats need codebooks from the onnx package, and work only in a loaded model.
-    """
-    return decode_blocks(x, format, shape, output_dtype, None)
-
-
-def decode_blocks(
-    x: Tensor, format: str, shape: Ints, output_dtype: Any, codebooks: Callable[[str], np.ndarray] | None
-) -> Array:
+def decode_blocks(x: Tensor, format: str, shape: Ints, output_dtype: Any) -> Array:
     one_of(format, "format", _FORMATS)
     layout, sizes, dtype = _FORMATS[format], ints(shape, "shape"), element_type(output_dtype)
     one_of(dtype.name, "output_dtype", ("float32", "float16", "bfloat16", "float64"))
@@ -42,14 +38,7 @@ def decode_blocks(
     count = math.prod(sizes) // layout.values
     fits = x.dtype == np.uint8 and x.shape == (count * layout.size,)
     require(fits, f"x of type {x.dtype} and shape {x.shape}", f"{count * layout.size} bytes of uint8")
-    tables = []
-    if layout.codebook:
-        if codebooks is None:
-            raise UnsupportedError(
-                f"the format {format} needs a codebook from the onnx package. "
-                "Put the node in a model, and run that with jaxonnx.load"
-            )
-        tables.append(jnp.asarray(codebooks(layout.codebook), np.float32))
+    tables = [jnp.asarray(_codebook(layout.codebook), np.float32)] if layout.codebook else []
     values = jax.vmap(lambda b: layout.decode(b.astype(np.int32), *tables))(x.reshape(count, layout.size))
     return values.reshape(sizes).astype(canonical(dtype))
 
@@ -232,3 +221,16 @@ _FORMATS = {
         "nvfp4": _Format(64, 36, _nvfp4),
     }.items()
 }
+
+
+@functools.lru_cache(maxsize=8)
+def _codebook(name: str) -> np.ndarray:
+    try:
+        from onnx.reference.ops._gguf_codebooks import CODEBOOKS
+    except ImportError as error:
+        raise UnsupportedError(
+            "this release of onnx does not keep the GGUF codebooks where 1.24 does"
+        ) from error
+    width, levels, bits, digits = CODEBOOKS[name]
+    stream = np.unpackbits(np.frombuffer(bytes.fromhex(digits), np.uint8), bitorder="little")
+    return np.take(levels, stream.reshape(-1, width, bits) @ 2 ** np.arange(bits))

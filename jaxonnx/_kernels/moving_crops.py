@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.dtypes import working_type
-from jaxonnx._core.fusion import unfused
-from jaxonnx._core.values import Array
+from jaxonnx._core import Array, unfused, working_type
 from jaxonnx._kernels.axis_maps import read_along
-from jaxonnx._kernels.sampler.taps import TAP_COUNT, cubic_far, cubic_near
+from jaxonnx._kernels.sampler import TAP_COUNT, cubic_far, cubic_near
 
 # With more taps than this, as in antialiasing, one read and one sum make a shorter program.
 _MOST_UNROLLED = 4

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import flag, ints, one_of, require
-from jaxonnx._core.values import Array, Ints
+from jaxonnx._core import Array, Ints, flag, ints, one_of, require
 
 # One slice for each tap of a larger kernel would make too long a program.
 MOST_UNROLLED_TAPS = 64

@@ -3,7 +3,6 @@
 Inputs are positional. Attributes are keyword-only, with ONNX's defaults and its names in snake case.
 """
 
-from jaxonnx._kernels.gguf import dequantize_packed
 from jaxonnx.ops._activations import (
     celu,
     elu,
@@ -124,7 +123,12 @@ from jaxonnx.ops._normalization import (
 )
 from jaxonnx.ops._packing import pack, unpack
 from jaxonnx.ops._padding import center_crop_pad, pad
-from jaxonnx.ops._quantization import dequantize_linear, dynamic_quantize_linear, quantize_linear
+from jaxonnx.ops._quantization import (
+    dequantize_linear,
+    dequantize_packed,
+    dynamic_quantize_linear,
+    quantize_linear,
+)
 from jaxonnx.ops._random import (
     bernoulli,
     dropout,

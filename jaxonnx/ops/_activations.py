@@ -1,22 +1,28 @@
 """Activation functions. At a kink, the slope is the one that PyTorch takes."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import axis_of, one_of, require
-from jaxonnx._core.dtypes import in_float32, widened, working_type
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Tensor
-
-
-def require_broadcast(value: Tensor, name: str, shape: tuple[int, ...]) -> None:
-    """Refuse an operand that would enlarge the result."""
-    fits = value.ndim <= len(shape) and all(n in (1, m) for n, m in zip(value.shape[::-1], shape[::-1]))
-    require(fits, f"{name} of shape {value.shape}", f"one that broadcasts to {shape}")
+from jaxonnx._core import (
+    Array,
+    Tensor,
+    axis_of,
+    in_float32,
+    one_of,
+    operator,
+    plain,
+    register,
+    require,
+    require_broadcast,
+    widened,
+    working_type,
+)
+from jaxonnx.ops._shapes import flatten
 
 
 @operator("Relu", since=6)
@@ -203,3 +209,34 @@ def hardmax(x: Tensor, *, axis: int = -1) -> Array:
     if x.size == 0:
         return x
     return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], dtype=x.dtype, axis=axis)
+
+
+register("ThresholdedRelu")(plain(thresholded_relu))
+
+
+@register("Affine")
+def affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Array:
+    return (alpha * widened(x) + beta).astype(x.dtype)
+
+
+@register("ScaledTanh")
+def scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
+    return (alpha * jnp.tanh(beta * widened(x))).astype(x.dtype)
+
+
+def _register_flattening(op_type: str, function: Callable[..., Array]) -> None:
+    @register(op_type)
+    def over_trailing_axes(x: Tensor, *, axis: int = 1) -> Array:
+        """Before opset 13, all the axes from `axis` on make one row."""
+        if axis in (-1, x.ndim - 1):
+            return plain(function)(x)
+        return plain(function)(plain(flatten)(x, axis=axis)).reshape(x.shape)
+
+
+_register_flattening("Softmax", softmax)
+
+
+_register_flattening("LogSoftmax", log_softmax)
+
+
+_register_flattening("Hardmax", hardmax)

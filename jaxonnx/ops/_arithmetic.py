@@ -7,11 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import flag, require
-from jaxonnx._core.dtypes import canonical, in_float32, is_float, is_integer, widened, working_type
-from jaxonnx._core.exact import divided, opaque
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Tensor, namespace
+from jaxonnx._core import (
+    Array,
+    Tensor,
+    canonical,
+    divided,
+    flag,
+    in_float32,
+    is_float,
+    is_integer,
+    namespace,
+    one_element,
+    opaque,
+    operator,
+    require,
+    widened,
+    working_type,
+)
 
 
 @operator("Add", since=7, folds=True, hides_literals=True)
@@ -193,9 +205,3 @@ def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Arr
         return xp.where(raised > high, high, raised)
 
     return in_float32(limited, x, low, high)
-
-
-def one_element(value: Tensor, name: str) -> Tensor:
-    """An input that may be traced, as a scalar. Exporters also write scalars with the shape (1,)."""
-    require(value.size == 1, f"{name} of shape {value.shape}", "one element")
-    return value.reshape(())

@@ -7,12 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import flag, require, require_rank
-from jaxonnx._core.dtypes import working_type
-from jaxonnx._core.exact import divided
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor
-from jaxonnx._kernels.windows import Window, sliding_window
+from jaxonnx._core import Array, Ints, Tensor, divided, flag, operator, require, require_rank, working_type
+from jaxonnx._kernels import Window, sliding_window
 
 # Longer kernels would make long programs.
 _MOST_SLICES = 8

@@ -4,15 +4,30 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 
-from jaxonnx._core.checks import flag, one_of, require
-from jaxonnx._core.dtypes import canonical, converted, element_type, is_float, is_integer, working_type
-from jaxonnx._core.errors import UnsupportedError
-from jaxonnx._core.exact import opaque
-from jaxonnx._core.registry import operator, plain
-from jaxonnx._core.values import Array, Tensor, is_text, known, namespace, on_host
+from jaxonnx._core import (
+    Array,
+    Tensor,
+    UnsupportedError,
+    bit_width,
+    canonical,
+    converted,
+    element_type,
+    flag,
+    is_float,
+    is_integer,
+    is_text,
+    known,
+    namespace,
+    on_host,
+    one_of,
+    opaque,
+    operator,
+    plain,
+    require,
+)
+from jaxonnx._kernels import to_narrow_float
 
 
 @operator("Cast", since=6, folds=True)
@@ -38,10 +53,7 @@ def cast(x: Tensor, *, to: Any, saturate: int = 1, round_mode: str = "up") -> Ar
     if bit_width(x.dtype) < 8 or (is_float(x.dtype) and x.dtype.itemsize == 1):
         x = x.astype(np.float32 if is_float(x.dtype) else np.int8)
     if is_float(dtype) and dtype.itemsize == 1:
-        x = x.astype(working_type(x.dtype))
-        if dtype == ml_dtypes.float8_e8m0fnu:
-            return _power_of_two(x, saturates, round_mode)
-        return _small_float(x, dtype, saturates)
+        return to_narrow_float(x, dtype, saturates, round_mode)
     if is_integer(dtype) and bit_width(dtype) < 32:
         return _narrow_integer(x, dtype)
     # XLA turns a product with a cast mask into a selection, in which 0 times NaN is 0.
@@ -69,12 +81,6 @@ def bit_cast(x: Tensor, *, to: Any) -> Array:
     return x.view(dtype) if on_host(x) or width >= 8 else jax.lax.bitcast_convert_type(x, dtype)
 
 
-def bit_width(dtype: Any) -> int:
-    if is_float(dtype):
-        return jnp.finfo(dtype).bits
-    return jnp.iinfo(dtype).bits if is_integer(dtype) else 8 * np.dtype(dtype).itemsize
-
-
 def _narrow_integer(x: Tensor, dtype: np.dtype) -> Tensor:
     """ONNX leaves floats out of range undefined. XLA would saturate them; this follows NumPy."""
     whole = x.astype(np.int32)
@@ -82,29 +88,6 @@ def _narrow_integer(x: Tensor, dtype: np.dtype) -> Tensor:
         info = jnp.iinfo(dtype)
         whole = namespace(x).where((whole < int(info.min)) | (whole > int(info.max)), 0, whole)
     return whole.astype(dtype)
-
-
-def _small_float(x: Tensor, dtype: np.dtype, saturates: bool) -> Tensor:
-    xp, info = namespace(x), jnp.finfo(dtype)
-    if saturates or info.bits < 8:
-        x = xp.clip(x, -float(info.max), float(info.max))
-    if info.bits != 6 or on_host(x):
-        return x.astype(dtype)
-    fixed = jax.lax.stop_gradient(x)
-    spacing = jnp.ldexp(jnp.ones_like(x), jnp.maximum(jnp.frexp(fixed)[1] - 1, info.minexp) - info.nmant)
-    return (jnp.round(fixed / spacing) * spacing - (fixed - x)).astype(ml_dtypes.float8_e4m3fn)
-
-
-def _power_of_two(x: Tensor, saturates: bool, round_mode: str) -> Tensor:
-    """float8_e8m0fnu: the code c stands for 2**(c - 127), and 255 for NaN."""
-    xp = namespace(x)
-    size = abs(x if on_host(x) else jax.lax.stop_gradient(x))
-    fraction, exponent = xp.frexp(size)
-    carry = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": fraction < 0}[round_mode]
-    below = xp.where(size == 0, -1, xp.where(xp.isinf(size), 255, exponent + 126))
-    code = xp.clip(below + carry.astype(below.dtype), 0, 254)
-    invalid = xp.isnan(size) if saturates else xp.isnan(size) | (below < 0) | (size > 2.0**127)
-    return xp.where(invalid, 255, code).astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)
 
 
 def _to_text(x: np.ndarray) -> Tensor:

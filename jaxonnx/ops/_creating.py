@@ -7,16 +7,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import axis_of, ints, one_of, require, require_rank, scalar
-from jaxonnx._core.dtypes import canonical, converted, element_type, in_float32, is_integer, working_type
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor, namespace
-
-
-def sizes_of(values: Ints, name: str) -> tuple[int, ...]:
-    sizes = ints(values, name)
-    require(min(sizes, default=0) >= 0, f"{name}={list(sizes)}", "no negative number")
-    return sizes
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    axis_of,
+    canonical,
+    converted,
+    element_type,
+    in_float32,
+    is_integer,
+    namespace,
+    one_of,
+    operator,
+    plain,
+    register,
+    require,
+    require_rank,
+    scalar,
+    sizes_of,
+    working_type,
+)
 
 
 @operator("ConstantOfShape", since=9, static=("shape", "value"), folds=True, differentiable=False)
@@ -82,3 +93,11 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
     classes = xp.arange(count, dtype=chosen.dtype).reshape((count,) + (1,) * (indices.ndim - axis))
     is_hot = xp.where(chosen < 0, chosen + count, chosen) == classes
     return in_float32(lambda values: xp.where(is_hot, values[1:], values[:1]), values)
+
+
+@register("OneHot", since=9, static=("depth",), folds=True)
+def one_hot_without_wrapping(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Array:
+    """Before opset 11, a negative index marks no class."""
+    whole = converted(indices, np.int64)
+    outside = namespace(indices).where(whole < 0, int(scalar(depth, "depth")), whole)
+    return plain(one_hot)(outside, depth, values, axis=axis)

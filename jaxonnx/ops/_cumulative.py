@@ -4,10 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import axis_of, flag, scalar
-from jaxonnx._core.dtypes import widened
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Tensor, namespace
+from jaxonnx._core import Array, Tensor, axis_of, flag, namespace, operator, scalar, widened
 
 
 def _running(name: str, neutral: int, x: Tensor, axis: Tensor, exclusive: int, reverse: int) -> Tensor:

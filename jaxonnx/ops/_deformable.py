@@ -6,15 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import require
-from jaxonnx._core.dtypes import working_type
-from jaxonnx._core.exact import opaque
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor
-from jaxonnx._kernels.sampler.interpolation import interpolate
-from jaxonnx._kernels.sampler.taps import Sampling
-from jaxonnx._kernels.windows import Window
-from jaxonnx.ops._convolution import add_bias, conv_window
+from jaxonnx._core import Array, Ints, Tensor, opaque, operator, require, working_type
+from jaxonnx._kernels import Window
+from jaxonnx._kernels.convolution import add_bias, conv_window
+from jaxonnx._kernels.sampler import Sampling, interpolate
 
 
 @operator("DeformConv", since=19)

@@ -7,10 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import require
-from jaxonnx._core.dtypes import widened
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Tensor
+from jaxonnx._core import Array, Tensor, operator, require, widened
 
 
 @operator("Det", since=11)

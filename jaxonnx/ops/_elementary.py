@@ -7,10 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.dtypes import is_float, working_type
-from jaxonnx._core.exact import opaque
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Tensor, on_host
+from jaxonnx._core import Array, Tensor, is_float, on_host, opaque, operator, working_type
 
 
 def _flat_up_to(edge: float, function: Callable[[Array], Array]) -> Callable[[Array], Array]:

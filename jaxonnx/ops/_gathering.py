@@ -12,11 +12,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import axes_of, axis_of, check_bounds, ints, require, require_integers
-from jaxonnx._core.dtypes import in_float32
-from jaxonnx._core.errors import OutOfRangeError
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor, namespace
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    axis_of,
+    check_bounds,
+    in_float32,
+    ints,
+    namespace,
+    operator,
+    require,
+    require_integers,
+    slice_layout,
+)
 
 
 def _check_gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> None:
@@ -44,16 +53,6 @@ def _out_of_range(shape: tuple[int, ...], dtype: np.dtype) -> Array:
 def signed(indices: Tensor) -> Tensor:
     """Widen narrow indices, in which counting from the end of a long axis would overflow."""
     return indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
-
-
-def check_positions(indices: Tensor, size: int, name: str, ignored: int | None = None) -> None:
-    """Refuse host indices outside `[0, size)`, for operators that do not count from the end."""
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices)):
-        return
-    indices = np.asarray(indices)
-    outside = indices[((indices < 0) | (indices >= size)) & (indices != ignored)]
-    if outside.size:
-        raise OutOfRangeError(f"found the {name} {outside[0]}, expected 0 to {size - 1}")
 
 
 def check_elements(data: Tensor, indices: Tensor, *_: Tensor, axis: int = 0, **__: str) -> None:
@@ -149,18 +148,6 @@ def slice(
     for axis, start, end, step in zip(cut, first, last, strides):
         index[axis] = _clamped(data.shape[axis], start, end, step)
     return data[tuple(index)]
-
-
-def slice_layout(
-    rank: int, start_count: int, end_count: int, axes: Ints | None, steps: Ints | None
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Slice's axes and steps, checked and with their defaults."""
-    cut = axes_of(np.arange(start_count) if axes is None else axes, rank)
-    strides = (1,) * start_count if steps is None else ints(steps, "steps")
-    lengths = [start_count, end_count, len(cut), len(strides)]
-    require(len(set(lengths)) == 1, f"starts, ends, axes and steps of lengths {lengths}", "equal lengths")
-    require(all(strides), f"steps={list(strides)}", "no step of 0")
-    return cut, strides
 
 
 def _clamped(size: int, start: int, end: int, step: int) -> builtins.slice:

@@ -3,13 +3,21 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import flag, ints, one_of, require, require_rank
-from jaxonnx._core.dtypes import is_float, working_type
-from jaxonnx._core.exact import divided
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor
-from jaxonnx._kernels.sampler.interpolation import interpolate, require_countable
-from jaxonnx._kernels.sampler.taps import Sampling
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    divided,
+    flag,
+    ints,
+    is_float,
+    one_of,
+    operator,
+    require,
+    require_rank,
+    working_type,
+)
+from jaxonnx._kernels.sampler import Sampling, interpolate, require_countable
 
 # Opset 16 has the longer names.
 _MODES = {

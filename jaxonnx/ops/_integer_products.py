@@ -12,12 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import require, require_rank
-from jaxonnx._core.dtypes import is_float
-from jaxonnx._core.registry import operator, plain
-from jaxonnx._core.values import Array, Ints, Tensor
-from jaxonnx.ops._convolution import add_bias, conv_window, convolve
-from jaxonnx.ops._quantization import centred, divided, saturated, spread
+from jaxonnx._core import Array, Ints, Tensor, is_float, operator, plain, require, require_rank
+from jaxonnx._kernels import centred, per_line, product_scale, requantized, single, spread
+from jaxonnx._kernels.convolution import add_bias, conv_window, convolve
 
 # This many products of two factors of at most 255 stay below 2**24.
 EXACT_TERMS = 256
@@ -35,7 +32,7 @@ def matmul_integer(
     _require_bytes(b, b_zero_point, "b")
     inner = max(b.ndim - 2, 0)
     require(a.shape[-1] == b.shape[inner], f"shapes {a.shape} and {b.shape}", "equal inner sizes")
-    a_zero, b_zero = _per_line(a_zero_point, a, -1), _per_line(b_zero_point, b, -2)
+    a_zero, b_zero = per_line(a_zero_point, a, -1), per_line(b_zero_point, b, -2)
 
     def product(start: Any, count: int) -> Array:
         rows = centred(lax.dynamic_slice_in_dim(a, start, count, a.ndim - 1), a_zero)
@@ -58,7 +55,7 @@ def qlinear_matmul(
 ) -> Array:
     """The matrix product of two quantised tensors, quantised by `y_scale` and `y_zero_point`."""
     if is_float(a.dtype) or is_float(b.dtype):
-        rows, columns = centred(a, _per_line(a_zero_point, a, -1)), centred(b, _per_line(b_zero_point, b, -2))
+        rows, columns = centred(a, per_line(a_zero_point, a, -1)), centred(b, per_line(b_zero_point, b, -2))
         total = jnp.matmul(rows, columns, precision="highest")
     else:
         total = plain(matmul_integer)(a, b, a_zero_point, b_zero_point)
@@ -133,40 +130,6 @@ def qlinear_conv(
     )
     scale = single(x_scale, "x_scale") * spread(w_scale.astype(np.float32), None, total.shape, 1, 0)[0]
     return requantized(add_bias(total, b), scale, y_scale, y_zero_point)
-
-
-def requantized(total: Array, scale: Array, y_scale: Tensor, y_zero_point: Tensor) -> Array:
-    """Quantise `total * scale`. The scales meet first, as in ONNX Runtime, so that ties fall alike."""
-    ratio = total.astype(np.float32) * divided(scale, single(y_scale, "y_scale"))
-    return saturated(lax.stop_gradient(ratio), single(y_zero_point, "y_zero_point"), y_zero_point.dtype)
-
-
-def product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Array:
-    """The scale of `a @ b`, in a shape that broadcasts against it."""
-    rows, columns = _per_line(a_scale, a, -1), _per_line(b_scale, b, -2)
-    if b.ndim == 1 and rows.ndim:
-        rows = rows.squeeze(-1)
-    if a.ndim == 1 and columns.ndim > 1:
-        columns = columns.squeeze(-2)
-    return rows * columns
-
-
-def single(p: Tensor, name: str) -> Array:
-    """A per-tensor scale or zero point as a float32 scalar."""
-    require(p.size == 1, f"{name} of shape {p.shape}", "one element")
-    return p.reshape(()).astype(np.float32)
-
-
-def _per_line(p: Tensor | None, matrix: Tensor, inner: int) -> Any:
-    """Make a scale or zero point broadcast against `matrix`, constant along the axis that is summed."""
-    if p is None or p.size == 1:
-        return None if p is None else single(p, "")
-    lines = (p[:, None] if inner == -1 else p[None]) if p.ndim == 1 else p
-    fits = lines.ndim <= matrix.ndim and lines.shape[inner] == 1
-    fits = fits and all(n in (1, m) for n, m in zip(lines.shape[::-1], matrix.shape[::-1]))
-    expected = f"one value, or one for each {'row' if inner == -1 else 'column'} of {matrix.shape}"
-    require(fits, f"a scale or zero point of shape {p.shape}", expected)
-    return lines.astype(np.float32)
 
 
 def _require_bytes(q: Tensor, zero_point: Tensor | None, name: str) -> None:

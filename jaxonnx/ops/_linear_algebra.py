@@ -7,12 +7,21 @@ from collections import Counter
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import require, require_integers, require_rank
-from jaxonnx._core.dtypes import canonical, in_float32, is_float, is_half, widened
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Tensor
-from jaxonnx.ops._activations import require_broadcast
-from jaxonnx.ops._gathering import check_positions
+from jaxonnx._core import (
+    Array,
+    Tensor,
+    canonical,
+    check_positions,
+    in_float32,
+    is_float,
+    is_half,
+    operator,
+    require,
+    require_broadcast,
+    require_integers,
+    require_rank,
+    widened,
+)
 
 
 @operator("MatMul")

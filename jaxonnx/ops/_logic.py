@@ -4,10 +4,18 @@ import functools
 
 import numpy as np
 
-from jaxonnx._core.checks import flag, one_of, require, require_integers
-from jaxonnx._core.dtypes import in_float32, widened
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Tensor, namespace
+from jaxonnx._core import (
+    Array,
+    Tensor,
+    flag,
+    in_float32,
+    namespace,
+    one_of,
+    operator,
+    require,
+    require_integers,
+    widened,
+)
 
 
 @operator("Where", since=9, folds=True)

@@ -5,12 +5,20 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import one_of, require, require_integers
-from jaxonnx._core.dtypes import converted, widened
-from jaxonnx._core.registry import operator, plain
-from jaxonnx._core.values import Array, Tensor
+from jaxonnx._core import (
+    Array,
+    Tensor,
+    check_positions,
+    converted,
+    one_of,
+    operator,
+    plain,
+    require,
+    require_integers,
+    widened,
+)
 from jaxonnx.ops._activations import log_softmax
-from jaxonnx.ops._gathering import check_positions, taken_along
+from jaxonnx.ops._gathering import taken_along
 
 
 def _check_labels(

@@ -5,12 +5,9 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import flag, require, require_rank
-from jaxonnx._core.dtypes import index_type
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor
-from jaxonnx._kernels.pooling.maxima import window_max, winners
-from jaxonnx._kernels.windows import sliding_window
+from jaxonnx._core import Array, Ints, Tensor, flag, index_type, operator, require, require_rank
+from jaxonnx._kernels import sliding_window
+from jaxonnx._kernels.pooling import window_max, winners
 
 
 @operator("MaxPool")

@@ -1,18 +1,35 @@
 """Normalisations. Statistics are taken in float32 or wider, whatever the input's type."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import axes_of, axis_of, flag, one_of, require, require_rank
-from jaxonnx._core.dtypes import canonical, element_type, is_float, widened, working_type
-from jaxonnx._core.registry import operator, plain
-from jaxonnx._core.values import Array, Ints, Tensor
-from jaxonnx.ops._activations import require_broadcast
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    axes_of,
+    axis_of,
+    canonical,
+    element_type,
+    flag,
+    is_float,
+    one_of,
+    operator,
+    plain,
+    register,
+    require,
+    require_broadcast,
+    require_rank,
+    widened,
+    working_type,
+)
 from jaxonnx.ops._elementary import safe_sqrt
 from jaxonnx.ops._reductions import Axes, l1_norm, l2_norm
+from jaxonnx.ops._shapes import flatten
 
 
 def _moments(x: Array, axes: Axes) -> tuple[Array, Array]:
@@ -201,3 +218,62 @@ def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: 
     window, pads = (1, before + after + 1, *ones[2:]), [(0, 0), (before, after)] + [(0, 0)] * (x.ndim - 2)
     squares = lax.reduce_window(jnp.square(wide), np.zeros((), wide.dtype), lax.add, window, ones, pads)
     return (wide * (bias + alpha / size * squares) ** -beta).astype(x.dtype)
+
+
+@register("MeanVarianceNormalization")
+def normalization_by_flags(x: Tensor, *, across_channels: int = 0, normalize_variance: int = 1) -> Array:
+    """Before opset 9, a flag chooses the axes."""
+    require_rank(x, "x", 4)
+    axes = (0, 1, 2, 3) if flag(across_channels, "across_channels") else (0, 2, 3)
+    if flag(normalize_variance, "normalize_variance"):
+        return plain(mean_variance_normalization)(x, axes=axes)
+    wide = widened(x)
+    return (wide - wide.mean(axes, keepdims=True)).astype(x.dtype)
+
+
+@register("GroupNormalization", since=18)
+def group_normalization_by_group(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
+) -> Array:
+    """Before opset 21, `scale` and `bias` have one value for each group."""
+    size = group_size(x, num_groups)
+    shapes = f"scale and bias of shapes {scale.shape} and {bias.shape}"
+    require(scale.shape == bias.shape == (num_groups,), shapes, f"({num_groups},)")
+    normalise = plain(group_normalization)
+    return normalise(
+        x, *(widened(p).repeat(size) for p in (scale, bias)), num_groups=num_groups, epsilon=epsilon
+    )
+
+
+def _as_channels(x: Tensor, parameters: tuple[Tensor, ...], spatial: int) -> list[Tensor]:
+    """With `spatial=0`, every position has statistics of its own, as if it were a channel."""
+    if flag(spatial, "spatial"):
+        return [x, *parameters]
+    return [plain(flatten)(x), *(parameter.ravel() for parameter in parameters)]
+
+
+@register("BatchNormalization", since=7)
+def batch_normalization_for_inference(
+    x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, momentum: float = 0.9, spatial: int = 1
+) -> Array:
+    normalise = plain(batch_normalization)
+    return normalise(*_as_channels(x, parameters, spatial), epsilon=epsilon).reshape(x.shape)
+
+
+@register("BatchNormalization", since=7, outputs=5)
+def batch_normalization_for_training(
+    x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, momentum: float = 0.9, spatial: int = 1
+) -> tuple[Array, ...]:
+    """Before opset 14, several outputs mean training. The last two are the batch's own statistics."""
+    inputs = _as_channels(x, parameters, spatial)
+    normalise = plain(batch_normalization_with_statistics)
+    y, *running = normalise(*inputs, epsilon=epsilon, momentum=momentum, training_mode=1)
+    statistics = (*running, *batch_moments(inputs[0]))
+    return y.reshape(x.shape), *(value.astype(x.dtype).reshape(parameters[-1].shape) for value in statistics)
+
+
+# ONNX Runtime writes its own norms into the default domain, at any opset.
+register("LayerNormalization")(functools.partial(plain(layer_normalization)))
+
+
+register("LayerNormalization", outputs=3)(functools.partial(plain(layer_normalization_with_statistics)))

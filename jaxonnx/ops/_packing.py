@@ -11,10 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import axis_of, ints, one_of, require
-from jaxonnx._core.dtypes import element_type
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Tensor
+from jaxonnx._core import Array, Tensor, axis_of, element_type, ints, one_of, operator, require
+from jaxonnx._kernels import bit_fields, merge_last_axes
 
 LIMB = 16
 
@@ -49,7 +47,7 @@ def pack(
         limbs.append(total)
         carry = total >> LIMB
     piece = math.gcd(width, 8)
-    stream = _merged(bit_fields(jnp.stack(limbs, -1), piece, LIMB)[..., : width // piece])
+    stream = merge_last_axes(bit_fields(jnp.stack(limbs, -1), piece, LIMB)[..., : width // piece])
     return jnp.moveaxis(_joined(stream, piece, 8 * word.itemsize).astype(word), -1, axis)
 
 
@@ -78,14 +76,8 @@ def unpack(
     piece = math.gcd(width, 8)
     stream = bit_fields(words, piece)[..., : groups * width // piece]
     limbs = _joined(_grouped(stream, width // piece), piece, LIMB)
-    codes = _merged(limbs if size == 1 else _digits(limbs, base, size))[..., : given[0]]
+    codes = merge_last_axes(limbs if size == 1 else _digits(limbs, base, size))[..., : given[0]]
     return jnp.moveaxis(codes.astype(np.uint8), -1, axis)
-
-
-def bit_fields(words: Array, bits: int, word_bits: int | None = None) -> Array:
-    """Split each word along the last axis into fields of `bits`, lowest first."""
-    shifts = np.arange(0, word_bits or 8 * words.dtype.itemsize, bits, dtype=words.dtype)
-    return _merged((words[..., None] >> shifts) & (2**bits - 1))
 
 
 def _joined(fields: Array, bits: int, word_bits: int) -> Array:
@@ -97,10 +89,6 @@ def _grouped(x: Array, size: int) -> Array:
     """Split the last axis into groups of `size`, padding it with zeros."""
     padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % size)])
     return padded.reshape(*x.shape[:-1], padded.shape[-1] // size, size)
-
-
-def _merged(x: Array) -> Array:
-    return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
 
 
 def _digits(limbs: Array, base: int, count: int) -> Array:

@@ -6,13 +6,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import axes_of, ints, one_of, require
-from jaxonnx._core.dtypes import widened
-from jaxonnx._core.growth import require_feasible
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor, is_text, namespace, on_host
-from jaxonnx.ops._arithmetic import one_element
-from jaxonnx.ops._creating import sizes_of
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    axes_of,
+    ints,
+    is_text,
+    namespace,
+    on_host,
+    one_element,
+    one_of,
+    operator,
+    plain,
+    register,
+    require,
+    require_feasible,
+    sizes_of,
+    widened,
+)
 
 
 def blank(x: Tensor) -> np.ndarray:
@@ -98,3 +110,8 @@ def center_crop_pad(data: Tensor, shape: Ints, *, axes: Ints | None = None) -> A
     return _padded(
         data, {axis: (int(n / 2), n - int(n / 2)) for axis, n in changes.items()}, "constant", None
     )
+
+
+@register("Pad", since=2, static=("pads",), folds=True)
+def pad_with_value(data: Tensor, pads: Ints, *, mode: str = "constant", value: float = 0.0) -> Array:
+    return plain(pad)(data, pads, np.array(value).astype(data.dtype), mode=mode)

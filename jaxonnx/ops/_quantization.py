@@ -6,12 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import axis_of, require
-from jaxonnx._core.dtypes import canonical, element_type, is_float, is_integer, working_type
-from jaxonnx._core.exact import divided
-from jaxonnx._core.registry import operator, plain
-from jaxonnx._core.values import Array, Tensor
-from jaxonnx.ops._casting import bit_width, cast
+from jaxonnx._core import Array, Ints, Tensor, divided, operator, plain, register, working_type
+from jaxonnx._kernels import centred, decode_blocks, in_steps_of, quantized_type, real_type, saturated, spread
 
 
 @operator("QuantizeLinear", since=23, differentiable=False)
@@ -35,9 +31,9 @@ def quantize_linear(
     >>> quantize_linear(np.array([-1.0, 0.25, 900.0]), 0.5, np.int8(1)).tolist()
     [-1, 1, 127]
     """
-    dtype = _quantized_type(y_zero_point, output_dtype)
+    dtype = quantized_type(y_zero_point, output_dtype)
     scale, zero = spread(y_scale, y_zero_point, x.shape, axis, block_size)
-    return saturated(lax.stop_gradient(_ratio(x, scale, precision)), zero, dtype, saturate)
+    return saturated(lax.stop_gradient(in_steps_of(x, scale, precision)), zero, dtype, saturate)
 
 
 @operator("DequantizeLinear", since=10)
@@ -54,7 +50,7 @@ def dequantize_linear(
 
     The scale and zero point are laid out as for `quantize_linear`.
     """
-    dtype = _real_type(output_dtype, x_scale, "output_dtype")
+    dtype = real_type(output_dtype, x_scale, "output_dtype")
     scale, zero = spread(x_scale, x_zero_point, x.shape, axis, block_size)
     wide = working_type(dtype)
     return (centred(x, zero, wide) * scale.astype(wide)).astype(dtype)
@@ -73,99 +69,26 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Array, Array, Array]:
     return saturated(divided(x, scale), zero, np.uint8), scale, zero
 
 
-def fake_quantize(
+@register("QuantizeLinear", since=10, differentiable=False)
+def quantize_linear_10(
     x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None = None,
+    y_scale: Tensor,
+    y_zero_point: Tensor | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
-    output_dtype: Any = 0,
-    precision: Any = 0,
+    output_dtype: int = 0,
     saturate: int = 1,
 ) -> Array:
-    """Quantise and dequantise, with derivatives that take the rounding for the identity.
+    """These revisions leave the precision of the division open, and ONNX Runtime uses float32."""
+    layout = {"axis": axis, "block_size": block_size, "output_dtype": output_dtype, "saturate": saturate}
+    return plain(quantize_linear)(x, y_scale, y_zero_point, precision=np.float32, **layout)
 
-    The slope in `x` is 1, or 0 where it saturates. The attributes are those of `quantize_linear`.
+
+@operator("DequantizePacked", since=29, differentiable=False)
+def dequantize_packed(x: Tensor, *, format: str, shape: Ints, output_dtype: Any = 1) -> Array:
+    """Decode the bytes `x` of a tensor of `shape` in a GGUF block `format`, such as "gguf:q4_k".
+
+    The IQ1, IQ2 and IQ3 formats take their codebooks from the onnx package.
     """
-    dtype = _quantized_type(zero_point, output_dtype)
-    step, zero = spread(scale, zero_point, x.shape, axis, block_size)
-    ratio = lax.stop_gradient(_ratio(x, step, precision))
-    level, info = _level(ratio, zero, dtype), (jnp.finfo if is_float(dtype) else jnp.iinfo)(dtype)
-    inside = (level >= float(info.min)) & (level <= float(info.max))
-    x, step = x.astype(ratio.dtype), step.astype(ratio.dtype)
-    y = centred(saturated(ratio, zero, dtype, saturate), zero, ratio.dtype) * step
-    zero_with_slope = (
-        x - lax.stop_gradient(x) - jnp.where(inside, ratio, 0) * (step - lax.stop_gradient(step))
-    )
-    return (y + jnp.where(inside, zero_with_slope, 0)).astype(_real_type(0, scale, "the scale"))
-
-
-def centred(q: Tensor, zero_point: Tensor | None, dtype: Any = np.float32) -> Array:
-    """`q - zero_point` as floats."""
-    if zero_point is None:
-        return q.astype(dtype)
-    return q.astype(dtype) - zero_point.astype(dtype)
-
-
-def saturated(ratio: Array, zero_point: Tensor | None, dtype: Any, saturate: int = 1) -> Array:
-    """Round a value that is in units of the scale, and add the zero point."""
-    level = _level(ratio, zero_point, dtype)
-    if is_float(dtype):
-        return plain(cast)(level, to=dtype, saturate=saturate)
-    return jnp.clip(level, float(jnp.iinfo(dtype).min), float(jnp.iinfo(dtype).max)).astype(dtype)
-
-
-def spread(
-    scale: Tensor, zero_point: Tensor | None, shape: tuple[int, ...], axis: int, block_size: int
-) -> tuple[Array, Array | None]:
-    """Make a scale and a zero point broadcast against a tensor of `shape`."""
-    require(block_size >= 0, f"block_size={block_size}", "0 or more")
-
-    def lay_out(p: Array, name: str) -> Array:
-        if p.size == 1 and (p.ndim <= 1 or not block_size):
-            return p.reshape(())
-        along = axis_of(axis, len(shape))
-        if not block_size:
-            require(p.shape == (shape[along],), f"a {name} of shape {p.shape}", f"() or ({shape[along]},)")
-            return p.reshape(len(p), *[1] * (len(shape) - 1 - along))
-        blocks = (*shape[:along], -(-shape[along] // block_size), *shape[along + 1 :])
-        require(p.shape == blocks, f"a {name} of shape {p.shape}", f"{blocks} for blocks of {block_size}")
-        repeated = jnp.repeat(p, min(block_size, shape[along]), along)
-        return lax.slice_in_dim(repeated, 0, shape[along], axis=along)
-
-    zero = None if zero_point is None else lay_out(zero_point.astype(np.float32), "zero point")
-    return lay_out(scale, "scale"), zero
-
-
-def _level(ratio: Array, zero_point: Tensor | None, dtype: Any) -> Array:
-    level = jnp.round(ratio) if is_integer(dtype) else ratio
-    return level if zero_point is None else level + zero_point.astype(level.dtype)
-
-
-def _ratio(x: Array, scale: Array, precision: Any) -> Array:
-    dtype = _real_type(precision, scale, "precision")
-    return divided(x.astype(dtype), scale.astype(dtype)).astype(working_type(dtype))
-
-
-def _is_given(code: Any) -> bool:
-    return code is not None and not (isinstance(code, int) and code == 0)
-
-
-def _real_type(code: Any, scale: Array, name: str) -> np.dtype:
-    if not _is_given(code):
-        return scale.dtype if is_float(scale.dtype) and scale.dtype.itemsize > 1 else np.dtype(np.float32)
-    dtype = element_type(code)
-    require(is_float(dtype) and dtype.itemsize > 1, f"{name}={dtype}", "a float type of 16 bits or more")
-    return canonical(dtype)
-
-
-def _quantized_type(zero_point: Tensor | None, output_dtype: Any) -> np.dtype:
-    dtype = element_type(output_dtype if _is_given(output_dtype) else np.uint8)
-    if zero_point is not None and not getattr(zero_point, "weak_type", False):
-        agree = not _is_given(output_dtype) or dtype == zero_point.dtype
-        require(agree, f"output_dtype={dtype}", f"the zero point's type, {zero_point.dtype}")
-        dtype = zero_point.dtype
-    fits = is_integer(dtype) or (is_float(dtype) and bit_width(dtype) <= 8)
-    require(fits, f"the quantised type {dtype}", "an integer type, or a float type of at most 8 bits")
-    return canonical(dtype)
+    return decode_blocks(x, format, shape, output_dtype)

@@ -11,13 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import one_of, require, require_rank
-from jaxonnx._core.dtypes import canonical, element_type, is_float, widened, working_type
-from jaxonnx._core.registry import operator
-from jaxonnx._core.sharding import varying_like
-from jaxonnx._core.values import Array, Ints, Tensor, on_host
-from jaxonnx.ops._arithmetic import one_element
-from jaxonnx.ops._creating import sizes_of
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    canonical,
+    element_type,
+    is_float,
+    on_host,
+    one_element,
+    one_of,
+    operator,
+    plain,
+    register,
+    require,
+    require_rank,
+    sizes_of,
+    varying_like,
+    widened,
+    working_type,
+)
 
 
 def _stream(key: Array | None, seed: float | None) -> Array:
@@ -176,3 +189,19 @@ def dropout_with_mask(
 ) -> tuple[Array, Array]:
     """`dropout`, and which elements it kept."""
     return _dropped(data, ratio, training_mode, seed, key)
+
+
+register("Dropout", since=7)(plain(dropout))
+
+
+@register("Dropout", since=7, outputs=2)
+def dropout_with_numeric_mask(
+    data: Tensor,
+    ratio: Tensor | None = None,
+    training_mode: Tensor | None = None,
+    *,
+    key: Array | None = None,
+) -> tuple[Array, Array]:
+    """Before opset 10, the mask has the type of `data`."""
+    y, mask = plain(dropout_with_mask)(data, ratio, training_mode, key=key)
+    return y, mask.astype(data.dtype)

@@ -4,10 +4,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import axis_of, flag, require, scalar
-from jaxonnx._core.dtypes import converted, index_type, is_float
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Tensor, namespace
+from jaxonnx._core import (
+    Array,
+    Tensor,
+    axis_of,
+    converted,
+    flag,
+    index_type,
+    is_float,
+    namespace,
+    operator,
+    require,
+    scalar,
+)
 
 
 def _position(name: str, data: Tensor, axis: int, keepdims: int, select_last_index: int) -> Tensor:

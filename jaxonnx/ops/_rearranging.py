@@ -4,13 +4,27 @@ import itertools
 
 import numpy as np
 
-from jaxonnx._core.checks import axis_of, flag, one_of, require, require_integers, require_rank
-from jaxonnx._core.dtypes import converted, in_float32
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor, namespace
-from jaxonnx.ops._arithmetic import one_element
-from jaxonnx.ops._creating import sizes_of
-from jaxonnx.ops._gathering import check_positions, taken_along
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    axis_of,
+    check_positions,
+    converted,
+    flag,
+    in_float32,
+    namespace,
+    one_element,
+    one_of,
+    operator,
+    plain,
+    register,
+    require,
+    require_integers,
+    require_rank,
+    sizes_of,
+)
+from jaxonnx.ops._gathering import taken_along
 from jaxonnx.ops._padding import blank
 
 
@@ -99,3 +113,19 @@ def reverse_sequence(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, t
     steps = xp.expand_dims(xp.arange(x.shape[time_axis]), batch_axis)
     sources = xp.where(steps < lengths, lengths - 1 - steps, steps)
     return taken_along(x, sources.reshape(sources.shape + (1,) * (x.ndim - 2)), time_axis)
+
+
+_split = plain(split)
+
+
+@register("Split", since=2, static=("split",), outputs=None, folds=True)
+def split_by_outputs(
+    x: Tensor, split: Ints | None = None, *, axis: int = 0, output_count: int
+) -> tuple[Array, ...]:
+    """Before opset 18, the node's outputs give the number of parts, which must then be equal."""
+    if split is not None and np.size(split):
+        require(np.size(split) == output_count, f"{np.size(split)} sizes", f"{output_count}, one an output")
+        return _split(x, split, axis=axis)
+    parts = _split(x, axis=axis, num_outputs=output_count)
+    require(parts[0].shape == parts[-1].shape, f"{x.shape[axis]} elements", f"a multiple of {output_count}")
+    return parts

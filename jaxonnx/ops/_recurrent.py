@@ -1,82 +1,21 @@
 """RNN, GRU and LSTM: one scan, with a cell for each."""
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
-from jaxonnx._core.checks import flag, one_of, require, require_integers, require_rank
-from jaxonnx._core.dtypes import working_type
-from jaxonnx._core.errors import OutOfRangeError
-from jaxonnx._core.registry import operator, plain
-from jaxonnx._core.sharding import varying_like
-from jaxonnx._core.values import Array, Tensor, on_host
-from jaxonnx._kernels.named_activations import Activation, named_activation
-from jaxonnx.ops import _arithmetic
-
-State = tuple[Array, ...]
+from jaxonnx._core import Array, Tensor, operator
+from jaxonnx._kernels import (
+    Direction,
+    RecurrenceOptions,
+    State,
+    check_sequence_lengths,
+    run_lstm,
+    run_recurrence,
+)
 
 
-class _Direction(NamedTuple):
-    """What a cell needs for one direction."""
-
-    r: Array  # (hidden, gates * hidden)
-    r_bias: Array
-    peepholes: Array | None
-    activations: Sequence[Activation]
-    clip: float | None
-
-    def gate(self, which: int, x: Array) -> Array:
-        if self.clip is not None:
-            limit = np.asarray(self.clip, x.dtype)
-            x = plain(_arithmetic.clip)(x, -limit, limit)
-        return self.activations[which](x)
-
-
-@dataclass(frozen=True)
-class Options:
-    """The attributes that all three operators have."""
-
-    hidden_size: int | None = None
-    direction: str = "forward"
-    layout: int = 0
-    clip: float | None = None
-    activations: Sequence[str] | None = None
-    activation_alpha: Sequence[float] | None = None
-    activation_beta: Sequence[float] | None = None
-
-    def functions(self, defaults: Sequence[str], directions: int) -> list[list[Activation]]:
-        """The activations of each direction."""
-        names, each = list(self.activations or list(defaults) * directions), len(defaults)
-        # RNN's default lists two, whatever the direction.
-        fits = len(names) == each * directions or (each, len(names)) == (1, 2)
-        require(fits, f"activations={names}", f"{each * directions} names")
-        alphas, betas = iter(self.activation_alpha or ()), iter(self.activation_beta or ())
-        functions = [named_activation(name, alpha=alphas, beta=betas) for name in names]
-        return [functions[i * each : (i + 1) * each] for i in range(directions)]
-
-
-def check_lengths(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor = None,
-    sequence_lens: Tensor = None,
-    *_: Tensor,
-    **options: Any,
-) -> None:
-    if on_host(sequence_lens) and np.ndim(x) == 3:
-        steps = np.shape(x)[bool(options.get("layout"))]
-        if (wrong := sequence_lens[(sequence_lens < 0) | (sequence_lens > steps)]).size:
-            raise OutOfRangeError(f"found the sequence length {wrong[0]}, expected 0 to {steps}")
-
-
-@operator("RNN", since=7, outputs=2, check=check_lengths)
+@operator("RNN", since=7, outputs=2, check=check_sequence_lengths)
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -112,14 +51,16 @@ def rnn(
         (steps, directions, batch, hidden) and (directions, batch, hidden).
     """
 
-    def cell(d: _Direction, x: Array, h: Array) -> State:
+    def cell(d: Direction, x: Array, h: Array) -> State:
         return (d.gate(0, x + h @ d.r + d.r_bias),)
 
-    options = Options(hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta)
-    return _run(cell, 1, ["Tanh"], options, x, w, r, b, sequence_lens, {"initial_h": initial_h})
+    options = RecurrenceOptions(
+        hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta
+    )
+    return run_recurrence(cell, 1, ["Tanh"], options, x, w, r, b, sequence_lens, {"initial_h": initial_h})
 
 
-@operator("GRU", since=7, outputs=2, check=check_lengths)
+@operator("GRU", since=7, outputs=2, check=check_sequence_lengths)
 def gru(
     x: Tensor,
     w: Tensor,
@@ -143,7 +84,7 @@ def gru(
     PyTorch does, instead of `h`.
     """
 
-    def cell(d: _Direction, x: Array, h: Array) -> State:
+    def cell(d: Direction, x: Array, h: Array) -> State:
         split = 2 * h.shape[1]
         carried = h @ d.r + d.r_bias if linear_before_reset else h @ d.r[:, :split] + d.r_bias[:, :split]
         update, reset = jnp.split(d.gate(0, x[:, :split] + carried[:, :split]), 2, 1)
@@ -153,11 +94,15 @@ def gru(
             kept = (reset * h) @ d.r[:, split:] + d.r_bias[:, split:]
         return ((1 - update) * d.gate(1, x[:, split:] + kept) + update * h,)
 
-    options = Options(hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta)
-    return _run(cell, 3, ["Sigmoid", "Tanh"], options, x, w, r, b, sequence_lens, {"initial_h": initial_h})
+    options = RecurrenceOptions(
+        hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta
+    )
+    return run_recurrence(
+        cell, 3, ["Sigmoid", "Tanh"], options, x, w, r, b, sequence_lens, {"initial_h": initial_h}
+    )
 
 
-@operator("LSTM", since=7, outputs=3, check=check_lengths)
+@operator("LSTM", since=7, outputs=3, check=check_sequence_lengths)
 def lstm(
     x: Tensor,
     w: Tensor,
@@ -183,100 +128,7 @@ def lstm(
     `c` to the first three gates. `activations` are by default "Sigmoid", "Tanh" and "Tanh".
     `input_forget` makes the forget gate 1 minus the input gate.
     """
-    options = Options(hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta)
+    options = RecurrenceOptions(
+        hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta
+    )
     return run_lstm(options, (x, w, r, b, sequence_lens), initial_h, initial_c, p, input_forget)
-
-
-def run_lstm(
-    options: Options,
-    inputs: tuple[Array, Array, Array, Array | None, Array | None],
-    initial_h: Array | None,
-    initial_c: Array | None,
-    peepholes: Array | None,
-    input_forget: int,
-    fed_back: Callable[[Array], Array] = lambda h: h,
-) -> tuple[Array, Array, Array]:
-    """`lstm` on its first five `inputs`, with `fed_back(h)` as what the next step sees of `h`."""
-    coupled = flag(input_forget, "input_forget")
-
-    def cell(d: _Direction, x: Array, h: Array, c: Array) -> State:
-        *gates, candidate = jnp.split(x + fed_back(h) @ d.r + d.r_bias, 4, 1)
-
-        def gate(i: int, c: Array) -> Array:
-            return d.gate(
-                0, gates[i] if d.peepholes is None else gates[i] + jnp.split(d.peepholes, 3, 1)[i] * c
-            )
-
-        admit = gate(0, c)
-        c = (1 - admit if coupled else gate(2, c)) * c + admit * d.gate(1, candidate)
-        return gate(1, c) * d.activations[2](c), c
-
-    initial = {"initial_h": initial_h, "initial_c": initial_c}
-    return _run(cell, 4, ["Sigmoid", "Tanh", "Tanh"], options, *inputs, initial, peepholes)
-
-
-def _run(
-    cell: Callable[..., State],
-    gates: int,
-    default_activations: Sequence[str],
-    options: Options,
-    x: Array,
-    w: Array,
-    r: Array,
-    b: Array | None,
-    lengths: Array | None,
-    initial: dict[str, Array | None],
-    peepholes: Array | None = None,
-) -> Any:
-    """Check the shapes, and scan `cell` in each direction."""
-    reversals = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    one_of(options.direction, "direction", reversals)
-    require(options.clip is None or options.clip > 0, f"clip={options.clip}", "a positive number")
-    require_rank(x, "x", 3)
-    require_rank(r, "r", 3)
-    batch_first, dtype = flag(options.layout, "layout"), working_type(x.dtype)
-    count, hidden = len(reversals[options.direction]), options.hidden_size or r.shape[2]
-
-    def given(value: Array | None, name: str, *shape: int) -> Array:
-        if value is None:
-            return jnp.zeros(shape, dtype)
-        require(value.shape == shape, f"{name} of shape {value.shape}", f"{shape}")
-        return value.astype(dtype)
-
-    def swapped(value: Array) -> Array:
-        return value.swapaxes(0, 1) if batch_first else value
-
-    inputs = swapped(x).astype(dtype)
-    steps, batch, width = inputs.shape
-    w, r = given(w, "w", count, gates * hidden, width), given(r, "r", count, gates * hidden, hidden)
-    w_bias, r_bias = jnp.split(given(b, "b", count, 2 * gates * hidden)[:, None], 2, 2)
-    if peepholes is not None:
-        peepholes = given(peepholes, "p", count, 3 * hidden)[:, None]
-    leading = (batch, count) if batch_first else (count, batch)
-    states = [swapped(given(value, name, *leading, hidden)) for name, value in initial.items()]
-    active = None
-    if lengths is not None:
-        require(lengths.shape == (batch,), f"sequence_lens of shape {lengths.shape}", f"({batch},)")
-        require_integers(lengths, "sequence_lens")
-        active = jnp.arange(steps, dtype=np.int32)[:, None, None] < lengths.astype(np.int32)[None, :, None]
-        inputs = jnp.where(active, inputs, 0)  # padding may hold NaN, which must not reach a gradient
-        states = [jnp.where(lengths[None, :, None] > 0, state, 0) for state in states]
-
-    states, results = varying_like(states, inputs, w, r, b, peepholes), []
-    for i, functions in enumerate(options.functions(default_activations, count)):
-        side = _Direction(
-            r[i].T, r_bias[i], None if peepholes is None else peepholes[i], functions, options.clip
-        )
-        projected = inputs @ w[i].T + w_bias[i, None]
-        step, state = functools.partial(_step, functools.partial(cell, side)), tuple(s[i] for s in states)
-        results.append(lax.scan(step, state, (projected, active), reverse=reversals[options.direction][i]))
-    last, y = jax.tree.map(lambda *sides: jnp.stack(sides, -3).astype(x.dtype), *results)
-    return jnp.moveaxis(y, 2, 0) if batch_first else y, *map(swapped, last)
-
-
-def _step(cell: Callable[..., State], state: State, item: tuple[Array, Array | None]) -> tuple[State, Array]:
-    projected, active = item
-    new = cell(projected, *state)
-    if active is None:
-        return new, new[0]
-    return tuple(jnp.where(active, *pair) for pair in zip(new, state)), jnp.where(active, new[0], 0)

@@ -11,10 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import axes_of, flag
-from jaxonnx._core.dtypes import canonical, is_float, widened
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor, on_host
+from jaxonnx._core import Array, Ints, Tensor, axes_of, canonical, flag, is_float, on_host, operator, widened
 from jaxonnx.ops._activations import below_peak, log_total
 from jaxonnx.ops._arithmetic import magnitude, quotient
 from jaxonnx.ops._elementary import safe_log, safe_sqrt

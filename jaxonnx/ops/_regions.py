@@ -13,15 +13,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import check_bounds, ints, one_of, require, require_integers, require_rank
-from jaxonnx._core.dtypes import widened, working_type
-from jaxonnx._core.exact import divided
-from jaxonnx._core.loops import bounded_loop
-from jaxonnx._core.registry import operator
-from jaxonnx._core.sharding import varying_like
-from jaxonnx._core.values import Array, Ints, Tensor, on_host
-from jaxonnx._kernels.sampler.interpolation import require_countable
-from jaxonnx._kernels.sampler.taps import Sampling, Tap, axis_taps, fold_point
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    bounded_loop,
+    check_bounds,
+    divided,
+    ints,
+    on_host,
+    one_of,
+    operator,
+    plain,
+    register,
+    require,
+    require_integers,
+    require_rank,
+    varying_like,
+    widened,
+    working_type,
+)
+from jaxonnx._kernels.sampler import Sampling, Tap, axis_taps, fold_point, require_countable
 from jaxonnx.ops._gathering import signed
 
 _LARGEST_RATIO = 2**12
@@ -253,3 +265,8 @@ def _beats(value: Array, best: Array) -> Array:
 
 def _first_max(best: Array, value: Array) -> Array:
     return jnp.where(_beats(value, best), value, best)
+
+
+register("RoiAlign", since=10, check=check_batch_indices)(
+    functools.partial(plain(roi_align), coordinate_transformation_mode="output_half_pixel")
+)

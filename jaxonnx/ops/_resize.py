@@ -9,14 +9,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import axes_of, flag, ints, one_of, require
-from jaxonnx._core.dtypes import is_integer, widened, working_type
-from jaxonnx._core.growth import require_feasible
-from jaxonnx._core.registry import operator, plain
-from jaxonnx._core.values import Array, Ints, Tensor, namespace
-from jaxonnx._kernels.axis_maps import AxisMap, apply_maps
-from jaxonnx._kernels.moving_crops import Filter, crop_positions, interpolated, pixels_at
-from jaxonnx._kernels.sampler.taps import TAP_COUNT, cubic_far, cubic_near
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    axes_of,
+    flag,
+    ints,
+    is_integer,
+    namespace,
+    one_of,
+    operator,
+    plain,
+    register,
+    require,
+    require_feasible,
+    widened,
+    working_type,
+)
+from jaxonnx._kernels import AxisMap, Filter, apply_maps, crop_positions, interpolated, pixels_at
+from jaxonnx._kernels.sampler import TAP_COUNT, cubic_far, cubic_near
 
 _CROP = "tf_crop_and_resize"
 _TRANSFORMATIONS = (
@@ -260,3 +272,19 @@ def _taps(c: np.ndarray, filter_: Filter, size: int) -> tuple[np.ndarray, np.nda
 def _like(y: Array, dtype: np.dtype) -> Array:
     # XLA's conversion saturates.
     return (jnp.round(y) if is_integer(dtype) and y.dtype != dtype else y).astype(dtype)
+
+
+@register("Resize", since=10, static=("scales",))
+def resize_10(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Array:
+    """The nearest pixel is the one after where an axis shrinks, and the one before where it grows."""
+    one_of(mode, "mode", ("nearest", "linear"))
+    passes = (
+        {"ceil": np.minimum(scales, 1), "floor": np.maximum(scales, 1)}
+        if mode == "nearest"
+        else {"floor": scales}
+    )
+    for rounding, factors in passes.items():
+        x = plain(resize)(
+            x, None, factors, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=rounding
+        )
+    return x

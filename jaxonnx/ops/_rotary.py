@@ -5,11 +5,18 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import check_bounds, flag, require, require_rank
-from jaxonnx._core.dtypes import working_type
-from jaxonnx._core.registry import operator, plain
-from jaxonnx._core.values import Array, Tensor
-from jaxonnx.ops._attention import merge_heads, split_heads
+from jaxonnx._core import (
+    Array,
+    Tensor,
+    check_bounds,
+    flag,
+    operator,
+    plain,
+    require,
+    require_rank,
+    working_type,
+)
+from jaxonnx._kernels import merge_heads, split_heads
 from jaxonnx.ops._gathering import gather
 
 

@@ -12,11 +12,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import axis_of, check_bounds, one_of, require, require_integers
-from jaxonnx._core.dtypes import converted, is_float, is_half, is_integer, widened
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Tensor, namespace, on_host
-from jaxonnx.ops._gathering import check_elements, check_positions, reached
+from jaxonnx._core import (
+    Array,
+    Tensor,
+    axis_of,
+    check_bounds,
+    check_positions,
+    converted,
+    is_float,
+    is_half,
+    is_integer,
+    namespace,
+    on_host,
+    one_of,
+    operator,
+    plain,
+    register,
+    require,
+    require_integers,
+    widened,
+)
+from jaxonnx.ops._gathering import check_elements, reached
 
 Index = tuple[Tensor, ...]
 _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -193,3 +209,8 @@ def tensor_scatter(
         )
 
     return jax.vmap(write)(past_cache, positions, update)
+
+
+@register("Scatter", since=9, folds=True, check=check_elements)
+def scatter(data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0) -> Array:
+    return plain(scatter_elements)(data, indices, updates, axis=axis)

@@ -6,11 +6,23 @@ They read those values on the host, so they work under `jax.grad` but not under 
 import jax
 import numpy as np
 
-from jaxonnx._core.checks import axis_of, flag, require, require_rank, scalar
-from jaxonnx._core.dtypes import widened
-from jaxonnx._core.errors import OutOfRangeError
-from jaxonnx._core.registry import operator, plain
-from jaxonnx._core.values import Array, Tensor, as_data, is_text, known, namespace
+from jaxonnx._core import (
+    Array,
+    OutOfRangeError,
+    Tensor,
+    as_data,
+    axis_of,
+    flag,
+    is_text,
+    known,
+    namespace,
+    operator,
+    plain,
+    require,
+    require_rank,
+    scalar,
+    widened,
+)
 
 
 def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:

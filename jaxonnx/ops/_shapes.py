@@ -4,10 +4,21 @@ import math
 
 import numpy as np
 
-from jaxonnx._core.checks import axes_of, axis_of, flag, ints, require
-from jaxonnx._core.dtypes import in_float32
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor, namespace
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    axes_of,
+    axis_of,
+    flag,
+    in_float32,
+    ints,
+    namespace,
+    operator,
+    plain,
+    register,
+    require,
+)
 
 
 @operator("Shape", metadata=("data",), folds=True, differentiable=False)
@@ -81,3 +92,9 @@ def expand(x: Tensor, shape: Ints) -> Array:
 def identity(x: Tensor) -> Array:
     """`x` itself."""
     return x
+
+
+@register("Squeeze", static=("axes",), folds=True)
+def squeeze_all_if_no_axes(data: Tensor, axes: Ints | None = None) -> Array:
+    """In a file, an empty list of axes is the same as none, as it is in ONNX Runtime."""
+    return plain(squeeze)(data, axes if axes is not None and np.size(axes) else None)

@@ -7,11 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import axis_of, flag, require, require_rank, scalar
-from jaxonnx._core.dtypes import element_type, working_type
-from jaxonnx._core.growth import require_feasible
-from jaxonnx._core.registry import operator, plain
-from jaxonnx._core.values import Array, Tensor
+from jaxonnx._core import (
+    Array,
+    Tensor,
+    axis_of,
+    element_type,
+    flag,
+    operator,
+    plain,
+    register,
+    require,
+    require_feasible,
+    require_rank,
+    scalar,
+    working_type,
+)
 
 # A long window is computed in pieces, so that its float64 temporaries stay small.
 _SAMPLES_AT_ONCE = 2**16
@@ -155,3 +165,17 @@ def mel_weight_matrix(
         bins < peak, (peak - bins) / np.maximum(peak - left, 1), (bins - peak) / np.maximum(right - peak, 1)
     )
     return np.maximum(1 - drop, 0).astype(element_type(output_datatype))
+
+
+@register("DFT", since=17, static=("dft_length",))
+def dft_17(
+    x: Tensor, dft_length: Tensor | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+) -> Array:
+    return plain(dft)(x, dft_length, axis, inverse=inverse, onesided=onesided)
+
+
+@register("HammingWindow", since=17, static=("size",), folds=True, differentiable=False)
+def hamming_window_17(size: Tensor, *, periodic: int = 1, output_datatype: int = 1) -> Array:
+    return plain(hamming_window)(
+        size, periodic=periodic, output_datatype=output_datatype, alpha=25 / 46, beta=21 / 46
+    )

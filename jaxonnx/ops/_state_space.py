@@ -6,13 +6,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxonnx._core.checks import one_of, require, require_rank
-from jaxonnx._core.dtypes import working_type
-from jaxonnx._core.registry import operator, plain
-from jaxonnx._core.sharding import varying_like
-from jaxonnx._core.values import Array, Tensor
-from jaxonnx.ops._attention import appended, merge_heads, split_heads, with_arguments_of
-from jaxonnx.ops._convolution import add_bias, conv_window, convolve
+from jaxonnx._core import (
+    Array,
+    Tensor,
+    one_of,
+    operator,
+    plain,
+    require,
+    require_rank,
+    varying_like,
+    with_arguments_of,
+    working_type,
+)
+from jaxonnx._kernels import appended, merge_heads, split_heads
+from jaxonnx._kernels.convolution import add_bias, conv_window, convolve
 
 
 @operator("LinearAttention", since=27, outputs=3)

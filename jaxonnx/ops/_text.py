@@ -5,13 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from jaxonnx._core.checks import flag, ints, one_of, require
-from jaxonnx._core.errors import InvalidError, UnsupportedError
-from jaxonnx._core.regex import compile_re2
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor, describe, known
-
-ON_HOST: dict[str, Any] = {"kind": "host", "differentiable": False}
+from jaxonnx._core import (
+    ON_HOST,
+    Array,
+    Ints,
+    InvalidError,
+    Tensor,
+    UnsupportedError,
+    compile_re2,
+    describe,
+    flag,
+    ints,
+    known,
+    one_of,
+    operator,
+    padded_rows,
+    require,
+    strings,
+)
 
 
 @operator("StringConcat", since=20, **ON_HOST)
@@ -142,20 +153,6 @@ def image_decoder(encoded_stream: Tensor, *, pixel_format: str = "RGB") -> Array
     except (OSError, ValueError, SyntaxError, EOFError):
         return np.zeros((0, 0, 1 if grey else 3), np.uint8)
     return pixels[..., ::-1] if pixel_format == "BGR" else pixels
-
-
-def strings(value: Tensor, name: str) -> np.ndarray:
-    """`value` as an object array of `str`."""
-    array = np.asarray(value, object) if isinstance(value, str | list | tuple) else known(value, name)
-    items = [item.decode() if isinstance(item, bytes) else item for item in array.astype(object).flat]
-    require(all(isinstance(item, str) for item in items), f"{name} of type {array.dtype}", "strings")
-    return np.array(items, object).reshape(array.shape)
-
-
-def padded_rows(rows: list[list[str]], shape: tuple[int, ...], filler: str) -> np.ndarray:
-    """Lists of strings along a new last axis of `shape`."""
-    width = max(map(len, rows), default=0)
-    return np.array([row + [filler] * (width - len(row)) for row in rows], object).reshape(*shape, width)
 
 
 def _pooled(pool: tuple[Any, ...], starts: tuple[int, ...]) -> list[tuple[Any, ...]]:

@@ -7,14 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import ints, one_of, require, require_rank
-from jaxonnx._core.dtypes import is_half, widened
-from jaxonnx._core.growth import require_feasible
-from jaxonnx._core.pull_back import with_gradients
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor
-from jaxonnx._kernels.windows import pad_pairs, per_axis, sliding_window, split_padding
-from jaxonnx.ops._convolution import add_bias, convolve
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    ints,
+    is_half,
+    one_of,
+    operator,
+    require,
+    require_feasible,
+    require_rank,
+    widened,
+    with_gradients,
+)
+from jaxonnx._kernels import pad_pairs, per_axis, sliding_window, split_padding
+from jaxonnx._kernels.convolution import add_bias, convolve
 
 
 @operator("ConvTranspose")

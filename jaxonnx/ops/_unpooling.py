@@ -6,13 +6,22 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import check_bounds, ints, require, require_integers, require_rank
-from jaxonnx._core.dtypes import index_type, widened
-from jaxonnx._core.growth import require_feasible
-from jaxonnx._core.registry import operator
-from jaxonnx._core.values import Array, Ints, Tensor, known
-from jaxonnx._kernels.axis_maps import AxisMap, apply_maps
-from jaxonnx._kernels.windows import Window, pad_pairs, per_axis, sliding_window
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    check_bounds,
+    index_type,
+    ints,
+    known,
+    operator,
+    require,
+    require_feasible,
+    require_integers,
+    require_rank,
+    widened,
+)
+from jaxonnx._kernels import AxisMap, Window, apply_maps, pad_pairs, per_axis, sliding_window
 
 # A table of what each pixel reads is faster than a scatter, but a larger one takes the host too long.
 _LARGEST_TABLE = 2**22

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.sharding import varying_like
-from jaxonnx._core.values import Array
+from jaxonnx._core import Array, varying_like
 from jaxonnx.spatial._coordinates import slopes
 
 # The size and generator of a rank-1 lattice. Unlike a square grid of probes, it has all of them at

@@ -4,11 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import ints, require
-from jaxonnx._core.dtypes import working_type
-from jaxonnx._core.snapping import snapped
-from jaxonnx._core.values import Array, Ints, Tensor
-from jaxonnx._kernels.sampler.interpolation import require_countable
+from jaxonnx._core import Array, Ints, Tensor, ints, require, snapped, working_type
+from jaxonnx._kernels.sampler import require_countable
 
 # By default GPUs and TPUs round a matmul's operands to fewer bits than a position needs.
 FULL_PRECISION = lax.Precision.HIGHEST

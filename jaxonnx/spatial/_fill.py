@@ -7,10 +7,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import require
-from jaxonnx._core.dtypes import canonical, is_float, is_integer
-from jaxonnx._core.errors import NotKnownError
-from jaxonnx._core.values import as_data, known
+from jaxonnx._core import NotKnownError, as_data, canonical, is_float, is_integer, known, require
 
 P = ParamSpec("P")
 R = TypeVar("R")

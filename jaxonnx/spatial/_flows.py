@@ -3,9 +3,7 @@
 import jax.numpy as jnp
 from jax import lax
 
-from jaxonnx._core.checks import one_of, require
-from jaxonnx._core.registry import compiled, plain
-from jaxonnx._core.values import Array, Tensor
+from jaxonnx._core import Array, Tensor, compiled, one_of, plain, require
 from jaxonnx.spatial._coordinates import as_coordinates, require_field, slopes
 from jaxonnx.spatial._sampling import warp
 

@@ -4,10 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import require
-from jaxonnx._core.dtypes import working_type
-from jaxonnx._core.registry import compiled
-from jaxonnx._core.values import Array, Ints, Tensor
+from jaxonnx._core import Array, Ints, Tensor, compiled, require, working_type
 from jaxonnx.spatial._coordinates import (
     FULL_PRECISION,
     as_coordinates,

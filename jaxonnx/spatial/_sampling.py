@@ -6,13 +6,21 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 
-from jaxonnx._core.checks import flag, one_of, require, require_rank
-from jaxonnx._core.dtypes import is_float, widened, working_type
-from jaxonnx._core.registry import compiled, plain
-from jaxonnx._core.snapping import corrected
-from jaxonnx._core.values import Array, Tensor
-from jaxonnx._kernels.sampler.interpolation import interpolate
-from jaxonnx._kernels.sampler.taps import Sampling
+from jaxonnx._core import (
+    Array,
+    Tensor,
+    compiled,
+    corrected,
+    flag,
+    is_float,
+    one_of,
+    plain,
+    require,
+    require_rank,
+    widened,
+    working_type,
+)
+from jaxonnx._kernels.sampler import Sampling, interpolate
 from jaxonnx.spatial._antialiasing import average_footprints
 from jaxonnx.spatial._coordinates import as_coordinates, common_batch, pixel_centres, require_field
 from jaxonnx.spatial._fill import checking_fill

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import one_of, require
-from jaxonnx._core.values import Array
+from jaxonnx._core import Array, one_of, require
 from jaxonnx.spatial._coordinates import FULL_PRECISION, as_coordinates, grid_shape, with_exact_quarter_turns
 from jaxonnx.spatial._grids import bspline_grid, perspective_grid, thin_plate_grid
 from jaxonnx.spatial._sampling import sample

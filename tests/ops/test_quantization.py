@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from jaxonnx import ops
 from jaxonnx._kernels.gguf import _FORMATS
-from jaxonnx.ops._quantization import fake_quantize
+from jaxonnx._kernels.quantization import fake_quantize
 from tests.ops.cases.quantized import codes, f32, scales
 from tests.support import assert_close, assert_matches, normal, run_onnxruntime, run_reference
 

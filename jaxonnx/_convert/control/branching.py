@@ -6,11 +6,8 @@ from typing import Any
 from jax import lax
 
 from jaxonnx._convert.control.tracing import all_data, like, outline, truth
-from jaxonnx._convert.run.interpreter import Body
-from jaxonnx._core.errors import Error, NotKnownError, WindowNotKnownError
-from jaxonnx._core.registry import register
-from jaxonnx._core.sharding import varying_like
-from jaxonnx._core.values import Tensor, on_host
+from jaxonnx._convert.run import Body
+from jaxonnx._core import Error, NotKnownError, Tensor, WindowNotKnownError, on_host, register, varying_like
 
 _WAY_OUT = "so the condition must be known. Call the model outside jit, vmap and scan, or keep it static"
 

@@ -6,8 +6,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxonnx._core.dtypes import is_float
-from jaxonnx._core.errors import InvalidError
+from jaxonnx._core import InvalidError, is_float
 
 
 def refusing_reverse_mode(state: list[Any]) -> list[Any]:

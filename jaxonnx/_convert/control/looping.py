@@ -11,28 +11,35 @@ import numpy as np
 from jax import lax
 
 from jaxonnx._convert.control.forward_only import refusing_reverse_mode
-from jaxonnx._convert.control.tracing import (
+from jaxonnx._convert.control.tracing import all_data, known_state, like, stacked, starting_state, truth
+from jaxonnx._convert.graph import Graph
+from jaxonnx._convert.run import (
+    MAX_REHEARSED,
+    Body,
+    Iterations,
     SplitLoop,
-    all_data,
-    known_state,
-    like,
-    stacked,
-    starting_state,
-    truth,
+    Stack,
+    as_index,
+    as_wide,
+    joined,
+    release,
+    to_data,
 )
-from jaxonnx._convert.graph.nodes import Graph
-from jaxonnx._convert.run.interpreter import Body
-from jaxonnx._convert.run.rehearsal import MAX_REHEARSED
-from jaxonnx._convert.run.scope import Iterations
-from jaxonnx._convert.run.stack import Stack, joined
-from jaxonnx._convert.run.staging import release
-from jaxonnx._convert.run.wide_integers import as_index, as_wide, to_data
-from jaxonnx._core.checks import require, scalar
-from jaxonnx._core.dtypes import index_type, is_float, is_integer
-from jaxonnx._core.errors import Error, InvalidError, NotKnownError
-from jaxonnx._core.registry import register
-from jaxonnx._core.sharding import varying_like
-from jaxonnx._core.values import Tensor, known, on_host
+from jaxonnx._core import (
+    Error,
+    InvalidError,
+    NotKnownError,
+    Tensor,
+    index_type,
+    is_float,
+    is_integer,
+    known,
+    on_host,
+    register,
+    require,
+    scalar,
+    varying_like,
+)
 
 # Exporters write a `while` as a trip count of INT64_MAX or INT32_MAX.
 _UNBOUNDED = 2**31 - 1

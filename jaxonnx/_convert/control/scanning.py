@@ -6,12 +6,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxonnx._convert.control.tracing import all_data, known_state, like, stacked, starting_state
-from jaxonnx._convert.run.interpreter import Body
-from jaxonnx._convert.run.scope import Iterations
-from jaxonnx._core.checks import axis_of, flag, ints, require
-from jaxonnx._core.errors import Error, NotKnownError
-from jaxonnx._core.registry import register
-from jaxonnx._core.values import Ints, Tensor, known, namespace, on_host
+from jaxonnx._convert.run import Body, Iterations
+from jaxonnx._core import (
+    Error,
+    Ints,
+    NotKnownError,
+    Tensor,
+    axis_of,
+    flag,
+    ints,
+    known,
+    namespace,
+    on_host,
+    register,
+    require,
+)
 
 
 @register("Scan", since=9, kind="graph", outputs=None)

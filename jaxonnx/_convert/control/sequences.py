@@ -6,14 +6,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._convert.run.interpreter import Body
-from jaxonnx._convert.run.stack import Stack, TensorSequence
-from jaxonnx._convert.run.wide_integers import as_index, to_data
-from jaxonnx._core.checks import axis_of, check_bounds, flag, ints, require, scalar
-from jaxonnx._core.errors import NotKnownError
-from jaxonnx._core.registry import plain, register
-from jaxonnx._core.values import Tensor, describe, is_text, known, on_host
-from jaxonnx.ops._gathering import gather
+from jaxonnx._convert.run import Body, Stack, TensorSequence, as_index, to_data
+from jaxonnx._core import (
+    NotKnownError,
+    Tensor,
+    axis_of,
+    check_bounds,
+    describe,
+    flag,
+    ints,
+    is_text,
+    known,
+    on_host,
+    plain,
+    register,
+    require,
+    scalar,
+)
+from jaxonnx.ops import gather
 
 
 def _require_sequence(value: Any) -> None:

@@ -7,23 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._convert.graph.nodes import ValueType
-from jaxonnx._convert.run.interpreter import Body
-from jaxonnx._convert.run.precision import saturating_cast
-from jaxonnx._convert.run.scope import Context
-from jaxonnx._convert.run.wide_integers import to_data
-from jaxonnx._core.checks import require
-from jaxonnx._core.dtypes import is_float
-from jaxonnx._core.errors import NotKnownError
-from jaxonnx._core.sharding import varying_like
-from jaxonnx._core.values import describe, is_text, namespace, on_host
-
-
-class SplitLoop(Exception):
-    """A shape in the body of the enclosing loop at `depth` changes at the iterations `borders`."""
-
-    def __init__(self, depth: int, borders: list[int]) -> None:
-        self.depth, self.borders = depth, borders
+from jaxonnx._convert.files import ValueType
+from jaxonnx._convert.run import Body, Context, saturating_cast, to_data
+from jaxonnx._core import (
+    NotKnownError,
+    describe,
+    is_float,
+    is_text,
+    namespace,
+    on_host,
+    require,
+    varying_like,
+)
 
 
 def starting_state(state: Any, body: Body, *others: Any) -> Any:

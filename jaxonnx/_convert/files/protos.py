@@ -1,18 +1,33 @@
 """Decoding ONNX's tensors, types and attributes."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from jaxonnx._convert.graph.nodes import ValueType
-from jaxonnx._core.checks import check_bounds, require
-from jaxonnx._core.dtypes import element_type
-from jaxonnx._core.errors import InvalidError, located
+from jaxonnx._core import InvalidError, check_bounds, element_type, located, printable, require
 
 _TYPED_FIELDS = ("float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data")
+
+
+@dataclass(frozen=True)
+class ValueType:
+    """What a file declares about an input or output. None stands for "not declared"."""
+
+    containers: tuple[str, ...] = ()  # outermost first: "optional", "sequence", "map"
+    dtype: np.dtype | None = None
+    shape: tuple[int | str | None, ...] | None = None
+
+    def __str__(self) -> str:
+        text = "?" if self.dtype is None else "string" if self.dtype.kind == "O" else self.dtype.name
+        if self.shape is not None:
+            text += f"[{','.join('?' if n is None else printable(str(n)) for n in self.shape)}]"
+        for container in reversed(self.containers):
+            text = f"{container}({text})"
+        return text
 
 
 def decode_tensor(tensor: TensorProto) -> np.ndarray:

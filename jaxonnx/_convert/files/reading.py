@@ -12,9 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, ModelProto, TensorProto
 
-from jaxonnx._core.dtypes import element_type
-from jaxonnx._core.errors import FileError, InvalidError, MissingFileError, located
-from jaxonnx.ops._casting import bit_width
+from jaxonnx._core import FileError, InvalidError, MissingFileError, bit_width, element_type, located
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | ModelProto
 

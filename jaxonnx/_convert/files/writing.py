@@ -1,68 +1,24 @@
-"""Writing a model back as standard ONNX, with only its weights changed."""
+"""Writing an ONNX file, so that an interrupted save loses nothing."""
 
 import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto
 
-from jaxonnx._convert.files import protos
 from jaxonnx._convert.files.reading import all_tensors, file_errors
-from jaxonnx._convert.program.program import Program
-from jaxonnx._convert.run.inputs import stored_as
-from jaxonnx._core.dtypes import element_type
-from jaxonnx._core.errors import FileError, InvalidError
-from jaxonnx._core.values import known
+from jaxonnx._core import FileError, InvalidError
 
 # Protobuf cannot write a message of 2 GiB. This leaves room for the graph.
 MAX_INLINE_BYTES = 2**31 - 2**27
 _SMALLEST_EXTERNAL = 1024
 
 
-def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = True) -> ModelProto:
-    """The program's file with `weights` in it, each in the type that the file had."""
-    proto, built = program.rebuild()
-    copies = dict(program.copies)
-
-    def current(name: str) -> np.ndarray:
-        if name not in weights:
-            return program.contents.constants[name]
-        value, tensor = known(weights[name], f"the weight {name!r}"), built.tensors[copies.get(name, name)]
-        dtype = element_type(tensor.data_type)
-        kept = tensor.raw_data or tensor.double_data or tensor.int64_data or tensor.uint64_data
-        if kept and value.dtype != dtype:
-            original = protos.decode_tensor(tensor)
-            with np.errstate(over="ignore"):
-                if original.astype(value.dtype).tobytes() == value.tobytes():
-                    return original  # narrowed on loading, and unchanged since
-        return stored_as(name, value, dtype, "That is its type in the file: clip or rescale it")
-
-    apart = {
-        c: current(c)
-        for c, source in copies.items()
-        if not keep_merged or current(c).tobytes() != current(source).tobytes()
-    }
-    for name in weights.keys() - copies.keys():
-        data = numpy_helper.from_array(current(name)).raw_data
-        protos.clear_data(built.tensors[name])
-        built.tensors[name].raw_data = data
-    for index in reversed(range(len(proto.graph.node))):
-        if not apart.keys().isdisjoint(proto.graph.node[index].output):
-            del proto.graph.node[index]
-    for name, value in apart.items():
-        tensor = numpy_helper.from_array(value, name)
-        proto.graph.initializer.append(tensor)
-        if proto.ir_version < 4:  # then every initializer had to be an input too
-            proto.graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
-    return proto
-
-
-def target(path: str | os.PathLike[str]) -> Path:
+def file_to_write(path: str | os.PathLike[str]) -> Path:
     """`path`, if a regular file may take its place."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidError(f"found a {type(path).__name__}, expected the path of a file")
@@ -77,7 +33,7 @@ def target(path: str | os.PathLike[str]) -> Path:
     return place
 
 
-def write(proto: ModelProto, path: Path) -> None:
+def write_model(proto: ModelProto, path: Path) -> None:
     """Write the model so that `path` holds a whole model at every moment: the old one or the new.
 
     Earlier data files stay as they are, since a copy of the old model, kept anywhere, still needs them.

@@ -1,0 +1,14 @@
+"""The immutable graph: sorted nodes with unique names, each with the function that runs it at its opset."""
+
+from jaxonnx._convert.graph.building import Built, build, free_names
+from jaxonnx._convert.graph.lookup import (
+    REVIEWED,
+    Custom,
+    domain_of,
+    newest,
+    opset_advice,
+    qualified,
+    unmatched,
+)
+from jaxonnx._convert.graph.nodes import Graph, Node, derived, role_of
+from jaxonnx._convert.graph.statics import find_statics

@@ -9,12 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
-from jaxonnx._convert.files import protos
+from jaxonnx._convert.files import (
+    as_tensor,
+    constant_value,
+    decode_attribute,
+    decode_sparse,
+    decode_tensor,
+    decode_type,
+)
 from jaxonnx._convert.graph import lookup
 from jaxonnx._convert.graph.functions import MAX_DEPTH, FunctionKey, call_key, local_functions
 from jaxonnx._convert.graph.nodes import Graph, Node
 from jaxonnx._convert.graph.nonstandard import standard_attributes
-from jaxonnx._core.errors import OPERAND_ERRORS, InvalidError, listing, located, printable
+from jaxonnx._core import OPERAND_ERRORS, InvalidError, listing, located, printable
 
 
 @dataclass
@@ -92,9 +99,7 @@ class _Builder:
     def graph(self, proto: GraphProto, outer: _Scope) -> Graph:
         scope = replace(outer, names=ChainMap({}, outer.names) if outer.depth else {})
         for sparse in proto.sparse_initializer:
-            proto.initializer.append(
-                numpy_helper.from_array(protos.decode_sparse(sparse), sparse.values.name)
-            )
+            proto.initializer.append(numpy_helper.from_array(decode_sparse(sparse), sparse.values.name))
         proto.ClearField("sparse_initializer")
         local = {value.name: self.define(value.name, scope) for value in proto.input}
         for tensor in proto.initializer:
@@ -106,14 +111,14 @@ class _Builder:
             tuple(local[value.name] for value in proto.input),
             tuple(_resolve(value.name, scope, "an output of the graph") for value in proto.output),
             tuple(nodes),
-            tuple(protos.decode_type(value.type) for value in proto.output),
+            tuple(decode_type(value.type) for value in proto.output),
         )
 
     def store(self, name: str, tensor: TensorProto, scope: _Scope) -> None:
         if scope.call is None:
             self.built.tensors[name] = tensor
         else:  # every call of a function shares its tensors, so they cannot be saved apart
-            self.built.literals[name] = self.once(protos.decode_tensor, tensor)
+            self.built.literals[name] = self.once(decode_tensor, tensor)
 
     def nodes(self, unsorted: Iterable[NodeProto], scope: _Scope, defined: Iterable[str]) -> list[Node]:
         if scope.depth > MAX_DEPTH:
@@ -164,7 +169,7 @@ class _Builder:
             if name in attributes:
                 inputs += [""] * (position + 1 - len(inputs))
                 inputs[position] = self.define(f"{proto.name or op_type}.{name}", replace(inner, names={}))
-                self.built.literals[inputs[position]] = protos.as_tensor(attributes.pop(name))
+                self.built.literals[inputs[position]] = as_tensor(attributes.pop(name))
         tied = lookup.same_type(domain, op_type, opset, len(proto.input))
         return [
             Node(
@@ -174,7 +179,7 @@ class _Builder:
 
     def attribute(self, given: _Given, scope: _Scope) -> Any:
         if not given.attribute.HasField("g"):
-            return self.once(protos.decode_attribute, given.attribute)
+            return self.once(decode_attribute, given.attribute)
         if given.scope is not scope:  # a graph from a caller, which may read the caller's values too
             names = ChainMap(scope.names, given.scope.names)
             scope = replace(scope, names=names, call=given.scope.call or {})
@@ -190,7 +195,7 @@ class _Builder:
             self.store(name, attribute.t, scope)
             self.built.from_constant_nodes.add(name)
         else:
-            self.built.literals[name] = self.once(protos.constant_value, attribute, form)
+            self.built.literals[name] = self.once(constant_value, attribute, form)
 
     def inline(
         self,

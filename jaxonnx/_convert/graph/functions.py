@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, SparseTensorProto
 
-from jaxonnx._convert.files.reading import graphs_of, sparse_tensors_of
-from jaxonnx._core.errors import InvalidError, listing
+from jaxonnx._convert.files import graphs_of, sparse_tensors_of
+from jaxonnx._core import InvalidError, listing
 
 MAX_DEPTH = 24  # subgraphs and function calls, one inside another
 MAX_NODES = 1_000_000  # after inlining

@@ -11,10 +11,8 @@ from typing import Any
 
 from onnx import AttributeProto, NodeProto, defs
 
-import jaxonnx.convert.operators  # noqa: F401
 from jaxonnx._convert.graph.nodes import Graph
-from jaxonnx._core.errors import InvalidError, listing
-from jaxonnx._core.registry import REGISTRY, Operator
+from jaxonnx._core import REGISTRY, InvalidError, Operator, listing
 
 # The newest revision of each domain that has been reviewed. A later one may mean something else.
 REVIEWED = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1, "com.microsoft": 1}

@@ -5,10 +5,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from jaxonnx._core.errors import printable
-from jaxonnx._core.registry import Operator
+from jaxonnx._convert.files import ValueType
+from jaxonnx._core import Operator, printable
 
 
 def derived(name: str, role: str) -> str:
@@ -19,23 +17,6 @@ def derived(name: str, role: str) -> str:
 def role_of(name: str) -> str:
     """What a derived name stands for; nothing for one from the file."""
     return name.partition("\ud800")[2]
-
-
-@dataclass(frozen=True)
-class ValueType:
-    """What a file declares about an input or output. None stands for "not declared"."""
-
-    containers: tuple[str, ...] = ()  # outermost first: "optional", "sequence", "map"
-    dtype: np.dtype | None = None
-    shape: tuple[int | str | None, ...] | None = None
-
-    def __str__(self) -> str:
-        text = "?" if self.dtype is None else "string" if self.dtype.kind == "O" else self.dtype.name
-        if self.shape is not None:
-            text += f"[{','.join('?' if n is None else printable(str(n)) for n in self.shape)}]"
-        for container in reversed(self.containers):
-            text = f"{container}({text})"
-        return text
 
 
 @dataclass(frozen=True, eq=False)

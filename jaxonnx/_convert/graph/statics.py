@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from jaxonnx._convert.graph.nodes import Graph, Node
-from jaxonnx._core.registry import Operator
+from jaxonnx._core import Operator
 
 
 class Statics(NamedTuple):

@@ -14,14 +14,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxonnx import ops
-from jaxonnx._convert.graph.nodes import Graph, Node, derived
-from jaxonnx._core.checks import axes_of, axis_of, require_rank
-from jaxonnx._core.dtypes import widened
-from jaxonnx._core.exact import divided
-from jaxonnx._core.registry import Operator, plain
-from jaxonnx._core.values import Array, Ints
-from jaxonnx._kernels.windows import pad_pairs, per_axis
-from jaxonnx.ops._convolution import add_bias, conv_window, convolve
+from jaxonnx._convert.graph import Graph, Node, derived
+from jaxonnx._core import Array, Ints, Operator, axes_of, axis_of, divided, plain, require_rank, widened
+from jaxonnx._kernels import pad_pairs, per_axis
+from jaxonnx._kernels.convolution import add_bias, conv_window, convolve
 
 Function = Callable[..., Any]
 

@@ -6,13 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxonnx._convert.graph.nodes import Graph, Node
-from jaxonnx._core.checks import axes_of, flag
-from jaxonnx._core.dtypes import in_float32, is_float
-from jaxonnx._core.registry import Operator, plain
-from jaxonnx._core.values import Array, Ints, Tensor, on_host
-from jaxonnx.ops._arithmetic import mul
-from jaxonnx.ops._reductions import reduce_sum
+from jaxonnx._convert.graph import Graph, Node
+from jaxonnx._core import Array, Ints, Operator, Tensor, axes_of, flag, in_float32, is_float, on_host, plain
+from jaxonnx.ops import mul, reduce_sum
 
 
 def _sum_of_products(a: Tensor, b: Tensor, axes: Ints | None = None, **attributes: Any) -> Array:

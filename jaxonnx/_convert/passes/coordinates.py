@@ -10,9 +10,8 @@ from typing import Any
 
 from onnx import TensorProto
 
-from jaxonnx._convert.graph.nodes import Graph, Node, derived
-from jaxonnx._core.dtypes import widened
-from jaxonnx._core.registry import Operator
+from jaxonnx._convert.graph import Graph, Node, derived
+from jaxonnx._core import Operator, widened
 
 _POSITIONS = {
     "GridSample": 1,

@@ -6,8 +6,7 @@ cotangents would add up in the weights' own type.
 
 from dataclasses import replace
 
-from jaxonnx._convert.graph.lookup import newest
-from jaxonnx._convert.graph.nodes import Graph, Node, derived
+from jaxonnx._convert.graph import Graph, Node, derived, newest
 
 
 def with_invariants_captured(graph: Graph) -> Graph:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection
 from typing import Any
 
-from jaxonnx._convert.graph.nodes import Graph
+from jaxonnx._convert.graph import Graph
 from jaxonnx._convert.passes.channels_last import with_channels_last
 from jaxonnx._convert.passes.contractions import with_contractions
 from jaxonnx._convert.passes.coordinates import with_float32_coordinates

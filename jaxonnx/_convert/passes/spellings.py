@@ -12,12 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxonnx import ops
-from jaxonnx._convert.graph.lookup import newest
-from jaxonnx._convert.graph.nodes import Graph, Node
-from jaxonnx._core.checks import scalar
-from jaxonnx._core.dtypes import in_float32
-from jaxonnx._core.registry import Operator, plain
-from jaxonnx._core.values import Array, Tensor
+from jaxonnx._convert.graph import Graph, Node, newest
+from jaxonnx._core import Array, Operator, Tensor, in_float32, plain, scalar
 
 
 def with_finite_spellings(graph: Graph, constants: Mapping[str, Any]) -> Graph:

@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 
-from jaxonnx._convert.graph.nodes import Graph, Node, derived
-from jaxonnx._core.registry import Operator
-from jaxonnx._core.values import Array
-from jaxonnx.ops._quantization import fake_quantize
+from jaxonnx._convert.graph import Graph, Node, derived
+from jaxonnx._core import Array, Operator
+from jaxonnx._kernels import fake_quantize
 
 
 @jax.custom_jvp

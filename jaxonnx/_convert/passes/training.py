@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxonnx._convert.graph.lookup import newest
-from jaxonnx._convert.graph.nodes import Graph, Node, derived
-from jaxonnx._core.errors import UnsupportedError
+from jaxonnx._convert.graph import Graph, Node, derived, newest
+from jaxonnx._core import UnsupportedError
 
 _ON = derived("training_mode", "on")
 

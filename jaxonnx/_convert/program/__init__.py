@@ -1,0 +1,8 @@
+"""A model without its weights: which tensors train, and how they go back into the file."""
+
+from jaxonnx._convert.program.cutting import cut_proto
+from jaxonnx._convert.program.program import Program, load_program
+from jaxonnx._convert.program.roles import Kind
+from jaxonnx._convert.program.saving import to_proto
+from jaxonnx._convert.program.summary import inspect_file, short_text, summarise
+from jaxonnx._convert.program.weights import owned_weight

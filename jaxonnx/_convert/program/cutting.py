@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx
 from onnx import ModelProto, helper
 
-from jaxonnx._convert.graph.building import free_names
+from jaxonnx._convert.graph import free_names
 from jaxonnx._convert.program.program import Program
 
 

@@ -10,18 +10,19 @@ import jax
 import numpy as np
 import onnx
 
-from jaxonnx._convert.files import protos
-from jaxonnx._convert.files.reading import Source, read_model
-from jaxonnx._convert.graph.building import Built, build
-from jaxonnx._convert.graph.lookup import Custom, opset_advice
-from jaxonnx._convert.graph.nodes import Graph, ValueType
-from jaxonnx._convert.graph.statics import find_statics
-from jaxonnx._convert.program import roles as weights
-from jaxonnx._convert.run.inputs import check_weights
-from jaxonnx._core.checks import require
-from jaxonnx._core.dtypes import canonical
-from jaxonnx._core.errors import InvalidError, UnsupportedError, printable
-from jaxonnx._core.values import narrowed
+from jaxonnx._convert.files import Source, ValueType, clear_data, decode_tensor, decode_type, read_model
+from jaxonnx._convert.graph import Built, Custom, Graph, build, find_statics, opset_advice
+from jaxonnx._convert.program.roles import Kind, block_scales, classify, merged_copies, override
+from jaxonnx._convert.program.weights import check_weights
+from jaxonnx._core import (
+    InvalidError,
+    UnsupportedError,
+    canonical,
+    element_type,
+    narrowed,
+    printable,
+    require,
+)
 
 Weights = dict[str, jax.Array]
 MAX_COPIED_ELEMENTS = 2**31  # each Identity of an initializer can be a weight of its own
@@ -67,7 +68,7 @@ class Program:
     @functools.cached_property
     def scale_buffers(self) -> tuple[str, ...]:
         """The buffers that a checkpoint may hold among its parameters."""
-        scales = weights.block_scales(self.contents.graph)
+        scales = block_scales(self.contents.graph)
         return tuple(name for name in self.buffer_names if name in scales)
 
     def weights(self, params: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,11 +92,11 @@ class Program:
         copies = dict(self.copies)
         tensors = built.tensors | {copy: built.tensors[source] for copy, source in copies.items()}
         weight_types = {
-            name: ValueType((), protos.element_type(tensors[name].data_type), tuple(tensors[name].dims))
+            name: ValueType((), element_type(tensors[name].data_type), tuple(tensors[name].dims))
             for name in (*self.param_names, *self.buffer_names)
         }
-        constants = {name: protos.decode_tensor(t) for name, t in tensors.items() if name not in weight_types}
-        input_types = {value.name: protos.decode_type(value.type) for value in proto.graph.input}
+        constants = {name: decode_tensor(t) for name, t in tensors.items() if name not in weight_types}
+        input_types = {value.name: decode_type(value.type) for value in proto.graph.input}
         return Contents(_without(built.graph, copies), constants | built.literals, input_types, weight_types)
 
     @functools.cached_property
@@ -122,7 +123,7 @@ def load_program(
     frozen: Iterable[str],
     operators: Custom,
     max_loop_iterations: int | None,
-    settled: Mapping[str, weights.Kind] | None = None,
+    settled: Mapping[str, Kind] | None = None,
 ) -> tuple[Program, Weights, Weights]:
     """Split a model into its program, parameters and buffers. `settled` kinds are not decided anew."""
     limit = max_loop_iterations
@@ -151,28 +152,28 @@ def _split(
     frozen: Iterable[str],
     operators: Custom,
     limit: int | None,
-    settled: Mapping[str, weights.Kind],
+    settled: Mapping[str, Kind],
 ) -> tuple[Program, dict[str, np.ndarray]]:
     built = build(proto, operators)
     _require_supported(built)
     if not built.graph.outputs:
         raise InvalidError("the model's graph has no outputs")
-    arrays = {name: protos.decode_tensor(tensor) for name, tensor in built.tensors.items()}
-    copies = weights.merged_copies(built.graph, arrays.keys() - built.from_constant_nodes, proto)
+    arrays = {name: decode_tensor(tensor) for name, tensor in built.tensors.items()}
+    copies = merged_copies(built.graph, arrays.keys() - built.from_constant_nodes, proto)
     repeated = sum(arrays[source].size for source in copies.values())
     require(repeated <= MAX_COPIED_ELEMENTS, f"{repeated:,} elements in copies of weights", "at most 2**31")
     arrays |= {copy: arrays[source] for copy, source in copies.items()}
     graph = _without(built.graph, copies)
     statics = find_statics(graph, [*arrays, *built.literals])
-    kinds = weights.classify(proto, graph, arrays, built.from_constant_nodes, statics.settings)
+    kinds = classify(proto, graph, arrays, built.from_constant_nodes, statics.settings)
     kinds = {name: settled.get(name, kind) for name, kind in kinds.items()}
-    weights.override(kinds, arrays, statics.needed, trainable, frozen)
+    override(kinds, arrays, statics.needed, trainable, frozen)
     shared_with_constant = {source for copy, source in copies.items() if kinds[copy] == "constant"}
     for name, tensor in built.tensors.items():
         # A float64 weight narrows in JAX's 32-bit mode; the original stays, to be saved if unchanged.
         narrows = canonical(arrays[name].dtype) != arrays[name].dtype if kinds[name] != "constant" else True
         if not narrows and name not in shared_with_constant:
-            protos.clear_data(tensor)
+            clear_data(tensor)
     program = Program(
         proto.SerializeToString(deterministic=True),
         tuple(name for name, kind in kinds.items() if kind == "param"),

@@ -9,10 +9,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 from onnx import ModelProto
 
-from jaxonnx._convert.graph.nodes import Graph, Node
-from jaxonnx._core.dtypes import is_float
-from jaxonnx._core.errors import InvalidError, listing
-from jaxonnx._core.values import is_text
+from jaxonnx._convert.graph import Graph, Node
+from jaxonnx._core import InvalidError, is_float, is_text, listing
 
 Kind: TypeAlias = Literal["param", "buffer", "constant"]
 

@@ -5,12 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxonnx._convert.files.reading import Source, read_model
-from jaxonnx._convert.graph.building import build
-from jaxonnx._convert.graph.lookup import qualified
-from jaxonnx._convert.graph.nodes import ValueType
+from jaxonnx._convert.files import Source, ValueType, read_model
+from jaxonnx._convert.graph import build, qualified
 from jaxonnx._convert.program.program import Program, load_program
-from jaxonnx._core.errors import printable
+from jaxonnx._core import printable
 
 
 def summarise(program: Program) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxonnx._convert.graph.nodes import Graph, Node, derived, role_of
+from jaxonnx._convert.graph import Graph, Node, derived, role_of
 from jaxonnx._convert.run.precision import harmonised
 from jaxonnx._convert.run.scope import Context, Iterations, Scope
 from jaxonnx._convert.run.wide_integers import (
@@ -20,11 +20,24 @@ from jaxonnx._convert.run.wide_integers import (
     is_wide_type,
     to_data,
 )
-from jaxonnx._core.dtypes import canonical, element_type, is_float, is_half
-from jaxonnx._core.errors import OPERAND_ERRORS, InvalidError, UnsupportedError, located
-from jaxonnx._core.exact import opaque_literal
-from jaxonnx._core.sharding import varying_like
-from jaxonnx._core.values import as_data, describe, is_readable, is_text, known, on_host
+from jaxonnx._core import (
+    OPERAND_ERRORS,
+    InvalidError,
+    UnsupportedError,
+    as_data,
+    canonical,
+    describe,
+    element_type,
+    is_float,
+    is_half,
+    is_readable,
+    is_text,
+    known,
+    located,
+    on_host,
+    opaque_literal,
+    varying_like,
+)
 
 # Results past this size are left to XLA, unless a shape depends on them.
 FOLD_LIMIT = 4096

@@ -12,20 +12,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._convert.graph.nodes import Node, ValueType
-from jaxonnx._convert.graph.statics import find_statics
-from jaxonnx._convert.passes.order import rewritten
-from jaxonnx._convert.program.program import Program
+from jaxonnx._convert.files import ValueType
+from jaxonnx._convert.graph import Node, find_statics
+from jaxonnx._convert.passes import rewritten
+from jaxonnx._convert.program import Program
 from jaxonnx._convert.run.inputs import checked_input
 from jaxonnx._convert.run.precision import compute_type
 from jaxonnx._convert.run.scope import Context, Scope
 from jaxonnx._convert.run.stack import unstacked
 from jaxonnx._convert.run.staging import Stager, Stop, is_numeric, raise_alarms, trace_stretch, wrap_known
 from jaxonnx._convert.run.wide_integers import as_result, as_wide
-from jaxonnx._core.dtypes import canonical
-from jaxonnx._core.errors import InvalidError, ModelWarning, listing, located
-from jaxonnx._core.sharding import with_automatic_axes
-from jaxonnx._core.values import Known, as_data, is_readable, is_text, on_host, unwrap_known
+from jaxonnx._core import (
+    InvalidError,
+    Known,
+    ModelWarning,
+    as_data,
+    canonical,
+    is_readable,
+    is_text,
+    listing,
+    located,
+    on_host,
+    unwrap_known,
+    with_automatic_axes,
+)
 
 # An input larger than this is data even if a shape depends on it; staging then fetches what is needed.
 MAX_STATIC_INPUT = 64

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._convert.graph.nodes import ValueType
-from jaxonnx._core.dtypes import canonical, is_float
+from jaxonnx._convert.files import ValueType
+from jaxonnx._core import canonical, is_float
 
 
 def compute_type(weights: Mapping[str, Any], declared: Mapping[str, ValueType]) -> np.dtype | None:

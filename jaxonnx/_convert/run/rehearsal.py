@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxonnx._convert.graph.nodes import Node
+from jaxonnx._convert.graph import Node
 from jaxonnx._convert.run.interpreter import evaluate
 from jaxonnx._convert.run.scope import Iterations, Scope
 from jaxonnx._convert.run.wide_integers import to_data
-from jaxonnx._core.values import on_host
+from jaxonnx._core import on_host
 
 MAX_REHEARSED = 2**24  # iterations, of all the enclosing loops together
 

@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxonnx._convert.graph.nodes import Graph, Node
-from jaxonnx._core.dtypes import is_half
-from jaxonnx._core.errors import NotKnownError
+from jaxonnx._convert.graph import Graph, Node
+from jaxonnx._core import NotKnownError, is_half
 
 
 @dataclass(frozen=True)
@@ -92,3 +91,10 @@ class Scope(dict[str, Any]):
             if name in self.context.much_read and is_half(value)
             else value
         )
+
+
+class SplitLoop(Exception):
+    """A shape in the body of the enclosing loop at `depth` changes at the iterations `borders`."""
+
+    def __init__(self, depth: int, borders: list[int]) -> None:
+        self.depth, self.borders = depth, borders

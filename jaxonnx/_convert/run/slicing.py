@@ -14,16 +14,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._convert.control.tracing import SplitLoop
-from jaxonnx._convert.graph.nodes import Node
+from jaxonnx import ops
+from jaxonnx._convert.graph import Node
 from jaxonnx._convert.run.rehearsal import rehearsed
-from jaxonnx._convert.run.scope import Scope
+from jaxonnx._convert.run.scope import Scope, SplitLoop
 from jaxonnx._convert.run.wide_integers import as_index, to_data
-from jaxonnx._core.dtypes import is_integer
-from jaxonnx._core.errors import WindowNotKnownError
-from jaxonnx._core.registry import plain, register
-from jaxonnx._core.values import Array, is_readable, is_text, known, on_host
-from jaxonnx.ops import _gathering
+from jaxonnx._core import (
+    Array,
+    WindowNotKnownError,
+    is_integer,
+    is_readable,
+    is_text,
+    known,
+    on_host,
+    plain,
+    register,
+    slice_layout,
+)
 
 # One element as a sum: (value's name, position in it) -> factor, with None for the constant term.
 _Sum: TypeAlias = dict[tuple[str, int] | None, int]
@@ -37,7 +44,7 @@ def _slice_of_fixed_length(node: Node, scope: Scope) -> Any:
     data, starts, ends, axes, steps = (scope.read(name) for name in (*node.inputs, "", "")[:5])
     if is_text(data) or not all(value is None or on_host(value) for value in (axes, steps)):
         return None
-    cut, strides = _gathering.slice_layout(data.ndim, starts.size, ends.size, axes, steps)
+    cut, strides = slice_layout(data.ndim, starts.size, ends.size, axes, steps)
     sizes = np.array([data.shape[axis] for axis in cut], np.int64)
     counts = None
     if scope.context.run_stepwise and is_readable((starts, ends)):
@@ -81,7 +88,7 @@ def _windows(
     for start, axis, count, step in zip(starts.ravel(), axes, counts, steps):
         first = _clamped(x.shape[axis], start, 0, int(step < 0))
         offsets = jnp.arange(count, dtype=first.dtype) * (step if count > 1 else 0)
-        x = plain(_gathering.gather)(x, first + offsets, axis=axis)
+        x = plain(ops.gather)(x, first + offsets, axis=axis)
     return x
 
 
@@ -92,7 +99,7 @@ def _unchecked_slice(node: Node, scope: Scope, cut: tuple[int, ...], strides: tu
     y, starts = to_data(scope.read(node.inputs[0])), as_index(to_data(scope[node.inputs[1]])).reshape(-1)
     for start, axis, step, first, last in zip(starts, cut, strides, firsts, lasts):
         if not (first.keys() | last.keys()) - {None}:
-            y = plain(_gathering.slice)(y, [first.get(None, 0)], [last.get(None, 0)], [axis], [step])
+            y = plain(ops.slice)(y, [first.get(None, 0)], [last.get(None, 0)], [axis], [step])
             continue
         length = _combined(last, first, -1)
         count = len(range(0, length.get(None, 0), step))
@@ -101,7 +108,7 @@ def _unchecked_slice(node: Node, scope: Scope, cut: tuple[int, ...], strides: tu
         positions = start + step * jnp.arange(count, dtype=start.dtype)
         # Counting from the end does not wrap past it, nor the other way round.
         is_inside = ((positions < 0) == (start < 0)) & ((start < 0) == (start + length.get(None, 0) < 0))
-        y = plain(_gathering.gather)(y, jnp.where(is_inside, positions, y.shape[axis]), axis=axis)
+        y = plain(ops.gather)(y, jnp.where(is_inside, positions, y.shape[axis]), axis=axis)
     if node.outputs[0] not in scope.context.unchecked_windows:
         scope.context.doubtful_windows.append(node.outputs[0])
         raise WindowNotKnownError("its window is not known to fit the axis")
@@ -147,5 +154,5 @@ def _combined(a: _Sum, b: _Sum, factor: int) -> _Sum:
 
 
 register("Slice", static=("starts", "ends", "axes", "steps"), folds=True, when_traced=_slice_of_fixed_length)(
-    plain(_gathering.slice)
+    plain(ops.slice)
 )

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxonnx._convert.run.wide_integers import to_data
-from jaxonnx._core.dtypes import canonical
-from jaxonnx._core.values import is_text
+from jaxonnx._core import canonical, is_text
 
 
 @jax.tree_util.register_dataclass

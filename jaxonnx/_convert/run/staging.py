@@ -10,13 +10,22 @@ from typing import Any
 
 import jax
 
-from jaxonnx._convert.graph.nodes import Graph, Node
+from jaxonnx._convert.graph import Graph, Node
 from jaxonnx._convert.run.interpreter import evaluate, known_copy_of
 from jaxonnx._convert.run.scope import Context, Scope
 from jaxonnx._convert.run.wide_integers import to_data
-from jaxonnx._core.dtypes import is_float
-from jaxonnx._core.errors import InvalidError, NotKnownError, WindowNotKnownError
-from jaxonnx._core.values import Known, is_readable, is_text, known, on_host, unwrap_known
+from jaxonnx._core import (
+    InvalidError,
+    Known,
+    NotKnownError,
+    WindowNotKnownError,
+    is_float,
+    is_readable,
+    is_text,
+    known,
+    on_host,
+    unwrap_known,
+)
 
 
 def is_numeric(value: Any) -> bool:

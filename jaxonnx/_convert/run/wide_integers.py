@@ -15,8 +15,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 from onnx import defs
 
-from jaxonnx._core.dtypes import canonical
-from jaxonnx._core.values import Array, as_data, compact, narrowed, on_host
+from jaxonnx._core import Array, as_data, canonical, compact, narrowed, on_host
 
 _LARGEST = 2**63 - 1
 

@@ -1,0 +1,3 @@
+"""com.microsoft: what ONNX Runtime's optimizers fuse, and what its quantisers write."""
+
+from jaxonnx._domains.microsoft import attention, fusions, quantized, text

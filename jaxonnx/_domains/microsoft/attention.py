@@ -9,13 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import check_bounds, require, require_rank, scalar
-from jaxonnx._core.dtypes import widened
-from jaxonnx._core.errors import UnsupportedError, listing
-from jaxonnx._core.registry import plain, register
-from jaxonnx._core.values import Array, Tensor
+from jaxonnx._core import (
+    Array,
+    Tensor,
+    UnsupportedError,
+    check_bounds,
+    listing,
+    plain,
+    register,
+    require,
+    require_rank,
+    scalar,
+    widened,
+    with_attributes_of,
+)
 from jaxonnx._domains.microsoft.quantized import matmul_integer_to_float
-from jaxonnx.ops._attention import (
+from jaxonnx._kernels import (
     attention_scores,
     band,
     capped,
@@ -24,12 +33,9 @@ from jaxonnx.ops._attention import (
     mix,
     probabilities,
     split_heads,
-    with_attributes_of,
     with_past,
 )
-from jaxonnx.ops._linear_algebra import matmul
-from jaxonnx.ops._normalization import rms_normalization
-from jaxonnx.ops._rotary import rotary_embedding
+from jaxonnx.ops import matmul, rms_normalization, rotary_embedding
 
 microsoft = functools.partial(register, domain="com.microsoft")
 

@@ -9,26 +9,39 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import axis_of, check_bounds, one_of, require, require_rank
-from jaxonnx._core.dtypes import widened
-from jaxonnx._core.errors import UnsupportedError
-from jaxonnx._core.registry import plain, register
-from jaxonnx._core.values import Array, Ints, Tensor
-from jaxonnx._kernels.named_activations import ACTIVATIONS, named_activation
-from jaxonnx.ops._activations import gelu, require_broadcast, swish
-from jaxonnx.ops._arithmetic import clip
-from jaxonnx.ops._attention import with_attributes_of
-from jaxonnx.ops._convolution import conv
-from jaxonnx.ops._elementary import safe_sqrt
-from jaxonnx.ops._gathering import gather
-from jaxonnx.ops._grids import grid_sample
-from jaxonnx.ops._linear_algebra import gemm, matmul
-from jaxonnx.ops._normalization import (
+from jaxonnx._core import (
+    ACTIVATIONS,
+    Array,
+    Ints,
+    Tensor,
+    UnsupportedError,
+    axis_of,
+    check_bounds,
+    named_activation,
+    one_of,
+    plain,
+    register,
+    require,
+    require_broadcast,
+    require_rank,
+    widened,
+    with_attributes_of,
+)
+from jaxonnx.ops import (
+    clip,
+    conv,
+    conv_transpose,
+    gather,
+    gelu,
+    gemm,
+    grid_sample,
     layer_normalization,
     layer_normalization_with_statistics,
+    matmul,
     rms_normalization,
+    sqrt,
+    swish,
 )
-from jaxonnx.ops._transposed_convolution import conv_transpose
 
 microsoft = functools.partial(register, domain="com.microsoft")
 
@@ -37,9 +50,6 @@ _MOST_DIFFERENCES = 2**22  # that CDist works on at a time
 microsoft("GridSample")(functools.partial(plain(grid_sample)))
 microsoft("Gelu")(functools.partial(plain(gelu)))
 microsoft("QuickGelu")(functools.partial(plain(swish), alpha=1.702))
-# ONNX Runtime writes its own norms into the default domain, at any opset.
-register("LayerNormalization")(functools.partial(plain(layer_normalization)))
-register("LayerNormalization", outputs=3)(functools.partial(plain(layer_normalization_with_statistics)))
 
 
 def _sum(x: Array, **others: Array | None) -> Array:
@@ -223,7 +233,7 @@ def cdist(a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Array:
         total = jax.vmap(squares)(rows)
     else:
         total = lax.map(jax.checkpoint(squares), rows, batch_size=max(_MOST_DIFFERENCES // b.size, 1))
-    return (safe_sqrt(total) if metric == "euclidean" else total).astype(a.dtype)
+    return (plain(sqrt)(total) if metric == "euclidean" else total).astype(a.dtype)
 
 
 @microsoft("FusedGemm")

@@ -9,25 +9,45 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import axis_of, flag, one_of, require, require_integers, require_rank
-from jaxonnx._core.dtypes import widened, working_type
-from jaxonnx._core.errors import UnsupportedError
-from jaxonnx._core.registry import plain, register
-from jaxonnx._core.values import Array, Ints
-from jaxonnx.ops._attention import with_attributes_of
-from jaxonnx.ops._average_pooling import average_pool, global_average_pool
-from jaxonnx.ops._integer_products import matmul_integer, product_scale, qlinear_conv, requantized, single
-from jaxonnx.ops._max_pooling import max_pool
-from jaxonnx.ops._packing import bit_fields
-from jaxonnx.ops._quantization import (
-    centred,
-    dequantize_linear,
+from jaxonnx._core import (
+    Array,
+    Ints,
+    UnsupportedError,
+    axis_of,
     divided,
-    dynamic_quantize_linear,
-    quantize_linear,
-    saturated,
+    flag,
+    one_of,
+    plain,
+    register,
+    require,
+    require_integers,
+    require_rank,
+    widened,
+    with_attributes_of,
+    working_type,
 )
-from jaxonnx.ops._recurrent import Options, check_lengths, lstm, run_lstm
+from jaxonnx._kernels import (
+    RecurrenceOptions,
+    bit_fields,
+    centred,
+    check_sequence_lengths,
+    product_scale,
+    requantized,
+    run_lstm,
+    saturated,
+    single,
+)
+from jaxonnx.ops import (
+    average_pool,
+    dequantize_linear,
+    dynamic_quantize_linear,
+    global_average_pool,
+    lstm,
+    matmul_integer,
+    max_pool,
+    qlinear_conv,
+    quantize_linear,
+)
 
 MICROSOFT = "com.microsoft"
 STEPPED: dict[str, Any] = {"domain": MICROSOFT, "differentiable": False}
@@ -152,7 +172,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
 
 
-@register("DynamicQuantizeLSTM", domain=MICROSOFT, outputs=3, check=check_lengths)
+@register("DynamicQuantizeLSTM", domain=MICROSOFT, outputs=3, check=check_sequence_lengths)
 @with_attributes_of(lstm)
 def dynamic_quantize_lstm(
     x: Array,
@@ -184,7 +204,7 @@ def dynamic_quantize_lstm(
 
     input_forget = options.pop("input_forget", 0)
     inputs = (rounded(x), weights(w, *ranges[:2]), weights(r, *ranges[2:]), b, sequence_lens)
-    results = run_lstm(Options(**options), inputs, initial_h, initial_c, p, input_forget, rounded)
+    results = run_lstm(RecurrenceOptions(**options), inputs, initial_h, initial_c, p, input_forget, rounded)
     return jax.tree.map(lambda y: y.astype(dtype), results)
 
 

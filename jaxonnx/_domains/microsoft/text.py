@@ -4,11 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxonnx._core.checks import flag, require
-from jaxonnx._core.regex import longest_match
-from jaxonnx._core.registry import register
-from jaxonnx._core.values import Tensor
-from jaxonnx.ops._text import ON_HOST, padded_rows, strings
+from jaxonnx._core import ON_HOST, Tensor, flag, longest_match, padded_rows, register, require, strings
 
 
 def _matches(pattern: str, text: str, shortest: int) -> Iterator[str]:

@@ -7,17 +7,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._convert.run.inputs import HostMap
-from jaxonnx._core.checks import check_bounds, flag, one_of, require, require_rank
-from jaxonnx._core.dtypes import converted, is_float, working_type
-from jaxonnx._core.errors import InvalidError
-from jaxonnx._core.registry import plain, register
-from jaxonnx._core.values import Array, Tensor, as_data, describe, is_text, known, namespace, on_host
+from jaxonnx._core import (
+    ON_HOST,
+    Array,
+    HostMap,
+    InvalidError,
+    Tensor,
+    as_data,
+    check_bounds,
+    converted,
+    describe,
+    flag,
+    is_float,
+    is_text,
+    known,
+    namespace,
+    on_host,
+    one_of,
+    plain,
+    register,
+    require,
+    require_rank,
+    working_type,
+)
 from jaxonnx._domains.ml.predictors import ML, Floats, Integers, Predictor, Strings, prepared, samples, table
-from jaxonnx.ops._casting import cast
-from jaxonnx.ops._gathering import gather
-
-ON_HOST: dict[str, Any] = {"domain": ML, "kind": "host", "differentiable": False}
+from jaxonnx.ops import cast, gather
 
 
 @register("Scaler", domain=ML)
@@ -82,7 +96,7 @@ def feature_vectorizer(*inputs: Array, inputdimensions: Integers) -> Array:
     return jnp.hstack([jnp.pad(x, [(0, 0), (0, n - x.shape[1])]) for x, n in zip(parts, inputdimensions)])
 
 
-@register("LabelEncoder", **ON_HOST)
+@register("LabelEncoder", domain=ML, **ON_HOST)
 @prepared
 def label_encoder_1(
     *, classes_strings: Strings, default_int64: int = -1, default_string: str = "_Unused"
@@ -90,7 +104,7 @@ def label_encoder_1(
     return _two_way(tuple(range(len(classes_strings))), classes_strings, default_int64, default_string)
 
 
-@register("CategoryMapper", **ON_HOST)
+@register("CategoryMapper", domain=ML, **ON_HOST)
 @prepared
 def category_mapper(
     *, cats_int64s: Integers, cats_strings: Strings, default_int64: int = -1, default_string: str = "_Unused"
@@ -98,7 +112,7 @@ def category_mapper(
     return _two_way(cats_int64s, cats_strings, default_int64, default_string)
 
 
-@register("LabelEncoder", since=2, **ON_HOST)
+@register("LabelEncoder", since=2, domain=ML, **ON_HOST)
 @prepared
 def label_encoder(
     *,
@@ -141,7 +155,7 @@ def _category_of(*, cats_int64s: Integers, cats_strings: Strings) -> Predictor:
     return _lookup(keys, np.arange(len(keys), dtype=np.int32), -1)
 
 
-@register("OneHotEncoder", **ON_HOST)
+@register("OneHotEncoder", domain=ML, **ON_HOST)
 def one_hot_encoder(
     x: Tensor, *, context: Any, cats_int64s: Integers = (), cats_strings: Strings = (), zeros: int = 1
 ) -> Tensor:
@@ -163,7 +177,7 @@ def one_hot_encoder(
     return jnp.where(position < 0, np.nan, hot)
 
 
-@register("ZipMap", **ON_HOST)
+@register("ZipMap", domain=ML, **ON_HOST)
 def zip_map(
     x: Tensor, *, classlabels_int64s: Integers = (), classlabels_strings: Strings = ()
 ) -> list[HostMap]:
@@ -174,7 +188,7 @@ def zip_map(
     return [HostMap(zip(labels, row)) for row in np.atleast_2d(known(x, "the input of ZipMap")).tolist()]
 
 
-@register("DictVectorizer", **ON_HOST)
+@register("DictVectorizer", domain=ML, **ON_HOST)
 def dict_vectorizer(
     x: Mapping[Any, Any], *, int64_vocabulary: Integers = (), string_vocabulary: Strings = ()
 ) -> Tensor:
@@ -185,7 +199,7 @@ def dict_vectorizer(
     return np.array([[x.get(key, absent) for key in int64_vocabulary or string_vocabulary]], values.dtype)
 
 
-@register("CastMap", **ON_HOST)
+@register("CastMap", domain=ML, **ON_HOST)
 def cast_map(
     x: Mapping[int, Any], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
 ) -> Tensor:

@@ -7,9 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import one_of, require
-from jaxonnx._core.errors import InvalidError
-from jaxonnx._core.values import Array
+from jaxonnx._core import Array, InvalidError, one_of, require
 from jaxonnx._domains.ml.predictors import samples
 
 # A node's rule has one bit for each outcome that takes its true branch, and one for a test of membership.

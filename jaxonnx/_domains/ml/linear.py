@@ -7,9 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.checks import flag, one_of, require
-from jaxonnx._core.registry import register
-from jaxonnx._core.values import Array
+from jaxonnx._core import Array, flag, one_of, register, require
 from jaxonnx._domains.ml.predictors import (
     ML,
     Floats,

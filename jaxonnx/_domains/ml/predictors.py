@@ -9,9 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core.checks import one_of, require
-from jaxonnx._core.dtypes import working_type
-from jaxonnx._core.values import Array, Tensor, as_data, is_text, known
+from jaxonnx._core import Array, Tensor, as_data, is_text, known, one_of, require, working_type
 
 ML = "ai.onnx.ml"
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")

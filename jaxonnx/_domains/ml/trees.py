@@ -7,9 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxonnx._core.checks import one_of, require
-from jaxonnx._core.registry import register
-from jaxonnx._core.values import Array
+from jaxonnx._core import Array, one_of, register, require
 from jaxonnx._domains.ml.forest import AGGREGATES, MEMBER, MISSING, RULES, Forest, scorer
 from jaxonnx._domains.ml.predictors import (
     ML,

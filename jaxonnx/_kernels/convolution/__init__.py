@@ -1,0 +1,3 @@
+"""Convolution and its gradients: XLA's own, and the formulations that a CPU runs faster."""
+
+from jaxonnx._kernels.convolution.choice import add_bias, conv_window, convolve

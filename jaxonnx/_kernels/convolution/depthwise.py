@@ -10,11 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.fusion import unfused
-from jaxonnx._core.pull_back import with_gradients
-from jaxonnx._core.values import Array, Tensor
+from jaxonnx._core import Array, Tensor, unfused, with_gradients
+from jaxonnx._kernels import MOST_UNROLLED_TAPS, Window
 from jaxonnx._kernels.convolution.stamps import tap_by_tap, within_stamps
-from jaxonnx._kernels.windows import MOST_UNROLLED_TAPS, Window
 
 
 def depthwise(x: Array, w: Array, window: Window, channel_axis: int) -> Array:

@@ -13,12 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.fusion import unfused
-from jaxonnx._core.pull_back import with_gradients
-from jaxonnx._core.values import Array
+from jaxonnx._core import Array, unfused, with_gradients
+from jaxonnx._kernels import MOST_UNROLLED_TAPS, Window, sliding_window
 from jaxonnx._kernels.convolution.depthwise import depthwise
 from jaxonnx._kernels.convolution.stamps import tap_by_tap, within_stamps
-from jaxonnx._kernels.windows import MOST_UNROLLED_TAPS, Window, sliding_window
 
 _FEW_CHANNELS = 4
 # With more taps on a volume's first axis, one gather makes a shorter program than a slice for each.

@@ -16,9 +16,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxonnx._core.sharding import varying_like
-from jaxonnx._core.values import Array, Tensor
-from jaxonnx._kernels.windows import Window
+from jaxonnx._core import Array, Tensor, varying_like
+from jaxonnx._kernels import Window
 
 Product = Callable[[Array, Array], Array]
 

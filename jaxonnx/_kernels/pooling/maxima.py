@@ -11,11 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.dtypes import is_float, widened
-from jaxonnx._core.fusion import in_parts, unfused
-from jaxonnx._core.pull_back import with_pull_back
-from jaxonnx._core.values import Array
-from jaxonnx._kernels.windows import MOST_UNROLLED_TAPS, Window
+from jaxonnx._core import Array, in_parts, is_float, unfused, widened, with_pull_back
+from jaxonnx._kernels import MOST_UNROLLED_TAPS, Window
 
 # Unrolled, each axis needs a table on the host of what every tap of every window reads.
 _LARGEST_TABLE = 2**24

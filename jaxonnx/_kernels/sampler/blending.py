@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.dtypes import is_float
-from jaxonnx._core.fusion import apart, in_parts
-from jaxonnx._core.values import Array
+from jaxonnx._core import Array, apart, in_parts, is_float
 from jaxonnx._kernels.sampler.taps import TAP_COUNT, Sampling, axis_taps, cell_start, cell_taps, has_cells
 
 # With more, XLA stores each axis's taps.

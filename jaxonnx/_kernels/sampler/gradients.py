@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.fusion import apart
-from jaxonnx._core.pull_back import of_some
-from jaxonnx._core.values import Array
+from jaxonnx._core import Array, apart, of_some
 from jaxonnx._kernels.sampler.blending import blend, corners_of, from_planes, over_points, take
 from jaxonnx._kernels.sampler.taps import (
     TAP_COUNT,

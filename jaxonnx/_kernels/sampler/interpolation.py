@@ -8,11 +8,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import lax
 
-from jaxonnx._core.checks import require
-from jaxonnx._core.dtypes import is_float, working_type
-from jaxonnx._core.pull_back import with_pull_back
-from jaxonnx._core.snapping import snapped
-from jaxonnx._core.values import Array
+from jaxonnx._core import Array, is_float, require, snapped, with_pull_back, working_type
 from jaxonnx._kernels.sampler.blending import sample_points
 from jaxonnx._kernels.sampler.gradients import pull_back
 from jaxonnx._kernels.sampler.taps import TAP_COUNT, Sampling, fold_point

@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core.exact import divided
-from jaxonnx._core.values import Array, Tensor
+from jaxonnx._core import Array, Tensor, divided
 
 TAP_COUNT = {"nearest": 1, "linear": 2, "cubic": 4}
 
