@@ -36,7 +36,7 @@ def row(domain, op_type, registrations):
         op_type,
         ", ".join(f"`{name}`" for name in public),
         f"{first}-{last}" if first < last else str(first),
-        "yes" if shown.kind == "compiled" else shown.kind,
+        "yes" if shown.runs == "compiled" else shown.runs,
         ", ".join(name for name in shown.static if name in shown.inputs),
         "yes" if shown.differentiable else "no",
     ]

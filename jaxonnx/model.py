@@ -11,7 +11,7 @@ import jax
 from jaxonnx._convert.files import Source, file_to_write, write_model
 from jaxonnx._convert.graph import unmatched
 from jaxonnx._convert.program import (
-    Kind,
+    Group,
     Program,
     cut_proto,
     load_program,
@@ -164,11 +164,11 @@ class Model:
         require_values(program, (*fed, *names))
         proto = to_proto(program, self._program.weights(self.params, self.buffers), keep_merged=False)
         cut_proto(proto, program, fed, names)
-        kinds: dict[str, Kind] = dict.fromkeys(program.contents.constants, "constant")
-        kinds.update(dict.fromkeys(self.params, "param"))
-        kinds.update(dict.fromkeys(self.buffers, "buffer"))
+        groups: dict[str, Group] = dict.fromkeys(program.contents.constants, "constant")
+        groups.update(dict.fromkeys(self.params, "param"))
+        groups.update(dict.fromkeys(self.buffers, "buffer"))
         part, params, buffers = load_program(
-            proto, (), (), dict(program.operators), program.max_loop_iterations, kinds
+            proto, (), (), dict(program.operators), program.max_loop_iterations, groups
         )
         return Model(params, buffers, part)
 

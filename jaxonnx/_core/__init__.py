@@ -44,30 +44,32 @@ from jaxonnx._core.errors import (
     OutOfRangeError,
     UnsupportedError,
     WindowNotKnownError,
+    did_you_mean,
     listing,
     located,
     printable,
 )
 from jaxonnx._core.exact import divided, opaque, opaque_literal
-from jaxonnx._core.fusion import apart, in_parts, unfused
+from jaxonnx._core.fusion import in_parts, unfused, unfused_squeezed
 from jaxonnx._core.growth import require_feasible
 from jaxonnx._core.loops import bounded_loop
 from jaxonnx._core.named_activations import ACTIVATIONS, Activation, named_activation
-from jaxonnx._core.pull_back import of_some, with_gradients, with_pull_back
+from jaxonnx._core.public import compiled, operator
+from jaxonnx._core.pull_back import with_gradients, with_others_fixed, with_pull_back
 from jaxonnx._core.regex import compile_re2, longest_match
 from jaxonnx._core.registry import (
     REGISTRY,
+    ChannelsLast,
     Operator,
-    compiled,
-    operator,
     plain,
     register,
+    revision_of,
     with_arguments_of,
     with_attributes_of,
 )
 from jaxonnx._core.sharding import varying_like, with_automatic_axes
 from jaxonnx._core.snapping import corrected, snapped
-from jaxonnx._core.strings import ON_HOST, padded_rows
+from jaxonnx._core.text import ON_HOST, padded_rows, strings
 from jaxonnx._core.values import (
     Array,
     HostMap,

@@ -7,8 +7,12 @@ import jax
 import numpy as np
 
 from jaxonnx._core.dtypes import is_integer
-from jaxonnx._core.errors import InvalidError, OutOfRangeError
+from jaxonnx._core.errors import InvalidError, OutOfRangeError, did_you_mean
 from jaxonnx._core.values import Ints, Tensor
+
+# What PyTorch, NumPy and SciPy call our modes.
+_SYNONYMS = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic", "circular": "wrap"}
+_SYNONYMS |= {"replicate": "edge", "edge": "border", "border": "edge", "zeros": "constant"}
 
 
 def require(condition: object, found: str, expected: str) -> None:
@@ -22,7 +26,9 @@ def require_rank(x: Tensor, name: str, rank: int, *, or_more: bool = False) -> N
 
 
 def one_of(value: Any, name: str, choices: Collection[Any]) -> None:
-    require(value in choices, f"{name}={value!r}", "one of " + ", ".join(map(repr, choices)))
+    if value not in choices:
+        hint = did_you_mean(_SYNONYMS.get(value, value), choices) if isinstance(value, str) else ""
+        raise InvalidError(f"found {name}={value!r}, expected one of {', '.join(map(repr, choices))}{hint}")
 
 
 def flag(value: Any, name: str) -> bool:

@@ -1,5 +1,8 @@
 """The errors that jaxonnx raises on purpose. Each is also the built-in that a user would catch."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class Error(Exception):
     """Base of every error that jaxonnx raises on purpose."""
@@ -58,3 +61,10 @@ def listing(names: list[str], most: int = 8) -> str:
     """Quote the first few names for a message."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return (", ".join(map(repr, names[:most])) or "none") + more
+
+
+def did_you_mean(name: object, choices: Iterable[object]) -> str:
+    """The end of a message that offers the names nearest to one that is unknown."""
+    spellings = {str(choice).lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(name).lower(), spellings, n=3, cutoff=0.6)
+    return f". Did you mean {' or '.join(repr(spellings[found]) for found in nearest)}?" if nearest else ""

@@ -29,7 +29,7 @@ def unfused(function: Callable[..., Any], *operands: Any) -> Any:
     return lax.platform_dependent(*operands, cpu=in_branch, default=function)
 
 
-def apart(function: Callable[..., Any], *operands: Any) -> Any:
+def unfused_squeezed(function: Callable[..., Any], *operands: Any) -> Any:
     """`unfused`, without axes of length 1 at the border: XLA copies an array just to move one of those."""
     function = jax.jit(function)
 

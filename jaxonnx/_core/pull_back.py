@@ -62,7 +62,7 @@ def with_gradients(function: Callable[..., Array], *gradients: Callable[..., Arr
     return with_pull_back(function, pull_back, (0, *[None] * (len(gradients) - 1), 0))
 
 
-def of_some(
+def with_others_fixed(
     function: Callable[..., Any], arguments: Sequence[Array], wanted: Sequence[int]
 ) -> Callable[..., Any]:
     """`function` of the arguments at the positions `wanted`, with the others held fixed."""
@@ -76,7 +76,7 @@ def of_some(
 
 def _push(*operands: Array, rule: _Rule, type_: Any = None) -> Array:
     arguments, tangents = operands[: rule.count], operands[rule.count :]
-    function = of_some(rule.function, arguments, rule.wanted)
+    function = with_others_fixed(rule.function, arguments, rule.wanted)
     return jax.jvp(function, tuple(arguments[i] for i in rule.wanted), tangents)[1]
 
 
@@ -93,7 +93,7 @@ def _jvp(
     operands: Sequence[Array], tangents: Sequence[Any], *, rule: _Rule, type_: Any
 ) -> tuple[Array, Array]:
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    function = of_some(functools.partial(_push, rule=rule), operands, moving)
+    function = with_others_fixed(functools.partial(_push, rule=rule), operands, moving)
     return jax.jvp(function, [operands[i] for i in moving], [tangents[i] for i in moving])
 
 

@@ -3,20 +3,34 @@
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, ParamSpec, TypeVar, cast
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
-import jax
-import numpy as np
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-from jaxonnx._core.errors import OPERAND_ERRORS, InvalidError, located
-from jaxonnx._core.exact import opaque_literal
-from jaxonnx._core.sharding import with_automatic_axes
-from jaxonnx._core.values import Known, as_data, describe, is_text, known, on_host, unwrap_known
+# What a stored tensor is, if it stands at an input. Without a role it is a weight, if a gradient reaches it.
+ROLES = (
+    "learned",  # the weights of a layer, which train even when they have a single element
+    "state",  # running statistics, and quantised weights with their scales and zero points
+    "fixed",  # a gradient reaches these, but what stands there is almost never learned
+    "block_scales",  # buffers, which a checkpoint may also hold among its parameters
+)
 
-P = ParamSpec("P")
-R = TypeVar("R")
+
+class ChannelsLast(NamedTuple):
+    """How an operator runs on images whose channels are last, which convolutions do fastest.
+
+    Attributes:
+        run: Gets the operator's function, then its inputs and attributes. Gives the first result so too.
+        any_input: Any input may be such an image, not only the first. `run` then gets a list that says
+            which are, after the function.
+        is_preferred: It is worth moving the channels for this operator alone.
+    """
+
+    run: Callable[..., Any]
+    any_input: bool = False
+    is_preferred: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,19 +41,25 @@ class Operator:
         function: Takes inputs by position and attributes by keyword. The converter fills the
             keywords `key` (a JAX random key), `output_count` and `context` where they are declared.
         static: Inputs that decide a shape, and attributes that are tensors. Both arrive as NumPy arrays.
-        helpful: Inputs that may be traced, but give a simpler program when known. Then they arrive
+        best_known: Inputs that may be traced, but give a simpler program when known. Then they arrive
             as NumPy arrays.
         metadata: Inputs of which only the shape and type are read.
         outputs: How many outputs the function returns, as a tuple if several; None if that varies.
             A node gets the registration with the fewest outputs that serve it.
         folds: Given NumPy arrays only, the function computes in NumPy, with exact int64 and strings.
-        kind: A "compiled" function gets JAX arrays. The others get values as they are: "host"
+        runs: A "compiled" function gets JAX arrays. The others get values as they are: "host"
             ones read them with `known`, and "graph" ones handle sequences and subgraphs.
         differentiable: Whether a gradient reaches any input.
-        check: Sees the arguments before they enter JAX, to refuse known indices that are out of range.
+        roles: The role of each input that has one, by position. `register` takes them as keywords.
+        rearranges: It only moves or retypes its input, so what reads the result reads that.
+        positions: The input that holds sampling positions, which stay float32 in half precision.
+        channels_last: How it runs in that layout, if it can.
         hides_literals: Its constant float operands must be kept from XLA, which would merge them.
+        check: Sees the arguments before they enter JAX, to refuse known indices that are out of range.
         static_slopes: Gets the result and the inputs, and adds the derivative in static float inputs.
+        is_prepared: `function` gets only a node's attributes, once, and gives the function of its inputs.
         when_traced: Gets `(node, scope)` when a static input is traced, and may still give the outputs.
+        input_names: The inputs, where the signature does not name them.
     """
 
     function: Callable[..., Any]
@@ -47,16 +67,22 @@ class Operator:
     since: int = 1
     domain: str = ""
     static: tuple[str, ...] = ()
-    helpful: tuple[str, ...] = ()
+    best_known: tuple[str, ...] = ()
     metadata: tuple[str, ...] = ()
     outputs: int | None = 1
     folds: bool = False
-    kind: Literal["compiled", "host", "graph"] = "compiled"
+    runs: Literal["compiled", "host", "graph"] = "compiled"
     differentiable: bool = True
-    check: Callable[..., None] | None = None
+    roles: Mapping[int, str] = field(default_factory=dict)
+    rearranges: bool = False
+    positions: str | None = None
+    channels_last: ChannelsLast | None = None
     hides_literals: bool = False
+    check: Callable[..., None] | None = None
     static_slopes: Callable[..., Any] | None = None
+    is_prepared: bool = False
     when_traced: Callable[..., Any] | None = None
+    input_names: tuple[str, ...] = ()
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -65,12 +91,21 @@ class Operator:
     @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
         parameters = self.signature.parameters.values()
-        return tuple(p.name for p in parameters if p.kind < inspect.Parameter.VAR_POSITIONAL)
+        return self.input_names or tuple(p.name for p in parameters if p.kind < p.VAR_POSITIONAL)
 
     @functools.cached_property
     def keywords(self) -> frozenset[str]:
-        parameters = self.signature.parameters.values()
-        return frozenset(p.name for p in parameters if p.kind == inspect.Parameter.KEYWORD_ONLY)
+        return frozenset(p.name for p in self.signature.parameters.values() if p.kind == p.KEYWORD_ONLY)
+
+    @functools.cached_property
+    def required(self) -> tuple[str, ...]:
+        """The inputs and attributes that a node must have."""
+        named = (
+            p for p in self.signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        )
+        return tuple(
+            p.name for p in named if p.default is p.empty and p.name not in ("context", "output_count")
+        )
 
     def input_name(self, position: int) -> str:
         return self.inputs[position] if position < len(self.inputs) else f"input {position}"
@@ -79,105 +114,39 @@ class Operator:
 REGISTRY: dict[tuple[str, str], list[Operator]] = defaultdict(list)
 
 
-def register(op_type: str, **facts: Any) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Register a function for the converter alone, such as an adapter for an old revision."""
+def register(op_type: str, **facts: Any) -> Callable[[Function], Function]:
+    """Register a function for models alone. Each of `ROLES` is a keyword for input names or positions."""
 
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        REGISTRY[facts.get("domain", ""), op_type].append(Operator(function, op_type, **facts))
-        return function
-
-    return decorate
-
-
-def operator(op_type: str, **facts: Any) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Register a function, and turn it into the checked, jit-compiled one that users call."""
-
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        register(op_type, **facts)(function)
-        return cast(Callable[P, R], _public(REGISTRY[facts.get("domain", ""), op_type][-1]))
+    def decorate(function: Function) -> Function:
+        inputs = Operator(function, op_type).inputs
+        roles = {
+            inputs.index(x) if isinstance(x, str) else x: role for role in ROLES for x in facts.get(role, ())
+        }
+        others = {name: value for name, value in facts.items() if name not in ROLES}
+        return _add(Operator(function, op_type, roles=roles, **others), function)
 
     return decorate
 
 
-def compiled(function: Callable[P, R]) -> Callable[P, R]:
-    """Give a function that is no ONNX operator the same treatment: data by position, static keywords."""
-    return cast(Callable[P, R], _public(Operator(function, function.__name__)))
+def revision_of(newest: Callable[..., Any], since: int = 1, **changed: Any) -> Callable[[Function], Function]:
+    """Register an older revision or another spelling, with every fact of `newest` that is not `changed`."""
+    declared = declaration(newest)
+    return lambda function: _add(replace(declared, function=function, since=since, **changed), function)
 
 
-def plain(function: Callable[P, R]) -> Callable[P, R]:
+def _add(declared: Operator, function: Function) -> Function:
+    REGISTRY[declared.domain, declared.op_type].append(declared)
+    return function
+
+
+def declaration(function: Callable[..., Any]) -> Operator:
+    """The first registration of a function."""
+    return next(o for found in REGISTRY.values() for o in found if o.function is plain(function))
+
+
+def plain(function: Function) -> Function:
     """The function behind a public operator, without jit, so that NumPy inputs still fold."""
-    return cast(Callable[P, R], inspect.unwrap(function))
-
-
-def _public(declared: Operator) -> Callable[..., Any]:
-    function = declared.function
-
-    def run(inputs: list[Any], key: dict[str, Any], attributes: tuple[tuple[str, Any], ...]) -> Any:
-        keywords = {name: value.array if isinstance(value, Known) else value for name, value in attributes}
-        if declared.kind != "compiled":
-            return _as_result(function(*inputs, **keywords, **key))
-        return with_automatic_axes(
-            lambda x, k: _as_result(function(*unwrap_known(x), **keywords, **k)), inputs, key
-        )
-
-    run.__name__ = run.__qualname__ = function.__name__
-    jitted = jax.jit(run, static_argnums=2) if declared.kind == "compiled" else run
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            if not kwargs.keys() <= declared.keywords:
-                bound = declared.signature.bind(*args, **kwargs)
-                bound.apply_defaults()
-                args, kwargs = bound.args, bound.kwargs
-            if declared.check:
-                declared.check(*args, **kwargs)
-            inputs = [_input(declared, declared.input_name(i), value) for i, value in enumerate(args)]
-            key = {"key": kwargs.pop("key")} if "key" in kwargs else {}
-            attributes = tuple((name, _attribute(declared, name, kwargs[name])) for name in sorted(kwargs))
-            if not any(isinstance(value, jax.core.Tracer) for value in args):
-                return jitted(inputs, key, attributes)
-            if declared.hides_literals:
-                inputs = [
-                    x if isinstance(a, jax.core.Tracer) else opaque_literal(x) for a, x in zip(args, inputs)
-                ]
-            result = jitted(inputs, key, attributes)
-            return declared.static_slopes(result, *args) if declared.static_slopes else result
-        except OPERAND_ERRORS as error:
-            raise located(error, f"{function.__name__}({', '.join(map(describe, args))})") from error
-
-    return call
-
-
-def _as_result(result: Any) -> Any:
-    return jax.tree.map(lambda y: as_data(y, "the result") if on_host(y) and not is_text(y) else y, result)
-
-
-def _input(declared: Operator, name: str, value: Any) -> Any:
-    if value is None or declared.kind != "compiled":
-        return value
-    leaves = jax.tree.leaves(value) if name in declared.helpful else None
-    if name in declared.static or (
-        leaves is not None and not any(isinstance(x, jax.core.Tracer) for x in leaves)
-    ):
-        return Known(known(value, name))
-    # Python numbers stay weakly typed, so that they take the type of the other operands.
-    return value if isinstance(value, int | float) and not on_host(value) else as_data(value, name)
-
-
-def _attribute(declared: Operator, name: str, value: Any) -> Any:
-    if name in declared.static and value is not None:
-        return Known(known(value, name))
-    if isinstance(value, jax.core.Tracer):
-        raise InvalidError(f"found a traced value for the attribute {name}, expected a static one")
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        value = value.tolist()
-    if isinstance(value, list | tuple | range):
-        return tuple(_attribute(declared, name, item) for item in value)
-    return value
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+    return cast(Function, inspect.unwrap(function))
 
 
 def with_arguments_of(sibling: Callable[..., Any]) -> Callable[[Function], Function]:

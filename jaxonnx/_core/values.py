@@ -11,8 +11,15 @@ import numpy as np
 from jaxonnx._core.errors import InvalidError, NotKnownError, UnsupportedError
 
 Array: TypeAlias = jax.Array
-Tensor: TypeAlias = Any  # a JAX array, a NumPy array, or anything that NumPy turns into one
+Tensor: TypeAlias = jax.Array | np.ndarray  # data, or a value that is known on the host
+ArrayLike: TypeAlias = jax.Array | np.ndarray | np.generic | float  # an input that is often one number
 Ints: TypeAlias = Sequence[int] | np.ndarray | jax.Array
+Floats: TypeAlias = Sequence[float] | np.ndarray | jax.Array
+Strings: TypeAlias = str | Sequence[str] | np.ndarray
+ElementType: TypeAlias = int | str | type | np.dtype  # an ONNX type code, or what `np.dtype` takes
+# Each before those that are part of it.
+TYPE_ALIASES = {"ArrayLike": ArrayLike, "Ints": Ints, "Floats": Floats, "Strings": Strings}
+TYPE_ALIASES |= {"Tensor": Tensor, "ElementType": ElementType}
 
 
 def on_host(value: object) -> bool:

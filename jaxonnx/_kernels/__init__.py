@@ -19,6 +19,18 @@ from jaxonnx._kernels.attention import (
 )
 from jaxonnx._kernels.axis_maps import AxisMap, apply_maps
 from jaxonnx._kernels.gguf import decode_blocks
+from jaxonnx._kernels.layouts import (
+    BY_SCALES,
+    CONCATENATION,
+    ELEMENTWISE,
+    GLOBAL_MEAN,
+    ON_AXES,
+    PADDING,
+    PER_CHANNEL,
+    POOLING,
+    to_channels_first,
+    to_channels_last,
+)
 from jaxonnx._kernels.moving_crops import Filter, crop_positions, interpolated, pixels_at
 from jaxonnx._kernels.narrow_floats import to_narrow_float
 from jaxonnx._kernels.quantization import (

@@ -19,33 +19,35 @@ from jaxonnx._core import (
     register,
     require,
     require_broadcast,
+    revision_of,
     widened,
     working_type,
 )
+from jaxonnx._kernels import ELEMENTWISE
 from jaxonnx.ops._shapes import flatten
 
 
-@operator("Relu", since=6)
+@operator("Relu", since=6, channels_last=ELEMENTWISE)
 def relu(x: Tensor) -> Array:
     """`max(x, 0)`, with slope 0 at 0."""
     # Not `max`: on a CPU, XLA hands that and a sum after it to a library that drops NaN.
     return jnp.where(x <= 0, jnp.zeros((), x.dtype), x)
 
 
-@operator("LeakyRelu", since=6)
+@operator("LeakyRelu", since=6, channels_last=ELEMENTWISE)
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Array:
     """`x` where it is positive, and `alpha * x` elsewhere."""
     return jnp.where(x > 0, x, (alpha * widened(x)).astype(x.dtype))
 
 
-@operator("PRelu", since=7)
+@operator("PRelu", since=7, learned=("slope",), channels_last=ELEMENTWISE)
 def prelu(x: Tensor, slope: Tensor) -> Array:
     """`x` where it is positive, and `slope * x` elsewhere. `slope` broadcasts from the last axis."""
     require_broadcast(slope, "slope", x.shape)
     return in_float32(lambda x, slope: jnp.where(x > 0, x, slope * x), x, slope)
 
 
-@operator("ThresholdedRelu", since=10)
+@operator("ThresholdedRelu", since=10, channels_last=ELEMENTWISE)
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Array:
     """`x` where it is above `alpha`, and 0 elsewhere."""
     return jnp.where(widened(x) > alpha, x, 0)
@@ -64,26 +66,26 @@ def _exponential_unit(x: Array, alpha: float, width: float = 1.0) -> Array:
     return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) / width))
 
 
-@operator("Elu", since=6)
+@operator("Elu", since=6, channels_last=ELEMENTWISE)
 def elu(x: Tensor, *, alpha: float = 1.0) -> Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     return _exponential_unit(x, alpha).astype(x.dtype)
 
 
-@operator("Selu", since=6)
+@operator("Selu", since=6, channels_last=ELEMENTWISE)
 def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Array:
     """`gamma * elu(x, alpha)`."""
     return (gamma * _exponential_unit(x, alpha)).astype(x.dtype)
 
 
-@operator("Celu", since=12)
+@operator("Celu", since=12, channels_last=ELEMENTWISE)
 def celu(x: Tensor, *, alpha: float = 1.0) -> Array:
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
     require(alpha != 0, "alpha=0", "any other number")
     return _exponential_unit(x, alpha, alpha).astype(x.dtype)
 
 
-@operator("Sigmoid", since=6)
+@operator("Sigmoid", since=6, channels_last=ELEMENTWISE)
 def sigmoid(x: Tensor) -> Array:
     """`1 / (1 + exp(-x))`."""
     return lax.logistic(widened(x)).astype(x.dtype)
@@ -94,32 +96,32 @@ def _ramp(x: Array, alpha: float, beta: float) -> Array:
     return jnp.where(line <= 0, 0, jnp.where(line >= 1, 1, line))
 
 
-@operator("HardSigmoid", since=6)
+@operator("HardSigmoid", since=6, channels_last=ELEMENTWISE)
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
     """`alpha * x + beta`, limited to [0, 1]. The slope at both corners is 0."""
     return _ramp(widened(x), alpha, beta).astype(x.dtype)
 
 
-@operator("HardSwish", since=14)
+@operator("HardSwish", since=14, channels_last=ELEMENTWISE)
 def hard_swish(x: Tensor) -> Array:
     """`x * hard_sigmoid(x, alpha=1/6, beta=1/2)`. The slope is 0 at -3 and 1 at 3."""
     wide = widened(x)
     return jnp.where(x <= -3, 0, jnp.where(x >= 3, x, (wide * (wide + 3) / 6).astype(x.dtype)))
 
 
-@operator("Softplus")
+@operator("Softplus", channels_last=ELEMENTWISE)
 def softplus(x: Tensor) -> Array:
     """`log(1 + exp(x))`, without overflow."""
     return jax.nn.softplus(widened(x)).astype(x.dtype)
 
 
-@operator("Softsign")
+@operator("Softsign", channels_last=ELEMENTWISE)
 def softsign(x: Tensor) -> Array:
     """`x / (1 + |x|)`."""
     return jax.nn.soft_sign(widened(x)).astype(x.dtype)
 
 
-@operator("Mish", since=18)
+@operator("Mish", since=18, channels_last=ELEMENTWISE)
 def mish(x: Tensor) -> Array:
     """`x * tanh(softplus(x))`."""
     wide = widened(x)
@@ -134,7 +136,7 @@ def _swish(x: Array, alpha: float) -> Array:
     return x * lax.logistic(alpha * x)
 
 
-@operator("Swish", since=24)
+@operator("Swish", since=24, channels_last=ELEMENTWISE)
 def swish(x: Tensor, *, alpha: float = 1.0) -> Array:
     """`x * sigmoid(alpha * x)`."""
     return _swish(x, alpha).astype(x.dtype)
@@ -149,7 +151,7 @@ def _gelu(x: Array, approximate: str) -> Array:
     return x * lax.logistic(math.sqrt(8 / math.pi) * (near + 0.044715 * near**3))
 
 
-@operator("Gelu", since=20)
+@operator("Gelu", since=20, channels_last=ELEMENTWISE)
 def gelu(x: Tensor, *, approximate: str = "none") -> Array:
     """`x` times the normal distribution function of `x`, exactly ("none") or by its "tanh" approximation."""
     return _gelu(x, approximate).astype(x.dtype)
@@ -211,7 +213,7 @@ def hardmax(x: Tensor, *, axis: int = -1) -> Array:
     return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], dtype=x.dtype, axis=axis)
 
 
-register("ThresholdedRelu")(plain(thresholded_relu))
+revision_of(thresholded_relu)(plain(thresholded_relu))
 
 
 @register("Affine")
@@ -224,8 +226,8 @@ def scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
     return (alpha * jnp.tanh(beta * widened(x))).astype(x.dtype)
 
 
-def _register_flattening(op_type: str, function: Callable[..., Array]) -> None:
-    @register(op_type)
+def _register_flattening(function: Callable[..., Array]) -> None:
+    @revision_of(function)
     def over_trailing_axes(x: Tensor, *, axis: int = 1) -> Array:
         """Before opset 13, all the axes from `axis` on make one row."""
         if axis in (-1, x.ndim - 1):
@@ -233,10 +235,10 @@ def _register_flattening(op_type: str, function: Callable[..., Array]) -> None:
         return plain(function)(plain(flatten)(x, axis=axis)).reshape(x.shape)
 
 
-_register_flattening("Softmax", softmax)
+_register_flattening(softmax)
 
 
-_register_flattening("LogSoftmax", log_softmax)
+_register_flattening(log_softmax)
 
 
-_register_flattening("Hardmax", hardmax)
+_register_flattening(hardmax)

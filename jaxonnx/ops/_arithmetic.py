@@ -24,27 +24,28 @@ from jaxonnx._core import (
     widened,
     working_type,
 )
+from jaxonnx._kernels import ELEMENTWISE
 
 
-@operator("Add", since=7, folds=True, hides_literals=True)
+@operator("Add", since=7, folds=True, hides_literals=True, channels_last=ELEMENTWISE)
 def add(a: Tensor, b: Tensor) -> Array:
     """`a + b`."""
     return in_float32(arithmetic.add, a, b)
 
 
-@operator("Sub", since=7, folds=True, hides_literals=True)
+@operator("Sub", since=7, folds=True, hides_literals=True, fixed=("a", "b"), channels_last=ELEMENTWISE)
 def sub(a: Tensor, b: Tensor) -> Array:
     """`a - b`."""
     return in_float32(arithmetic.sub, a, b)
 
 
-@operator("Mul", since=7, folds=True, hides_literals=True)
+@operator("Mul", since=7, folds=True, hides_literals=True, channels_last=ELEMENTWISE)
 def mul(a: Tensor, b: Tensor) -> Array:
     """`a * b`."""
     return in_float32(arithmetic.mul, a, b)
 
 
-@operator("Div", since=7, folds=True)
+@operator("Div", since=7, folds=True, fixed=("a", "b"), channels_last=ELEMENTWISE)
 def div(a: Tensor, b: Tensor) -> Array:
     """`a / b`. Integers round towards zero."""
     return in_float32(quotient, a, b)
@@ -57,7 +58,7 @@ def quotient(a: Tensor, b: Tensor) -> Tensor:
     return divided(a, b) if is_real else a / b
 
 
-@operator("Mod", since=10, folds=True)
+@operator("Mod", since=10, folds=True, fixed=("a", "b"))
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Array:
     """The remainder of `a / b`. It has the sign of `b`, or with `fmod` that of `a`."""
     return in_float32(namespace(a, b).fmod if flag(fmod, "fmod") else _floored_remainder, a, b)
@@ -73,7 +74,7 @@ def _floored_remainder(a: Tensor, b: Tensor) -> Tensor:
     return jnp.where(rest == 0, zero - (jax.lax.stop_gradient(rest) - rest), rest)
 
 
-@operator("Pow", since=7, folds=True)
+@operator("Pow", since=7, folds=True, fixed=("x", "y"), channels_last=ELEMENTWISE)
 def pow(x: Tensor, y: Tensor) -> Array:
     """`x ** y` in the type of `x`, whatever the type of `y`. A root has slope 0 at and below 0."""
     xp = namespace(x, y)
@@ -104,13 +105,13 @@ def _integer_power(x: Tensor, y: Tensor) -> Tensor:
     return xp.where(y == xp.floor(y), exact, xp.power(x.astype(wide), y.astype(wide)).astype(x.dtype))
 
 
-@operator("Neg", since=6, folds=True)
+@operator("Neg", since=6, folds=True, channels_last=ELEMENTWISE)
 def neg(x: Tensor) -> Array:
     """`-x`."""
     return -x
 
 
-@operator("Abs", since=6, folds=True)
+@operator("Abs", since=6, folds=True, channels_last=ELEMENTWISE)
 def abs(x: Tensor) -> Array:
     """`|x|`, with slope 0 at 0."""
     return magnitude(x)
@@ -127,7 +128,7 @@ def sign(x: Tensor) -> Array:
     return namespace(x).sign(x)
 
 
-@operator("Reciprocal", since=6, folds=True)
+@operator("Reciprocal", since=6, folds=True, channels_last=ELEMENTWISE)
 def reciprocal(x: Tensor) -> Array:
     """`1 / x`."""
     return opaque(namespace(x).reciprocal(opaque(x)))
@@ -158,13 +159,13 @@ def _extreme(name: str, inputs: tuple[Tensor, ...]) -> Tensor:
     return in_float32(lambda *xs: functools.reduce(lambda a, b: opaque(choose(a, b)), xs), *inputs)
 
 
-@operator("Min", since=6, folds=True)
+@operator("Min", since=6, folds=True, fixed=(0, 1), channels_last=ELEMENTWISE)
 def min(*inputs: Tensor) -> Array:
     """The elementwise minimum. NaN wins, and two tied inputs share the gradient."""
     return _extreme("minimum", inputs)
 
 
-@operator("Max", since=6, folds=True)
+@operator("Max", since=6, folds=True, fixed=(0, 1), channels_last=ELEMENTWISE)
 def max(*inputs: Tensor) -> Array:
     """The elementwise maximum. NaN wins, and two tied inputs share the gradient."""
     return _extreme("maximum", inputs)
@@ -177,19 +178,19 @@ def _total(inputs: tuple[Tensor, ...], divisor: int) -> Tensor:
     return (total if divisor == 1 else quotient(total, np.array(divisor, total.dtype))).astype(dtype)
 
 
-@operator("Sum", since=6, folds=True, hides_literals=True)
+@operator("Sum", since=6, folds=True, hides_literals=True, channels_last=ELEMENTWISE)
 def sum(*inputs: Tensor) -> Array:
     """The elementwise sum."""
     return _total(inputs, 1)
 
 
-@operator("Mean", since=6, folds=True, hides_literals=True)
+@operator("Mean", since=6, folds=True, hides_literals=True, channels_last=ELEMENTWISE)
 def mean(*inputs: Tensor) -> Array:
     """The elementwise mean."""
     return _total(inputs, len(inputs))
 
 
-@operator("Clip", since=6, folds=True)
+@operator("Clip", since=6, folds=True, fixed=("min", "max"), channels_last=ELEMENTWISE)
 def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Array:
     """Limit `x` to `[min, max]`, by default its type's finite range. If the bounds cross, `max` wins.
 

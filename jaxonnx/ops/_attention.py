@@ -13,9 +13,9 @@ from jaxonnx._core import (
     one_of,
     operator,
     plain,
-    register,
     require,
     require_integers,
+    revision_of,
     widened,
     with_arguments_of,
     working_type,
@@ -34,7 +34,7 @@ from jaxonnx._kernels import (
 )
 
 
-@operator("Attention", since=23, outputs=4)
+@operator("Attention", since=24, outputs=4)
 def attention_with_scores(
     q: Tensor,
     k: Tensor,
@@ -110,14 +110,14 @@ def _full_width(mask: Array | None, keys: int) -> Array | None:
     return jnp.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])], constant_values=hidden)
 
 
-@operator("Attention", since=23, outputs=3)
+@operator("Attention", since=24, outputs=3)
 @with_arguments_of(attention_with_scores)
 def attention_with_cache(*inputs: Tensor, **attributes: Any) -> tuple[Array, Array, Array]:
     """`attention`, and all the keys and values so far, each (batch, kv_num_heads, length, width)."""
     return plain(attention_with_scores)(*inputs, **attributes)[:3]
 
 
-@operator("Attention", since=23)
+@operator("Attention", since=24)
 @with_arguments_of(attention_with_scores)
 def attention(*inputs: Tensor, **attributes: Any) -> Array:
     """`softmax(q @ k.T * scale + mask) @ v`, in at least float32. A query that sees no key gives zeros.
@@ -137,10 +137,8 @@ def attention(*inputs: Tensor, **attributes: Any) -> Array:
     return plain(attention_with_scores)(*inputs, **attributes)[0]
 
 
-def _register_attention(function: Callable[..., Any], outputs: int) -> None:
-    register("Attention", since=24, outputs=outputs)(function)
-
-    @register("Attention", since=23, outputs=outputs)
+def _register_opset_23(function: Callable[..., Any]) -> None:
+    @revision_of(function, since=23)
     @with_arguments_of(function)
     def with_broadcast_mask(
         q: Tensor,
@@ -158,10 +156,10 @@ def _register_attention(function: Callable[..., Any], outputs: int) -> None:
         return function(q, k, v, mask, past_key, *rest, **options)
 
 
-_register_attention(plain(attention), 1)
+_register_opset_23(plain(attention))
 
 
-_register_attention(plain(attention_with_cache), 3)
+_register_opset_23(plain(attention_with_cache))
 
 
-_register_attention(plain(attention_with_scores), 4)
+_register_opset_23(plain(attention_with_scores))

@@ -8,13 +8,13 @@ import numpy as np
 from jax import lax
 
 from jaxonnx._core import Array, Ints, Tensor, divided, flag, operator, require, require_rank, working_type
-from jaxonnx._kernels import Window, sliding_window
+from jaxonnx._kernels import GLOBAL_MEAN, POOLING, Window, sliding_window
 
 # Longer kernels would make long programs.
 _MOST_SLICES = 8
 
 
-@operator("AveragePool")
+@operator("AveragePool", channels_last=POOLING)
 def average_pool(
     x: Tensor,
     *,
@@ -63,7 +63,7 @@ def lp_pool(
     return _root(_window_sum(_powers(x, p), window), p).astype(x.dtype)
 
 
-@operator("GlobalAveragePool")
+@operator("GlobalAveragePool", channels_last=GLOBAL_MEAN)
 def global_average_pool(x: Tensor) -> Array:
     """The mean of each channel of `x`: (N, C, *spatial) becomes (N, C, 1, ..., 1)."""
     planes = _planes(_floats(x))

@@ -30,7 +30,7 @@ from jaxonnx._core import (
 from jaxonnx._kernels import to_narrow_float
 
 
-@operator("Cast", since=6, folds=True)
+@operator("Cast", since=6, folds=True, rearranges=True)
 def cast(x: Tensor, *, to: Any, saturate: int = 1, round_mode: str = "up") -> Array:
     """Convert `x` to the type `to`, which is an ONNX type code or a NumPy type.
 
@@ -60,7 +60,7 @@ def cast(x: Tensor, *, to: Any, saturate: int = 1, round_mode: str = "up") -> Ar
     return opaque(converted(x, dtype)) if x.dtype == np.bool_ else converted(x, dtype)
 
 
-@operator("CastLike", since=15, metadata=("target_type",), folds=True)
+@operator("CastLike", since=15, metadata=("target_type",), folds=True, rearranges=True)
 def cast_like(x: Tensor, target_type: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Array:
     """`cast` to the element type of `target_type`."""
     return plain(cast)(x, to=target_type.dtype, saturate=saturate, round_mode=round_mode)

@@ -1,10 +1,16 @@
 """Conv."""
 
-from jaxonnx._core import Array, Ints, Tensor, operator
-from jaxonnx._kernels.convolution import add_bias, conv_window, convolve
+from typing import Any
+
+from jaxonnx._core import Array, ChannelsLast, Ints, Tensor, operator
+from jaxonnx._kernels.convolution import add_bias, conv_channels_last, conv_window, convolve
 
 
-@operator("Conv")
+def _with_channels_last(_: object, *inputs: Any, **attributes: Any) -> Array:
+    return conv_channels_last(*inputs, **attributes)
+
+
+@operator("Conv", channels_last=ChannelsLast(_with_channels_last, is_preferred=True), learned=("w", "b"))
 def conv(
     x: Tensor,
     w: Tensor,

@@ -21,9 +21,9 @@ from jaxonnx._core import (
     one_of,
     operator,
     plain,
-    register,
     require,
     require_rank,
+    revision_of,
     scalar,
     sizes_of,
     working_type,
@@ -79,7 +79,7 @@ def eye_like(x: Tensor, *, dtype: Any = None, k: int = 0) -> Array:
     return jnp.eye(rows, columns, min(max(k, -rows), columns), result_type)
 
 
-@operator("OneHot", since=11, static=("depth",), folds=True)
+@operator("OneHot", since=11, static=("depth",), folds=True, fixed=("values",))
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Array:
     """Add an axis of `depth` classes, with `values[1]` at each index and `values[0]` elsewhere.
 
@@ -95,7 +95,7 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
     return in_float32(lambda values: xp.where(is_hot, values[1:], values[:1]), values)
 
 
-@register("OneHot", since=9, static=("depth",), folds=True)
+@revision_of(one_hot, since=9)
 def one_hot_without_wrapping(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Array:
     """Before opset 11, a negative index marks no class."""
     whole = converted(indices, np.int64)

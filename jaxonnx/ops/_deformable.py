@@ -12,7 +12,7 @@ from jaxonnx._kernels.convolution import add_bias, conv_window
 from jaxonnx._kernels.sampler import Sampling, interpolate
 
 
-@operator("DeformConv", since=19)
+@operator("DeformConv", since=19, learned=("w", "b"), positions="offset")
 def deform_conv(
     x: Tensor,
     w: Tensor,

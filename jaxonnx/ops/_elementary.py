@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxonnx._core import Array, Tensor, is_float, on_host, opaque, operator, working_type
+from jaxonnx._kernels import ELEMENTWISE
 
 
 def _flat_up_to(edge: float, function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -33,13 +34,13 @@ safe_sqrt, safe_log, _safe_log1p = (
 )
 
 
-@operator("Sqrt", since=6, folds=True)
+@operator("Sqrt", since=6, folds=True, channels_last=ELEMENTWISE)
 def sqrt(x: Tensor) -> Array:
     """The square root, with slope 0 at and below 0."""
     return np.sqrt(x) if on_host(x) else opaque(safe_sqrt(opaque(x)))
 
 
-@operator("Log", since=6)
+@operator("Log", since=6, channels_last=ELEMENTWISE)
 def log(x: Tensor) -> Array:
     """The natural logarithm, with slope 0 at and below 0."""
     return safe_log(opaque(x))
@@ -51,13 +52,13 @@ def log1p(x: Tensor) -> Array:
     return _safe_log1p(x)
 
 
-@operator("Erf", since=9)
+@operator("Erf", since=9, channels_last=ELEMENTWISE)
 def erf(x: Tensor) -> Array:
     """The error function."""
     return lax.erf(x) if is_float(x.dtype) else lax.erf(x.astype(working_type())).astype(x.dtype)
 
 
-@operator("Exp", since=6)
+@operator("Exp", since=6, channels_last=ELEMENTWISE)
 def exp(x: Tensor) -> Array:
     """`e ** x`."""
     return opaque(jnp.exp(x))
@@ -69,19 +70,19 @@ def expm1(x: Tensor) -> Array:
     return jnp.expm1(x)
 
 
-@operator("Sin", since=7)
+@operator("Sin", since=7, channels_last=ELEMENTWISE)
 def sin(x: Tensor) -> Array:
     """The sine."""
     return jnp.sin(x)
 
 
-@operator("Cos", since=7)
+@operator("Cos", since=7, channels_last=ELEMENTWISE)
 def cos(x: Tensor) -> Array:
     """The cosine."""
     return jnp.cos(x)
 
 
-@operator("Tan", since=7)
+@operator("Tan", since=7, channels_last=ELEMENTWISE)
 def tan(x: Tensor) -> Array:
     """The tangent."""
     return jnp.tan(x)
@@ -99,7 +100,7 @@ def acos(x: Tensor) -> Array:
     return jnp.acos(x)
 
 
-@operator("Atan", since=7)
+@operator("Atan", since=7, channels_last=ELEMENTWISE)
 def atan(x: Tensor) -> Array:
     """The inverse tangent."""
     return jnp.atan(x)
@@ -117,7 +118,7 @@ def cosh(x: Tensor) -> Array:
     return jnp.cosh(x)
 
 
-@operator("Tanh", since=6)
+@operator("Tanh", since=6, channels_last=ELEMENTWISE)
 def tanh(x: Tensor) -> Array:
     """The hyperbolic tangent."""
     return jnp.tanh(x)

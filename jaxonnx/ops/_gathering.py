@@ -130,7 +130,7 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Array:
     return in_float32(lambda data: batched(data, signed(indices)), data)
 
 
-@operator("Slice", static=("starts", "ends", "axes", "steps"), folds=True)
+@operator("Slice", static=("starts", "ends", "axes", "steps"), folds=True, rearranges=True)
 def slice(
     data: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Array:

@@ -31,7 +31,7 @@ _MODES = {
 _LONGEST_TABLE = 2**14
 
 
-@operator("GridSample", since=16)
+@operator("GridSample", since=16, fixed=("grid",), positions="grid")
 def grid_sample(
     x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
 ) -> Array:

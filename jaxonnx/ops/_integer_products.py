@@ -20,7 +20,7 @@ from jaxonnx._kernels.convolution import add_bias, conv_window, convolve
 EXACT_TERMS = 256
 
 
-@operator("MatMulInteger", since=10, differentiable=False)
+@operator("MatMulInteger", since=10, differentiable=False, state=range(4))
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Array:
@@ -42,7 +42,7 @@ def matmul_integer(
     return _sum_of_pieces(product, a.shape[-1], EXACT_TERMS)
 
 
-@operator("QLinearMatMul", since=10, differentiable=False)
+@operator("QLinearMatMul", since=10, differentiable=False, state=range(8))
 def qlinear_matmul(
     a: Tensor,
     a_scale: Tensor,
@@ -62,7 +62,7 @@ def qlinear_matmul(
     return requantized(total, product_scale(a, a_scale, b, b_scale), y_scale, y_zero_point)
 
 
-@operator("ConvInteger", since=10, differentiable=False)
+@operator("ConvInteger", since=10, differentiable=False, state=range(4))
 def conv_integer(
     x: Tensor,
     w: Tensor,
@@ -101,7 +101,7 @@ def conv_integer(
     return _sum_of_pieces(product, w.shape[1], most_channels)
 
 
-@operator("QLinearConv", since=10, differentiable=False)
+@operator("QLinearConv", since=10, differentiable=False, state=range(9))
 def qlinear_conv(
     x: Tensor,
     x_scale: Tensor,

@@ -24,13 +24,13 @@ from jaxonnx._core import (
 )
 
 
-@operator("MatMul")
+@operator("MatMul", learned=("b",))
 def matmul(a: Tensor, b: Tensor) -> Array:
     """`a @ b`, with NumPy's rules for vectors and batches."""
     return jnp.matmul(a, b)
 
 
-@operator("Gemm", since=7)
+@operator("Gemm", since=7, learned=("b", "c"))
 def gemm(
     a: Tensor,
     b: Tensor,

@@ -32,7 +32,7 @@ def _check_labels(
     check_positions(labels, shape[1], "label", ignore_index)
 
 
-@operator("NegativeLogLikelihoodLoss", since=12, check=_check_labels)
+@operator("NegativeLogLikelihoodLoss", since=12, check=_check_labels, fixed=("weight",))
 def negative_log_likelihood_loss(
     x: Tensor,
     target: Tensor,
@@ -61,7 +61,7 @@ def negative_log_likelihood_loss(
     return jnp.where(total == 0, np.nan, losses.sum() / jnp.where(total == 0, 1, total)).astype(x.dtype)
 
 
-@operator("SoftmaxCrossEntropyLoss", since=12, outputs=2, check=_check_labels)
+@operator("SoftmaxCrossEntropyLoss", since=12, outputs=2, check=_check_labels, fixed=("weights",))
 def softmax_cross_entropy_loss_with_log_prob(
     scores: Tensor,
     labels: Tensor,
@@ -77,7 +77,7 @@ def softmax_cross_entropy_loss_with_log_prob(
     return loss.astype(scores.dtype), logs.astype(scores.dtype)
 
 
-@operator("SoftmaxCrossEntropyLoss", since=12, check=_check_labels)
+@operator("SoftmaxCrossEntropyLoss", since=12, check=_check_labels, fixed=("weights",))
 def softmax_cross_entropy_loss(
     scores: Tensor,
     labels: Tensor,

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx._core import Array, Ints, Tensor, flag, index_type, operator, require, require_rank
-from jaxonnx._kernels import sliding_window
+from jaxonnx._kernels import POOLING, sliding_window
 from jaxonnx._kernels.pooling import window_max, winners
 
 
-@operator("MaxPool")
+@operator("MaxPool", channels_last=POOLING)
 def max_pool(
     x: Tensor,
     *,

@@ -1,6 +1,5 @@
 """Normalisations. Statistics are taken in float32 or wider, whatever the input's type."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,13 +19,14 @@ from jaxonnx._core import (
     one_of,
     operator,
     plain,
-    register,
     require,
     require_broadcast,
     require_rank,
+    revision_of,
     widened,
     working_type,
 )
+from jaxonnx._kernels import PER_CHANNEL
 from jaxonnx.ops._elementary import safe_sqrt
 from jaxonnx.ops._reductions import Axes, l1_norm, l2_norm
 from jaxonnx.ops._shapes import flatten
@@ -58,7 +58,13 @@ def batch_moments(x: Array) -> tuple[Array, Array]:
     return mean.ravel(), variance.ravel()
 
 
-@operator("BatchNormalization", since=14)
+@operator(
+    "BatchNormalization",
+    since=14,
+    state=("input_mean", "input_var"),
+    learned=("scale", "b"),
+    channels_last=PER_CHANNEL,
+)
 def batch_normalization(
     x: Tensor,
     scale: Tensor,
@@ -82,7 +88,14 @@ def batch_normalization(
     return ((wide - mean) * (scale * lax.rsqrt(var + epsilon)) + b).astype(x.dtype)
 
 
-@operator("BatchNormalization", since=14, outputs=3)
+@operator(
+    "BatchNormalization",
+    since=14,
+    outputs=3,
+    state=("input_mean", "input_var"),
+    learned=("scale", "b"),
+    channels_last=PER_CHANNEL,
+)
 def batch_normalization_with_statistics(
     x: Tensor,
     scale: Tensor,
@@ -110,7 +123,7 @@ def batch_normalization_with_statistics(
     return y, mean, var
 
 
-@operator("InstanceNormalization", since=6)
+@operator("InstanceNormalization", since=6, learned=("scale", "b"))
 def instance_normalization(x: Tensor, scale: Tensor, b: Tensor, *, epsilon: float = 1e-5) -> Array:
     """Standardise each channel of each item of x: (N, C, ...), then scale it and add `b`."""
     require_rank(x, "x", 2, or_more=True)
@@ -127,7 +140,7 @@ def group_size(x: Tensor, num_groups: int) -> int:
     return x.shape[1] // num_groups
 
 
-@operator("GroupNormalization", since=21)
+@operator("GroupNormalization", since=21, learned=("scale", "bias"))
 def group_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: Any = 1
 ) -> Array:
@@ -145,7 +158,7 @@ def _scaled(x: Array, scale: Array) -> Array:
     return x * scale.astype(x.dtype)
 
 
-@operator("LayerNormalization", since=17, outputs=3)
+@operator("LayerNormalization", since=17, outputs=3, learned=("scale", "b"))
 def layer_normalization_with_statistics(
     x: Tensor,
     scale: Tensor,
@@ -166,7 +179,7 @@ def layer_normalization_with_statistics(
     return y.astype(x.dtype), mean.astype(stash), inverse.astype(stash)
 
 
-@operator("LayerNormalization", since=17)
+@operator("LayerNormalization", since=17, learned=("scale", "b"))
 def layer_normalization(
     x: Tensor,
     scale: Tensor,
@@ -181,7 +194,7 @@ def layer_normalization(
     return normalise(x, scale, b, axis=axis, epsilon=epsilon, stash_type=stash_type)[0]
 
 
-@operator("RMSNormalization", since=23)
+@operator("RMSNormalization", since=23, learned=("scale",))
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Any = 1
 ) -> Array:
@@ -220,7 +233,7 @@ def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: 
     return (wide * (bias + alpha / size * squares) ** -beta).astype(x.dtype)
 
 
-@register("MeanVarianceNormalization")
+@revision_of(mean_variance_normalization)
 def normalization_by_flags(x: Tensor, *, across_channels: int = 0, normalize_variance: int = 1) -> Array:
     """Before opset 9, a flag chooses the axes."""
     require_rank(x, "x", 4)
@@ -231,7 +244,7 @@ def normalization_by_flags(x: Tensor, *, across_channels: int = 0, normalize_var
     return (wide - wide.mean(axes, keepdims=True)).astype(x.dtype)
 
 
-@register("GroupNormalization", since=18)
+@revision_of(group_normalization, since=18)
 def group_normalization_by_group(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
 ) -> Array:
@@ -252,7 +265,7 @@ def _as_channels(x: Tensor, parameters: tuple[Tensor, ...], spatial: int) -> lis
     return [plain(flatten)(x), *(parameter.ravel() for parameter in parameters)]
 
 
-@register("BatchNormalization", since=7)
+@revision_of(batch_normalization, since=7)
 def batch_normalization_for_inference(
     x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, momentum: float = 0.9, spatial: int = 1
 ) -> Array:
@@ -260,7 +273,7 @@ def batch_normalization_for_inference(
     return normalise(*_as_channels(x, parameters, spatial), epsilon=epsilon).reshape(x.shape)
 
 
-@register("BatchNormalization", since=7, outputs=5)
+@revision_of(batch_normalization, since=7, outputs=5)
 def batch_normalization_for_training(
     x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, momentum: float = 0.9, spatial: int = 1
 ) -> tuple[Array, ...]:
@@ -273,7 +286,7 @@ def batch_normalization_for_training(
 
 
 # ONNX Runtime writes its own norms into the default domain, at any opset.
-register("LayerNormalization")(functools.partial(plain(layer_normalization)))
+revision_of(layer_normalization)(plain(layer_normalization))
 
 
-register("LayerNormalization", outputs=3)(functools.partial(plain(layer_normalization_with_statistics)))
+revision_of(layer_normalization_with_statistics)(plain(layer_normalization_with_statistics))

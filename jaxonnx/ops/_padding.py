@@ -19,12 +19,13 @@ from jaxonnx._core import (
     one_of,
     operator,
     plain,
-    register,
     require,
     require_feasible,
+    revision_of,
     sizes_of,
     widened,
 )
+from jaxonnx._kernels import PADDING
 
 
 def blank(x: Tensor) -> np.ndarray:
@@ -78,7 +79,15 @@ def _with_copies(x: Array, widths: Sequence[tuple[int, int]], mode: str) -> Arra
     return jnp.pad(x, narrow, mode)
 
 
-@operator("Pad", since=11, static=("pads", "axes"), folds=True)
+@operator(
+    "Pad",
+    since=11,
+    static=("pads", "axes"),
+    folds=True,
+    fixed=("constant_value",),
+    rearranges=True,
+    channels_last=PADDING,
+)
 def pad(
     data: Tensor,
     pads: Ints,
@@ -112,6 +121,6 @@ def center_crop_pad(data: Tensor, shape: Ints, *, axes: Ints | None = None) -> A
     )
 
 
-@register("Pad", since=2, static=("pads",), folds=True)
+@revision_of(pad, since=2)
 def pad_with_value(data: Tensor, pads: Ints, *, mode: str = "constant", value: float = 0.0) -> Array:
     return plain(pad)(data, pads, np.array(value).astype(data.dtype), mode=mode)

@@ -6,11 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, Ints, Tensor, divided, operator, plain, register, working_type
+from jaxonnx._core import Array, Ints, Tensor, divided, operator, plain, revision_of, working_type
 from jaxonnx._kernels import centred, decode_blocks, in_steps_of, quantized_type, real_type, saturated, spread
 
 
-@operator("QuantizeLinear", since=23, differentiable=False)
+@operator(
+    "QuantizeLinear", since=23, differentiable=False, state=("y_scale", "y_zero_point"), rearranges=True
+)
 def quantize_linear(
     x: Tensor,
     y_scale: Tensor,
@@ -36,7 +38,7 @@ def quantize_linear(
     return saturated(lax.stop_gradient(in_steps_of(x, scale, precision)), zero, dtype, saturate)
 
 
-@operator("DequantizeLinear", since=10)
+@operator("DequantizeLinear", since=10, state=("x_scale", "x_zero_point"), rearranges=True)
 def dequantize_linear(
     x: Tensor,
     x_scale: Tensor,
@@ -69,7 +71,7 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Array, Array, Array]:
     return saturated(divided(x, scale), zero, np.uint8), scale, zero
 
 
-@register("QuantizeLinear", since=10, differentiable=False)
+@revision_of(quantize_linear, since=10)
 def quantize_linear_10(
     x: Tensor,
     y_scale: Tensor,
@@ -85,7 +87,7 @@ def quantize_linear_10(
     return plain(quantize_linear)(x, y_scale, y_zero_point, precision=np.float32, **layout)
 
 
-@operator("DequantizePacked", since=29, differentiable=False)
+@operator("DequantizePacked", since=29, differentiable=False, state=("x",))
 def dequantize_packed(x: Tensor, *, format: str, shape: Ints, output_dtype: Any = 1) -> Array:
     """Decode the bytes `x` of a tensor of `shape` in a GGUF block `format`, such as "gguf:q4_k".
 

@@ -23,9 +23,9 @@ from jaxonnx._core import (
     one_of,
     operator,
     plain,
-    register,
     require,
     require_rank,
+    revision_of,
     sizes_of,
     varying_like,
     widened,
@@ -162,7 +162,7 @@ def _dropped(
     )
 
 
-@operator("Dropout", since=10, check=_check_ratio)
+@operator("Dropout", since=10, check=_check_ratio, fixed=("ratio",))
 def dropout(
     data: Tensor,
     ratio: Tensor | None = None,
@@ -178,7 +178,7 @@ def dropout(
     return _dropped(data, ratio, training_mode, seed, key)[0]
 
 
-@operator("Dropout", since=10, outputs=2, check=_check_ratio)
+@operator("Dropout", since=10, outputs=2, check=_check_ratio, fixed=("ratio",))
 def dropout_with_mask(
     data: Tensor,
     ratio: Tensor | None = None,
@@ -191,10 +191,10 @@ def dropout_with_mask(
     return _dropped(data, ratio, training_mode, seed, key)
 
 
-register("Dropout", since=7)(plain(dropout))
+revision_of(dropout, since=7, check=None)(plain(dropout))
 
 
-@register("Dropout", since=7, outputs=2)
+@revision_of(dropout_with_mask, since=7, check=None)
 def dropout_with_numeric_mask(
     data: Tensor,
     ratio: Tensor | None = None,

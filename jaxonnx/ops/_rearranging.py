@@ -18,17 +18,17 @@ from jaxonnx._core import (
     one_of,
     operator,
     plain,
-    register,
     require,
     require_integers,
     require_rank,
+    revision_of,
     sizes_of,
 )
 from jaxonnx.ops._gathering import taken_along
 from jaxonnx.ops._padding import blank
 
 
-@operator("Split", since=18, static=("split",), outputs=None, folds=True)
+@operator("Split", since=18, static=("split",), outputs=None, folds=True, rearranges=True)
 def split(
     x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> tuple[Array, ...]:
@@ -48,7 +48,7 @@ def split(
     return tuple(namespace(x).split(x, list(itertools.accumulate(sizes[:-1])), axis))
 
 
-@operator("Tile", since=6, static=("repeats",), folds=True)
+@operator("Tile", since=6, static=("repeats",), folds=True, rearranges=True)
 def tile(x: Tensor, repeats: Ints) -> Array:
     """Lay `repeats[i]` copies of `x` along each axis i."""
     counts = sizes_of(repeats, "repeats")
@@ -118,7 +118,7 @@ def reverse_sequence(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, t
 _split = plain(split)
 
 
-@register("Split", since=2, static=("split",), outputs=None, folds=True)
+@revision_of(split, since=2)
 def split_by_outputs(
     x: Tensor, split: Ints | None = None, *, axis: int = 0, output_count: int
 ) -> tuple[Array, ...]:

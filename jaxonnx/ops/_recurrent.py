@@ -15,7 +15,9 @@ from jaxonnx._kernels import (
 )
 
 
-@operator("RNN", since=7, outputs=2, check=check_sequence_lengths)
+@operator(
+    "RNN", since=7, outputs=2, check=check_sequence_lengths, fixed=("initial_h",), learned=("w", "r", "b")
+)
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -60,7 +62,9 @@ def rnn(
     return run_recurrence(cell, 1, ["Tanh"], options, x, w, r, b, sequence_lens, {"initial_h": initial_h})
 
 
-@operator("GRU", since=7, outputs=2, check=check_sequence_lengths)
+@operator(
+    "GRU", since=7, outputs=2, check=check_sequence_lengths, fixed=("initial_h",), learned=("w", "r", "b")
+)
 def gru(
     x: Tensor,
     w: Tensor,
@@ -102,7 +106,14 @@ def gru(
     )
 
 
-@operator("LSTM", since=7, outputs=3, check=check_sequence_lengths)
+@operator(
+    "LSTM",
+    since=7,
+    outputs=3,
+    check=check_sequence_lengths,
+    fixed=("initial_h", "initial_c"),
+    learned=("w", "r", "b", "p"),
+)
 def lstm(
     x: Tensor,
     w: Tensor,

@@ -25,10 +25,10 @@ from jaxonnx._core import (
     one_of,
     operator,
     plain,
-    register,
     require,
     require_integers,
     require_rank,
+    revision_of,
     varying_like,
     widened,
     working_type,
@@ -64,7 +64,7 @@ def check_batch_indices(x: Tensor, rois: Tensor, batch_indices: Tensor, **_: Any
     check_bounds(batch_indices, np.shape(x)[:1])
 
 
-@operator("RoiAlign", since=16, check=check_batch_indices)
+@operator("RoiAlign", since=16, check=check_batch_indices, fixed=("rois",), positions="rois")
 def roi_align(
     x: Tensor,
     rois: Tensor,
@@ -183,7 +183,7 @@ def _check_max_roi_pool(x: Tensor, rois: Tensor, **_: Any) -> None:
         )
 
 
-@operator("MaxRoiPool", check=_check_max_roi_pool)
+@operator("MaxRoiPool", check=_check_max_roi_pool, positions="rois")
 def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Array:
     """The maximum of each bin of boxes that are rounded to whole pixels. An empty bin gives 0.
 
@@ -267,6 +267,7 @@ def _first_max(best: Array, value: Array) -> Array:
     return jnp.where(_beats(value, best), value, best)
 
 
-register("RoiAlign", since=10, check=check_batch_indices)(
+# Before opset 16, boxes did not move by half a pixel.
+revision_of(roi_align, since=10)(
     functools.partial(plain(roi_align), coordinate_transformation_mode="output_half_pixel")
 )

@@ -21,13 +21,22 @@ from jaxonnx._core import (
     one_of,
     operator,
     plain,
-    register,
     require,
     require_feasible,
+    revision_of,
     widened,
     working_type,
 )
-from jaxonnx._kernels import AxisMap, Filter, apply_maps, crop_positions, interpolated, pixels_at
+from jaxonnx._kernels import (
+    BY_SCALES,
+    ON_AXES,
+    AxisMap,
+    Filter,
+    apply_maps,
+    crop_positions,
+    interpolated,
+    pixels_at,
+)
 from jaxonnx._kernels.sampler import TAP_COUNT, cubic_far, cubic_near
 
 _CROP = "tf_crop_and_resize"
@@ -87,7 +96,16 @@ class _Method:
         return widened(x) if self.rounding or jnp.iscomplexobj(x) else x.astype(working_type(x.dtype))
 
 
-@operator("Resize", since=11, static=("scales", "sizes"), helpful=("roi",))
+@operator(
+    "Resize",
+    since=11,
+    static=("scales", "sizes"),
+    best_known=("roi",),
+    fixed=("roi",),
+    rearranges=True,
+    positions="roi",
+    channels_last=ON_AXES,
+)
 def resize(
     x: Tensor,
     roi: Tensor | None = None,
@@ -199,7 +217,7 @@ def _along(values: Tensor, axis: int, rank: int) -> Tensor:
     return values.reshape([len(values) if other == axis else 1 for other in range(rank)])
 
 
-@operator("Upsample", since=7, static=("scales",))
+@operator("Upsample", since=7, static=("scales",), channels_last=BY_SCALES)
 def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Array:
     """Enlarge every axis of `x` by its scale: output pixel `i` reads position `i / scale`.
 
@@ -274,7 +292,7 @@ def _like(y: Array, dtype: np.dtype) -> Array:
     return (jnp.round(y) if is_integer(dtype) and y.dtype != dtype else y).astype(dtype)
 
 
-@register("Resize", since=10, static=("scales",))
+@revision_of(resize, since=10, channels_last=BY_SCALES)
 def resize_10(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Array:
     """The nearest pixel is the one after where an axis shrinks, and the one before where it grows."""
     one_of(mode, "mode", ("nearest", "linear"))

@@ -27,7 +27,7 @@ def _check(
         check_bounds(position_ids, np.shape(cos_cache)[:1])
 
 
-@operator("RotaryEmbedding", since=23, check=_check)
+@operator("RotaryEmbedding", since=23, check=_check, fixed=("cos_cache", "sin_cache", "position_ids"))
 def rotary_embedding(
     x: Tensor,
     cos_cache: Tensor,

@@ -27,9 +27,9 @@ from jaxonnx._core import (
     one_of,
     operator,
     plain,
-    register,
     require,
     require_integers,
+    revision_of,
     widened,
 )
 from jaxonnx.ops._gathering import check_elements, reached
@@ -211,6 +211,6 @@ def tensor_scatter(
     return jax.vmap(write)(past_cache, positions, update)
 
 
-@register("Scatter", since=9, folds=True, check=check_elements)
+@revision_of(scatter_elements, since=9, op_type="Scatter")
 def scatter(data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0) -> Array:
     return plain(scatter_elements)(data, indices, updates, axis=axis)

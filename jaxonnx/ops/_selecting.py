@@ -31,14 +31,14 @@ def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
     return (x.ravel(), 0) if axis is None else (x, axis_of(axis, x.ndim))
 
 
-@operator("NonZero", since=9, kind="host", helpful=("x",), differentiable=False)
+@operator("NonZero", since=9, runs="host", best_known=("x",), differentiable=False)
 def non_zero(x: Tensor) -> Tensor:
     """The indices of the elements that are not zero, in row-major order: (rank, count)."""
     values = known(x, "x")
     return np.argwhere(values != ("" if is_text(values) else 0)).T.astype(np.int64)
 
 
-@operator("Compress", since=9, kind="host", helpful=("condition",))
+@operator("Compress", since=9, runs="host", best_known=("condition",))
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Array:
     """The slices of `x` along `axis`, or without one its elements, for which `condition` holds.
 
@@ -52,7 +52,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Array:
     return namespace(x).take(x, np.flatnonzero(mask), axis)
 
 
-@operator("Unique", since=11, kind="host", outputs=4)
+@operator("Unique", since=11, runs="host", outputs=4)
 def unique_with_indices(
     x: Tensor, *, axis: int | None = None, sorted: int = 1
 ) -> tuple[Array, Tensor, Tensor, Tensor]:
@@ -70,7 +70,7 @@ def unique_with_indices(
     return namespace(x).take(x, first, along), first, inverse, counts
 
 
-@operator("Unique", since=11, kind="host")
+@operator("Unique", since=11, runs="host")
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> Array:
     """The distinct slices along `axis`, or elements: ascending if `sorted`, else as they first occur.
 
@@ -97,7 +97,7 @@ def _survivors(low: np.ndarray, high: np.ndarray, ranked: np.ndarray, most: int,
     return kept
 
 
-@operator("NonMaxSuppression", since=10, kind="host", differentiable=False)
+@operator("NonMaxSuppression", since=10, runs="host", differentiable=False)
 def non_max_suppression(
     boxes: Tensor,
     scores: Tensor,

@@ -16,9 +16,10 @@ from jaxonnx._core import (
     namespace,
     operator,
     plain,
-    register,
     require,
+    revision_of,
 )
+from jaxonnx._kernels import CONCATENATION, ELEMENTWISE
 
 
 @operator("Shape", metadata=("data",), folds=True, differentiable=False)
@@ -33,7 +34,7 @@ def size(data: Tensor) -> Tensor:
     return np.array(data.size, np.int64)
 
 
-@operator("Reshape", since=5, static=("shape",), folds=True)
+@operator("Reshape", since=5, static=("shape",), folds=True, rearranges=True)
 def reshape(data: Tensor, shape: Ints, *, allowzero: int = 0) -> Array:
     """Give `data` a new shape. One size may be -1; a 0 keeps that axis's size, unless `allowzero`."""
     given = ints(shape, "shape")
@@ -46,26 +47,26 @@ def reshape(data: Tensor, shape: Ints, *, allowzero: int = 0) -> Array:
     return data.reshape(sizes)
 
 
-@operator("Flatten", folds=True)
+@operator("Flatten", folds=True, rearranges=True)
 def flatten(x: Tensor, *, axis: int = 1) -> Array:
     """Merge the axes before `axis` into rows, and the rest into columns."""
     require(-x.ndim <= axis <= x.ndim, f"axis={axis}", f"{-x.ndim} to {x.ndim}")
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@operator("Squeeze", static=("axes",), folds=True)
+@operator("Squeeze", static=("axes",), folds=True, rearranges=True)
 def squeeze(data: Tensor, axes: Ints | None = None) -> Array:
     """Drop the `axes`, which must have size 1; by default every such axis."""
     return data.squeeze(None if axes is None else axes_of(axes, data.ndim))
 
 
-@operator("Unsqueeze", static=("axes",), folds=True)
+@operator("Unsqueeze", static=("axes",), folds=True, rearranges=True)
 def unsqueeze(data: Tensor, axes: Ints) -> Array:
     """Insert axes of size 1. `axes` are their positions in the result."""
     return namespace(data).expand_dims(data, axes_of(axes, data.ndim + np.size(axes)))
 
 
-@operator("Transpose", folds=True)
+@operator("Transpose", folds=True, rearranges=True)
 def transpose(data: Tensor, *, perm: Ints | None = None) -> Array:
     """Permute the axes; by default, reverse them."""
     order = tuple(range(data.ndim))[::-1] if perm is None else axes_of(perm, data.ndim, "perm")
@@ -73,7 +74,7 @@ def transpose(data: Tensor, *, perm: Ints | None = None) -> Array:
     return data.transpose(order)
 
 
-@operator("Concat", since=4, folds=True)
+@operator("Concat", since=4, folds=True, rearranges=True, channels_last=CONCATENATION)
 def concat(*inputs: Tensor, axis: int) -> Array:
     """Join tensors along `axis`."""
     require(inputs, "no inputs", "at least one")
@@ -81,20 +82,20 @@ def concat(*inputs: Tensor, axis: int) -> Array:
     return in_float32(lambda *parts: xp.concatenate(parts, axis), *inputs)
 
 
-@operator("Expand", since=8, static=("shape",), folds=True)
+@operator("Expand", since=8, static=("shape",), folds=True, rearranges=True)
 def expand(x: Tensor, shape: Ints) -> Array:
     """Broadcast `x` and `shape` against each other."""
     sizes = np.broadcast_shapes(x.shape, ints(shape, "shape"))
     return in_float32(lambda x: namespace(x).broadcast_to(x, sizes), x)
 
 
-@operator("Identity", folds=True)
+@operator("Identity", runs="graph", rearranges=True, channels_last=ELEMENTWISE)
 def identity(x: Tensor) -> Array:
-    """`x` itself."""
+    """`x` itself. In a model it may be a sequence, an optional or a map too."""
     return x
 
 
-@register("Squeeze", static=("axes",), folds=True)
+@revision_of(squeeze)
 def squeeze_all_if_no_axes(data: Tensor, axes: Ints | None = None) -> Array:
     """In a file, an empty list of axes is the same as none, as it is in ONNX Runtime."""
     return plain(squeeze)(data, axes if axes is not None and np.size(axes) else None)

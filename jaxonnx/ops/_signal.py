@@ -15,10 +15,10 @@ from jaxonnx._core import (
     flag,
     operator,
     plain,
-    register,
     require,
     require_feasible,
     require_rank,
+    revision_of,
     scalar,
     working_type,
 )
@@ -68,7 +68,7 @@ def dft(
     return jnp.stack([y] if backward and half else [y.real, y.imag], -1).astype(x.dtype)
 
 
-@operator("STFT", since=17, static=("frame_step", "frame_length"))
+@operator("STFT", since=17, static=("frame_step", "frame_length"), fixed=("window",))
 def stft(
     signal: Tensor,
     frame_step: Tensor,
@@ -167,14 +167,14 @@ def mel_weight_matrix(
     return np.maximum(1 - drop, 0).astype(element_type(output_datatype))
 
 
-@register("DFT", since=17, static=("dft_length",))
+@revision_of(dft, since=17)
 def dft_17(
     x: Tensor, dft_length: Tensor | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
 ) -> Array:
     return plain(dft)(x, dft_length, axis, inverse=inverse, onesided=onesided)
 
 
-@register("HammingWindow", since=17, static=("size",), folds=True, differentiable=False)
+@revision_of(hamming_window, since=17)
 def hamming_window_17(size: Tensor, *, periodic: int = 1, output_datatype: int = 1) -> Array:
     return plain(hamming_window)(
         size, periodic=periodic, output_datatype=output_datatype, alpha=25 / 46, beta=21 / 46

@@ -25,7 +25,7 @@ from jaxonnx._kernels import pad_pairs, per_axis, sliding_window, split_padding
 from jaxonnx._kernels.convolution import add_bias, convolve
 
 
-@operator("ConvTranspose")
+@operator("ConvTranspose", learned=("w", "b"))
 def conv_transpose(
     x: Tensor,
     w: Tensor,

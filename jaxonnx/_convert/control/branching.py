@@ -12,7 +12,7 @@ from jaxonnx._core import Error, NotKnownError, Tensor, WindowNotKnownError, on_
 _WAY_OUT = "so the condition must be known. Call the model outside jit, vmap and scan, or keep it static"
 
 
-@register("If", kind="graph", helpful=("cond",), outputs=None)
+@register("If", runs="graph", best_known=("cond",), outputs=None)
 def if_(cond: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
     """A known condition picks its branch. A traced one needs branches whose results have one shape."""
     if on_host(cond := truth(cond)):

@@ -49,7 +49,7 @@ _MAX_PARTS = 16  # scans that one loop is split into, before it is unrolled inst
 _TRUE = np.array(True)
 
 
-@register("Loop", kind="graph", static=("trip_count",), helpful=("cond",), outputs=None)
+@register("Loop", runs="graph", static=("trip_count",), best_known=("cond",), outputs=None)
 def loop(
     trip_count: Tensor | None = None, cond: Tensor | None = None, *state: Any, body: Body
 ) -> tuple[Any, ...]:
@@ -217,9 +217,9 @@ def _growing_sequences(body: Graph, count: int) -> set[int]:
     for position, (start, name) in enumerate(zip(body.inputs[2:], body.outputs[1 : count + 1])):
         appends = False
         while readers[name] == 1 and (node := producers.get(name)):
-            if node.kind not in ("Identity", "SequenceInsert") or any(node.inputs[2:]):
+            if node.builtin_type not in ("Identity", "SequenceInsert") or any(node.inputs[2:]):
                 break
-            appends |= node.kind == "SequenceInsert"
+            appends |= node.builtin_type == "SequenceInsert"
             name = node.inputs[0]
         if appends and name == start and readers[name] == 1:
             growing.add(position)

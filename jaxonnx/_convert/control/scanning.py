@@ -23,7 +23,7 @@ from jaxonnx._core import (
 )
 
 
-@register("Scan", since=9, kind="graph", outputs=None)
+@register("Scan", since=9, runs="graph", outputs=None)
 def scan(
     *inputs: Tensor,
     body: Body,
@@ -81,7 +81,7 @@ def _iterate(body: Body, state: list[Any], xs: list[Any]) -> tuple[list[Any], li
     ]
 
 
-@register("Scan", since=8, kind="graph", static=("sequence_lens",), outputs=None)
+@register("Scan", since=8, runs="graph", static=("sequence_lens",), outputs=None)
 def batched_scan(
     sequence_lens: Tensor | None = None,
     *inputs: Tensor,

@@ -36,23 +36,23 @@ def _position(position: Tensor, length: int) -> int:
     return index
 
 
-@register("SequenceEmpty", since=11, kind="graph", differentiable=False)
+@register("SequenceEmpty", since=11, runs="graph", differentiable=False)
 def sequence_empty(*, dtype: int = 1) -> TensorSequence:
     return []
 
 
-@register("SequenceConstruct", since=11, kind="graph")
+@register("SequenceConstruct", since=11, runs="graph")
 def sequence_construct(*inputs: Tensor) -> TensorSequence:
     return list(inputs)
 
 
-@register("SequenceLength", since=11, kind="graph", metadata=("sequence",), differentiable=False)
+@register("SequenceLength", since=11, runs="graph", metadata=("sequence",), differentiable=False)
 def sequence_length(sequence: TensorSequence) -> np.ndarray:
     _require_sequence(sequence)
     return np.array(len(sequence), np.int64)
 
 
-@register("SequenceAt", since=11, kind="graph", helpful=("position",))
+@register("SequenceAt", since=11, runs="graph", best_known=("position",))
 def sequence_at(sequence: TensorSequence, position: Tensor) -> Tensor:
     _require_sequence(sequence)
     if isinstance(position, jax.Array) and (stack := Stack.of(sequence)):
@@ -60,7 +60,7 @@ def sequence_at(sequence: TensorSequence, position: Tensor) -> Tensor:
     return sequence[_position(position, len(sequence))]
 
 
-@register("SequenceInsert", since=11, kind="graph", static=("position",))
+@register("SequenceInsert", since=11, runs="graph", static=("position",))
 def sequence_insert(
     sequence: TensorSequence, tensor: Tensor, position: Tensor | None = None
 ) -> TensorSequence:
@@ -71,7 +71,7 @@ def sequence_insert(
     return items
 
 
-@register("SequenceErase", since=11, kind="graph", static=("position",))
+@register("SequenceErase", since=11, runs="graph", static=("position",))
 def sequence_erase(sequence: TensorSequence, position: Tensor | None = None) -> TensorSequence:
     _require_sequence(sequence)
     items = list(sequence)
@@ -79,7 +79,7 @@ def sequence_erase(sequence: TensorSequence, position: Tensor | None = None) -> 
     return items
 
 
-@register("SplitToSequence", since=11, kind="graph", static=("split",))
+@register("SplitToSequence", since=11, runs="graph", static=("split",))
 def split_to_sequence(
     x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> TensorSequence:
@@ -101,7 +101,7 @@ def split_to_sequence(
     return [item.squeeze(axis) for item in items] if drops_axis else items
 
 
-@register("ConcatFromSequence", since=11, kind="graph")
+@register("ConcatFromSequence", since=11, runs="graph")
 def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Tensor:
     _require_sequence(sequence)
     require(len(sequence), "an empty sequence", "at least one tensor")
@@ -117,7 +117,7 @@ def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int =
     return (jnp.stack if stacks else jnp.concatenate)([to_data(item) for item in sequence], axis)
 
 
-@register("SequenceMap", since=17, kind="graph", outputs=None)
+@register("SequenceMap", since=17, runs="graph", outputs=None)
 def sequence_map(sequence: TensorSequence, *others: Any, body: Body) -> tuple[TensorSequence, ...]:
     _require_sequence(sequence)
     count = len(sequence)
@@ -131,23 +131,17 @@ def sequence_map(sequence: TensorSequence, *others: Any, body: Body) -> tuple[Te
     return tuple([row[i] for row in rows] for i in range(len(body.graph.outputs)))
 
 
-@register("Optional", since=15, kind="graph")
+@register("Optional", since=15, runs="graph")
 def optional(value: Any = None, *, type: Any = None) -> Any:
     return value
 
 
-@register("OptionalHasElement", since=15, kind="graph", metadata=("value",), differentiable=False)
+@register("OptionalHasElement", since=15, runs="graph", metadata=("value",), differentiable=False)
 def optional_has_element(value: Any = None) -> np.ndarray:
     return np.array(value is not None)
 
 
-@register("OptionalGetElement", since=15, kind="graph")
+@register("OptionalGetElement", since=15, runs="graph")
 def optional_get_element(value: Any) -> Any:
     require(value is not None, "an empty optional", "one with an element")
-    return value
-
-
-@register("Identity", kind="graph")
-def identity(value: Any) -> Any:
-    """Unlike the public function, this passes on sequences, optionals and maps too."""
     return value

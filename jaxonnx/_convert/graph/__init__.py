@@ -10,5 +10,5 @@ from jaxonnx._convert.graph.lookup import (
     qualified,
     unmatched,
 )
-from jaxonnx._convert.graph.nodes import Graph, Node, derived, role_of
+from jaxonnx._convert.graph.nodes import Graph, Node, as_in_file, derived, role_of
 from jaxonnx._convert.graph.statics import find_statics

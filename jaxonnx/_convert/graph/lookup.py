@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import inspect
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -12,12 +11,15 @@ from typing import Any
 from onnx import AttributeProto, NodeProto, defs
 
 from jaxonnx._convert.graph.nodes import Graph
-from jaxonnx._core import REGISTRY, InvalidError, Operator, listing
+from jaxonnx._core import REGISTRY, InvalidError, Operator, did_you_mean, listing
 
 # The newest revision of each domain that has been reviewed. A later one may mean something else.
 REVIEWED = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1, "com.microsoft": 1}
 
 OLDEST_OPSET = 7  # of ai.onnx. Older files load only if their operators have kept their meaning.
+
+# Checkpoints of models that ran these through the user's own function have their inputs among `params`.
+_ROLELESS_IF_CUSTOM = ("CDist", "ConvTransposeWithDynamicPads", "DynamicQuantizeLSTM")
 
 Custom = Mapping[str, Callable[..., Any]]
 
@@ -48,7 +50,7 @@ def builtin(domain: str, op_type: str, opset: int, output_count: int) -> Operato
     if not usable or revision > REVIEWED.get(domain, 0):
         return None
     latest = max(o.since for o in usable)
-    # Reversed, so that the converter's own registration replaces that of the public function.
+    # Reversed, so that what a file means by an operator replaces the public function, if they differ.
     serving = [
         o for o in reversed(usable) if o.since == latest and (o.outputs or output_count) >= output_count
     ]
@@ -63,7 +65,7 @@ def newest(op_type: str, output_count: int = 1) -> Operator:
 
 
 def custom(functions: Custom, domain: str, op_type: str, opset: int) -> Operator | None:
-    """The user's function for a node. It keeps the static inputs of a built-in that it replaces."""
+    """The user's function for a node. It keeps the static inputs and roles of the built-in of that name."""
     function = functions.get(qualified(domain, op_type), functions.get(op_type))
     if function is None:
         return None
@@ -71,12 +73,12 @@ def custom(functions: Custom, domain: str, op_type: str, opset: int) -> Operator
     def call(*inputs: Any, **attributes: Any) -> Any:
         return function(*inputs, **attributes)
 
+    declared = Operator(call, op_type, domain=domain, outputs=None, runs="graph")
+    namesakes = (found[0] for (_, name), found in REGISTRY.items() if name == op_type and found)
+    if op_type not in _ROLELESS_IF_CUSTOM and (namesake := next(namesakes, None)):
+        declared = replace(declared, roles=namesake.roles)
     replaced = builtin(domain, op_type, opset, 1)
-    result = Operator(call, op_type, domain=domain, outputs=None, kind="graph")
-    if replaced:
-        result = replace(result, static=replaced.static)
-        vars(result)["inputs"] = replaced.inputs
-    return result
+    return replace(declared, static=replaced.static, input_names=replaced.inputs) if replaced else declared
 
 
 def unmatched(functions: Custom, graph: Graph) -> Iterator[str]:
@@ -113,9 +115,10 @@ def check_node(
     for name, attribute in attributes.items():
         understood = snake_case(name) in found.signature.parameters and name not in ("key", "context")
         if not understood or (declared is not None and name not in declared):
-            expected = listing(sorted(found.keywords if declared is None else declared), 20)
+            names = sorted(found.keywords if declared is None else declared)
             raise InvalidError(
-                f"found the attribute {name!r}; at opset {opset} the attributes are: {expected}"
+                f"found the attribute {name!r}; at opset {opset} the attributes are: {listing(names, 20)}"
+                + did_you_mean(name, names)
             )
         if declared is not None and attribute.type != declared[name]:
             kinds = [AttributeProto.AttributeType.Name(kind) for kind in (attribute.type, declared[name])]
@@ -125,23 +128,13 @@ def check_node(
             f"found {len(node.input)} inputs, expected {schema.min_input} to {schema.max_input}"
         )
     given = {*map(snake_case, attributes), *(p for p, name in zip(found.inputs, node.input) if name)}
-    if missing := [name for name in _required(found) if name not in given]:
+    if missing := [name for name in found.required if name not in given]:
         raise InvalidError(f"found no {listing(missing)}, which the operator needs")
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def _attribute_types(schema: defs.OpSchema) -> dict[str, int]:
     return {name: int(a.type) for name, a in schema.attributes.items()}  # type: ignore[call-overload]
-
-
-@functools.cache
-def _required(found: Operator) -> list[str]:
-    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-    return [
-        p.name
-        for p in found.signature.parameters.values()
-        if p.default is p.empty and p.kind not in variadic and p.name not in ("context", "output_count")
-    ]
 
 
 @functools.lru_cache(maxsize=4096)

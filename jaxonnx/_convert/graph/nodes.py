@@ -9,14 +9,19 @@ from jaxonnx._convert.files import ValueType
 from jaxonnx._core import Operator, printable
 
 
-def derived(name: str, role: str) -> str:
+def derived(name: str, role: str, number: int = 0) -> str:
     """A name for a value that a rewrite adds. No file has it, as a lone surrogate is not valid UTF-8."""
-    return f"{name}\ud800{role}"
+    return f"{name}\ud800{role}\ud801{number}"
 
 
 def role_of(name: str) -> str:
     """What a derived name stands for; nothing for one from the file."""
-    return name.partition("\ud800")[2]
+    return " ".join(role.partition("\ud801")[0] for role in name.split("\ud800")[1:])
+
+
+def as_in_file(name: str) -> str:
+    """For a message: the file's name for a value, even if a rewrite has made a twin of it."""
+    return repr(name.partition("\ud800")[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +38,16 @@ class Node:
     custom: bool = False
 
     @property
-    def kind(self) -> str:
+    def builtin_type(self) -> str:
         """The operator's name for analyses and rewrites, which must not match a user's own function."""
         domain, op_type = self.operator.domain, self.operator.op_type
         return "" if self.custom else f"{domain}::{op_type}" if domain else op_type
+
+    @functools.cached_property
+    def call(self) -> Callable[..., Any]:
+        """The operator's function, given the attributes."""
+        given = functools.partial(self.operator.function, **self.attributes)
+        return given() if self.operator.is_prepared else given
 
     @functools.cached_property
     def subgraphs(self) -> dict[str, "Graph"]:
@@ -53,9 +64,8 @@ class Node:
         return [name for name, p in zip(self.inputs, self.operator.inputs) if name and p in parameters]
 
     def __str__(self) -> str:
-        return (
-            f"node {self.name or next(filter(None, self.outputs), '')!r} ({printable(self.operator.op_type)})"
-        )
+        label = as_in_file(self.name or next(filter(None, self.outputs), ""))
+        return f"node {label} ({printable(self.operator.op_type)})"
 
 
 @dataclass(frozen=True, eq=False)

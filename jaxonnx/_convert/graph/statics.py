@@ -22,8 +22,8 @@ def find_statics(graph: Graph, sources: Iterable[str]) -> Statics:
     starts = {inner: outer for node in nodes for inner, outer in _first_values(node).items()}
     return Statics(
         _upstream(nodes, given, {}, lambda o: o.static),
-        _upstream(nodes, given, {}, lambda o: o.static + o.helpful * (o.kind == "compiled")),
-        _upstream(nodes, given, starts, lambda o: o.static + o.helpful),
+        _upstream(nodes, given, {}, lambda o: o.static + o.best_known * (o.runs == "compiled")),
+        _upstream(nodes, given, starts, lambda o: o.static + o.best_known),
     )
 
 
@@ -49,14 +49,16 @@ def _upstream(
 
 def _first_values(node: Node) -> dict[str, str]:
     """For each input of a loop's body, the outer value that it starts from. The counter needs none."""
-    if node.kind not in ("Loop", "Scan") or "body" not in node.subgraphs:
+    if node.builtin_type not in ("Loop", "Scan") or "body" not in node.subgraphs:
         return {}
     inner = node.subgraphs["body"].inputs
-    return dict(zip(inner, ("", "", *node.inputs[2:]) if node.kind == "Loop" else node.inputs[-len(inner) :]))
+    return dict(
+        zip(inner, ("", "", *node.inputs[2:]) if node.builtin_type == "Loop" else node.inputs[-len(inner) :])
+    )
 
 
 def _value_reads(node: Node) -> list[str]:
-    if node.kind == "If":  # a branch may capture data only to take its shape
+    if node.builtin_type == "If":  # a branch may capture data only to take its shape
         return [*node.inputs, *(name for graph in node.subgraphs.values() for name in graph.outputs)]
     if not node.operator.metadata:
         return list(node.reads)

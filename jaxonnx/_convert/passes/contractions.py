@@ -30,10 +30,10 @@ _SUM_OF_PRODUCTS = Operator(_sum_of_products, "ReduceSum", static=("axes",), fol
 
 
 def with_contractions(graph: Graph) -> Graph:
-    products = {node.outputs[0]: node for node in graph.nodes if node.kind == "Mul"}
+    products = {node.outputs[0]: node for node in graph.nodes if node.builtin_type == "Mul"}
 
     def fused(node: Node) -> Node:
-        if node.kind != "ReduceSum" or node.inputs[0] not in products:
+        if node.builtin_type != "ReduceSum" or node.inputs[0] not in products:
             return node
         inputs = (*products[node.inputs[0]].inputs, *node.inputs[1:])
         return replace(node, operator=_SUM_OF_PRODUCTS, inputs=inputs, same_type=((0, 1),))

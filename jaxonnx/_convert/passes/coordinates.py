@@ -4,6 +4,7 @@ bfloat16 cannot tell apart the pixels of an axis longer than 256. So the nodes t
 positions get twins that compute in float32. The nodes under the file's names run only if others read them.
 """
 
+import itertools
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -12,54 +13,18 @@ from onnx import TensorProto
 
 from jaxonnx._convert.graph import Graph, Node, derived
 from jaxonnx._core import Operator, widened
+from jaxonnx._kernels import ELEMENTWISE
 
-_POSITIONS = {
-    "GridSample": 1,
-    "com.microsoft::GridSample": 1,
-    "RoiAlign": 1,
-    "MaxRoiPool": 1,
-    "DeformConv": 2,
-    "Resize": 1,
-}
 _PRODUCTS = {"MatMul", "Gemm", "Einsum"}
-_GEOMETRY = _PRODUCTS | {
-    *(
-        "AffineGrid",
-        "Add",
-        "Sub",
-        "Mul",
-        "Div",
-        "Sum",
-        "Neg",
-        "Abs",
-        "Reciprocal",
-        "Sqrt",
-        "Pow",
-        "Exp",
-        "Log",
-    ),
-    *("Sin", "Cos", "Tan", "Atan", "Tanh", "Sigmoid", "Clip", "Min", "Max", "Mod", "Where", "CumSum"),
-    *(
-        "ReduceSum",
-        "ReduceMean",
-        "Cast",
-        "CastLike",
-        "Identity",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-    ),
-    *("Transpose", "Expand", "Tile", "Concat", "Split", "Slice", "Pad", "Resize", "Gather", "GatherElements"),
-    *("GatherND", "ScatterND", "ScatterElements"),
-}
+_SUMS_AND_SELECTIONS = {"AffineGrid", "ReduceSum", "ReduceMean", "CumSum", "Where", "Mod"}
+_SUMS_AND_SELECTIONS |= {"Gather", "GatherElements", "GatherND", "ScatterND", "ScatterElements"}
 
 
 def _in_float32(value: Any) -> Any:
     return widened(value) if getattr(value, "itemsize", 0) == 2 else value
 
 
-_WIDEN = Operator(_in_float32, "Cast", kind="graph")
+_WIDEN = Operator(_in_float32, "Cast", runs="graph")
 
 
 def _twin(name: str) -> str:
@@ -72,8 +37,15 @@ def _operands(node: Node) -> list[int]:
 
 
 def _position_input(node: Node) -> int | None:
-    position = _POSITIONS.get(node.kind)
-    return position if position is not None and position in _operands(node) else None
+    return next((i for i in _operands(node) if node.operator.input_name(i) == node.operator.positions), None)
+
+
+def _is_geometry(node: Node) -> bool:
+    declared = node.operator
+    is_simple = declared.channels_last is ELEMENTWISE or (
+        declared.rearranges and "Linear" not in declared.op_type
+    )
+    return not node.custom and (is_simple or node.builtin_type in _PRODUCTS | _SUMS_AND_SELECTIONS)
 
 
 def with_float32_coordinates(graph: Graph, constants: Collection[str]) -> Graph:
@@ -81,12 +53,15 @@ def with_float32_coordinates(graph: Graph, constants: Collection[str]) -> Graph:
     for node in reversed(list(graph.walk())):
         if (position := _position_input(node)) is not None:
             wanted.add(node.inputs[position])
-        if node.kind in _GEOMETRY and not wanted.isdisjoint(node.outputs):
+        if _is_geometry(node) and not wanted.isdisjoint(node.outputs):
             twinned.update(node.outputs)
-            if node.kind not in _PRODUCTS or weights.isdisjoint(node.inputs):  # a layer is where they start
+            if node.builtin_type not in _PRODUCTS or weights.isdisjoint(
+                node.inputs
+            ):  # a layer is where they start
                 wanted.update(node.inputs[i] for i in _operands(node))
     if not wanted:
         return graph
+    numbers = itertools.count()  # each reader widens for itself, as it may lie in another subgraph
 
     def rewrite(part: Graph) -> Graph:
         nodes: list[Node] = []
@@ -96,7 +71,7 @@ def with_float32_coordinates(graph: Graph, constants: Collection[str]) -> Graph:
             for position in positions:
                 name, inputs[position] = inputs[position], _twin(inputs[position])
                 if name not in twinned:
-                    inputs[position] = derived(f"{name}/{node.outputs[0]}/{len(nodes)}", "in float32")
+                    inputs[position] = derived(name, "in float32", next(numbers))
                     nodes.append(Node(node.name, _WIDEN, (name,), (inputs[position],)))
             groups = tuple(tuple(i for i in group if i not in positions) for group in node.same_type or ())
             return replace(node, inputs=tuple(inputs), same_type=groups)

@@ -19,7 +19,9 @@ from jaxonnx._core import Array, Operator, Tensor, in_float32, plain, scalar
 def with_finite_spellings(graph: Graph, constants: Mapping[str, Any]) -> Graph:
     finder = _Finder(graph, constants)
     rules = {"Log": finder.logarithm, "Atan": finder.atan2, "Div": finder.sinc, "Mul": finder.xlogy}
-    nodes = (rules[node.kind](node) or node if node.kind in rules else node for node in graph.nodes)
+    nodes = (
+        rules[node.builtin_type](node) or node if node.builtin_type in rules else node for node in graph.nodes
+    )
     return replace(graph, nodes=tuple(nodes))
 
 
@@ -31,13 +33,13 @@ class _Finder:
             for name in node.inputs:
                 self.readers.setdefault(name, []).append(node)
 
-    def operands(self, name: str, kind: str) -> tuple[str, ...]:
-        """The inputs of the node that makes `name`, if that is of this kind."""
+    def operands(self, name: str, op_type: str) -> tuple[str, ...]:
+        """The inputs of the node that makes `name`, if that is of this type."""
         node = self.producers.get(name)
-        return node.inputs if node and node.kind == kind else ()
+        return node.inputs if node and node.builtin_type == op_type else ()
 
-    def is_read_by(self, name: str, *kinds: str) -> bool:
-        return any(node.kind in kinds for node in self.readers.get(name, ()))
+    def is_read_by(self, name: str, *op_types: str) -> bool:
+        return any(node.builtin_type in op_types for node in self.readers.get(name, ()))
 
     def is_number(self, name: str, number: float) -> bool:
         while cast := self.operands(name, "Cast") or self.operands(name, "CastLike"):
@@ -62,8 +64,8 @@ class _Finder:
             powers = [self.operands(term, "Pow") for term in terms]
             if all(power and self.is_number(power[0], 2) for power in powers):
                 return _as_call(node, _log_of_powers_of_two, *powers[0], *powers[1])
-        for kind, stable in (("ReduceSum", newest("ReduceLogSumExp")), ("CumSum", _LOG_OF_RUNNING_SUM)):
-            if (summed := self.operands(x, kind)) and (exponents_of := self.operands(summed[0], "Exp")):
+        for op_type, stable in (("ReduceSum", newest("ReduceLogSumExp")), ("CumSum", _LOG_OF_RUNNING_SUM)):
+            if (summed := self.operands(x, op_type)) and (exponents_of := self.operands(summed[0], "Exp")):
                 inputs = (*exponents_of, *summed[1:])
                 return replace(
                     self.producers[x], name=node.name, operator=stable, inputs=inputs, outputs=node.outputs

@@ -34,11 +34,11 @@ def with_straight_through_gradients(graph: Graph) -> Graph:
     quantisers = {
         node.outputs[0]: node
         for node in graph.nodes
-        if node.kind.endswith("QuantizeLinear") and len(node.outputs) == 1
+        if node.builtin_type.endswith("QuantizeLinear") and len(node.outputs) == 1
     }
     nodes: list[Node] = []
     for node in graph.nodes:
-        first = quantisers.get(node.inputs[0]) if node.kind.endswith("DequantizeLinear") else None
+        first = quantisers.get(node.inputs[0]) if node.builtin_type.endswith("DequantizeLinear") else None
         if first is None:
             nodes.append(node)
             continue

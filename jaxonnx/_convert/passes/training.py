@@ -21,12 +21,12 @@ def in_training_mode(
     latest: dict[str, str] = {}  # a buffer -> its newest value, for a layer that runs twice
     nodes = []
     for node in graph.nodes:
-        if node.kind in ("Identity", "Cast") and node.inputs[0] in stored:
+        if node.builtin_type in ("Identity", "Cast") and node.inputs[0] in stored:
             stored[node.outputs[0]] = stored[node.inputs[0]]
         for inner in (inner for body in node.subgraphs.values() for inner in body.walk()):
-            if inner.kind == "BatchNormalization":
+            if inner.builtin_type == "BatchNormalization":
                 raise UnsupportedError(f"{inner} is inside control flow, where it cannot train. Use apply")
-        if node.kind == "BatchNormalization":
+        if node.builtin_type == "BatchNormalization":
             if not node.attributes.get("spatial", 1):
                 raise UnsupportedError(f"{node} has spatial=0, with which it cannot train. Use apply")
             statistics = node.inputs[3:5]
@@ -50,7 +50,7 @@ def in_training_mode(
 
 
 def _dropping(node: Node) -> Node:
-    if node.kind != "Dropout":
+    if node.builtin_type != "Dropout":
         return node
     inputs = (*(*node.inputs, "")[:2], _ON)
     return replace(node, operator=newest("Dropout", len(node.outputs)), inputs=inputs)

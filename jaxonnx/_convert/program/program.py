@@ -12,7 +12,7 @@ import onnx
 
 from jaxonnx._convert.files import Source, ValueType, clear_data, decode_tensor, decode_type, read_model
 from jaxonnx._convert.graph import Built, Custom, Graph, build, find_statics, opset_advice
-from jaxonnx._convert.program.roles import Kind, block_scales, classify, merged_copies, override
+from jaxonnx._convert.program.roles import Group, block_scales, classify, merged_copies, override
 from jaxonnx._convert.program.weights import check_weights
 from jaxonnx._core import (
     InvalidError,
@@ -123,9 +123,9 @@ def load_program(
     frozen: Iterable[str],
     operators: Custom,
     max_loop_iterations: int | None,
-    settled: Mapping[str, Kind] | None = None,
+    settled: Mapping[str, Group] | None = None,
 ) -> tuple[Program, Weights, Weights]:
-    """Split a model into its program, parameters and buffers. `settled` kinds are not decided anew."""
+    """Split a model into its program, parameters and buffers. `settled` groups are not decided anew."""
     limit = max_loop_iterations
     valid = limit is None or (isinstance(limit, int | np.integer) and 0 < limit < 2**31)
     require(valid, f"max_loop_iterations={limit!r}", "None or a positive 32-bit integer")
@@ -152,7 +152,7 @@ def _split(
     frozen: Iterable[str],
     operators: Custom,
     limit: int | None,
-    settled: Mapping[str, Kind],
+    settled: Mapping[str, Group],
 ) -> tuple[Program, dict[str, np.ndarray]]:
     built = build(proto, operators)
     _require_supported(built)
@@ -165,25 +165,25 @@ def _split(
     arrays |= {copy: arrays[source] for copy, source in copies.items()}
     graph = _without(built.graph, copies)
     statics = find_statics(graph, [*arrays, *built.literals])
-    kinds = classify(proto, graph, arrays, built.from_constant_nodes, statics.settings)
-    kinds = {name: settled.get(name, kind) for name, kind in kinds.items()}
-    override(kinds, arrays, statics.needed, trainable, frozen)
-    shared_with_constant = {source for copy, source in copies.items() if kinds[copy] == "constant"}
+    groups = classify(proto, graph, arrays, built.from_constant_nodes, statics.settings)
+    groups = {name: settled.get(name, group) for name, group in groups.items()}
+    override(groups, arrays, statics.needed, trainable, frozen)
+    shared_with_constant = {source for copy, source in copies.items() if groups[copy] == "constant"}
     for name, tensor in built.tensors.items():
         # A float64 weight narrows in JAX's 32-bit mode; the original stays, to be saved if unchanged.
-        narrows = canonical(arrays[name].dtype) != arrays[name].dtype if kinds[name] != "constant" else True
+        narrows = canonical(arrays[name].dtype) != arrays[name].dtype if groups[name] != "constant" else True
         if not narrows and name not in shared_with_constant:
             clear_data(tensor)
     program = Program(
         proto.SerializeToString(deterministic=True),
-        tuple(name for name, kind in kinds.items() if kind == "param"),
-        tuple(name for name, kind in kinds.items() if kind == "buffer"),
+        tuple(name for name, group in groups.items() if group == "param"),
+        tuple(name for name, group in groups.items() if group == "buffer"),
         tuple(copies.items()),
         tuple(sorted(operators.items(), key=lambda item: item[0])),
         limit,
     )
     vars(program)["contents"] = program._decode(proto, built)  # spares a second build
-    return program, {name: array for name, array in arrays.items() if kinds[name] != "constant"}
+    return program, {name: array for name, array in arrays.items() if groups[name] != "constant"}
 
 
 def _without(graph: Graph, copies: Mapping[str, str]) -> Graph:

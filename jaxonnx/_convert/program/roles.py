@@ -10,81 +10,20 @@ import numpy as np
 from onnx import ModelProto
 
 from jaxonnx._convert.graph import Graph, Node
-from jaxonnx._core import InvalidError, is_float, is_text, listing
+from jaxonnx._core import InvalidError, did_you_mean, is_float, is_text, listing
 
-Kind: TypeAlias = Literal["param", "buffer", "constant"]
+Group: TypeAlias = Literal["param", "buffer", "constant"]
 
 # A constant of this many elements is passed as a buffer, to keep it out of the compiled program.
 LARGE_TABLE = 2**18
 
 
-def _slots(**positions: Iterable[int]) -> frozenset[tuple[str, int]]:
-    return frozenset((op_type, position) for op_type, some in positions.items() for position in some)
-
-
-def _microsoft_slots(**positions: Iterable[int]) -> frozenset[tuple[str, int]]:
-    """Slots by a node's `kind`, so that they say nothing about a user's function of the same name."""
-    return frozenset((f"com.microsoft::{op_type}", position) for op_type, position in _slots(**positions))
-
-
-# These only rearrange or retype a tensor, so the uses of their results are its uses.
-_VIEWS = frozenset(
-    {"Cast", "CastLike", "Concat", "Expand", "Flatten", "Identity", "Pad", "QuantizeLinear", "Reshape"}
-    | {"DequantizeLinear", "Resize", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
-)
-# The weights of a layer, which train even when they have a single element.
-_LAYER = _slots(
-    **dict.fromkeys(("Conv", "ConvTranspose", "FusedConv", "Gemm", "BatchNormalization"), (1, 2)),
-    **dict.fromkeys(("LayerNormalization", "InstanceNormalization", "GroupNormalization"), (1, 2)),
-    **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization", "PRelu", "MatMul"), (1,)),
-    **dict.fromkeys(("RNN", "GRU"), (1, 2, 3)),
-    LSTM=(1, 2, 3, 7),
-    DeformConv=(1, 3),
-) | _microsoft_slots(ConvTransposeWithDynamicPads=(1, 3), DynamicQuantizeLSTM=(3, 7))
-# Running statistics, and quantised weights with their scales and zero points.
-_STATE = _slots(
-    BatchNormalization=(3, 4),
-    QuantizeLinear=(1, 2),
-    DequantizeLinear=(1, 2),
-    DequantizePacked=(0,),
-    MatMulInteger=range(4),
-    ConvInteger=range(4),
-    QLinearMatMul=range(8),
-    QLinearConv=range(9),
-    MatMulNBits=(1, 2, 3, 4),
-    DynamicQuantizeMatMul=(1, 2, 3),
-    MatMulIntegerToFloat=range(6),
-    QAttention=(1, 3, 4, 6, 7),
-    QGemm=range(9),
-    **dict.fromkeys(("QLinearAdd", "QLinearMul"), range(8)),
-) | _microsoft_slots(DynamicQuantizeLSTM=(1, 2, 8, 9, 10, 11))
-# Scales that are buffers where they would otherwise be parameters. A checkpoint may have them as either.
-_BLOCK_SCALES = _slots(GatherBlockQuantized=(2,), GroupQueryAttention=(12, 13))
-# A gradient reaches these, but what stands there is almost never learned.
-_FIXED = _slots(
-    **dict.fromkeys(("Sub", "Div", "Pow", "Min", "Max", "Mod"), (0, 1)),
-    Clip=(1, 2),
-    Pad=(2,),
-    Resize=(1,),
-    GridSample=(1,),
-    RoiAlign=(1,),
-    OneHot=(2,),
-    Dropout=(1,),
-    STFT=(2,),
-    RotaryEmbedding=(1, 2, 3),
-    GroupQueryAttention=(7, 8),
-    RNN=(5,),
-    GRU=(5,),
-    LSTM=(5, 6),
-    NegativeLogLikelihoodLoss=(2,),
-    SoftmaxCrossEntropyLoss=(2,),
-) | _microsoft_slots(CDist=(0, 1), DynamicQuantizeLSTM=(5, 6))
 # What `named_parameters` gives, unlike the names that exporters and optimisers make up.
 _ATTRIBUTE_PATH = re.compile(r"(?!val_\d|ortshared_|scalar_tensor|_v_\d|const)[A-Za-z_]\w*(\.\w+)*")
 
 
 class _Uses:
-    """The roles of each value: "layer", "bias", "weight", "state", "quantised", "scale", "fixed"."""
+    """The roles of each value: those that operators declare, and "bias", "weight" and "quantised"."""
 
     def __init__(self, graph: Graph) -> None:
         self.roles: dict[str, set[str]] = defaultdict(set)
@@ -95,36 +34,32 @@ class _Uses:
                 self.roles[name] |= self._roles(node, position)
 
     def _roles(self, node: Node, position: int) -> set[str]:
-        declared = node.operator
-        slots = {(declared.op_type, position), (node.kind, position)}
-        parameter = declared.input_name(position)
-        if parameter in (*declared.static, *declared.metadata, *declared.helpful):
+        declared, role = node.operator, node.operator.roles.get(position)
+        if declared.input_name(position) in (*declared.static, *declared.metadata, *declared.best_known):
             return set()
-        if slots & _STATE or self._rescales_integer_product(node):
+        if self._rescales_integer_product(node):
             return {"state"}
-        if slots & _BLOCK_SCALES:
-            return {"weight", "scale"}
-        if slots & _FIXED:
-            return {"fixed"}
-        if node.kind in _VIEWS:
+        if role:
+            return {role, "weight"} if role == "block_scales" else {role}
+        if declared.rearranges:
             roles = set().union(*(self.roles[name] for name in node.outputs))
-            return roles | {"quantised"} if node.kind == "DequantizeLinear" else roles
-        if slots & _LAYER or (node.kind == "Add" and self._made_by(node.inputs[1 - position]) == "MatMul"):
-            return {"layer" if slots & _LAYER else "bias"}
-        if node.kind in ("Loop", "Scan"):
+            return roles | {"quantised"} if declared.op_type == "DequantizeLinear" else roles
+        if node.builtin_type == "Add" and self._made_by(node.inputs[1 - position]) == "MatMul":
+            return {"bias"}
+        if node.builtin_type in ("Loop", "Scan"):
             return {"fixed"}  # the initial state of a loop
         return {"weight"} if declared.differentiable else set()
 
     def _made_by(self, name: str) -> str:
-        return self.producers[name].kind if name in self.producers else ""
+        return self.producers[name].builtin_type if name in self.producers else ""
 
     def _rescales_integer_product(self, node: Node) -> bool:
         """Dynamic quantisation multiplies the weight's scale by that of the activations."""
-        return node.kind == "Mul" and "DynamicQuantizeLinear" in map(self._made_by, node.inputs)
+        return node.builtin_type == "Mul" and "DynamicQuantizeLinear" in map(self._made_by, node.inputs)
 
 
 def block_scales(graph: Graph) -> set[str]:
-    return {name for name, roles in _Uses(graph).roles.items() if "scale" in roles}
+    return {name for name, roles in _Uses(graph).roles.items() if "block_scales" in roles}
 
 
 def merged_copies(graph: Graph, initializers: Collection[str], proto: ModelProto) -> dict[str, str]:
@@ -134,7 +69,9 @@ def merged_copies(graph: Graph, initializers: Collection[str], proto: ModelProto
     """
     if _torch_marks(proto):
         return {}
-    identities = {node for node in graph.nodes if node.kind == "Identity" and node.inputs[0] in initializers}
+    identities = {
+        node for node in graph.nodes if node.builtin_type == "Identity" and node.inputs[0] in initializers
+    }
     used = {name for node in graph.nodes if node not in identities for name in node.reads}
     copies = {}
     for node in graph.nodes:
@@ -151,8 +88,8 @@ def classify(
     arrays: Mapping[str, np.ndarray],
     from_constant_nodes: Collection[str],
     static: Collection[str],
-) -> dict[str, Kind]:
-    """The kind of each stored tensor, before the user's overrides."""
+) -> dict[str, Group]:
+    """The group of each stored tensor, before the user's overrides."""
     uses = _Uses(graph)
     marks = _torch_marks(proto)
     from_torch = proto.producer_name == "pytorch"
@@ -160,7 +97,7 @@ def classify(
         is_float(a.dtype) for name, a in arrays.items() if name not in from_constant_nodes
     )
 
-    def kind(name: str, array: np.ndarray) -> Kind:
+    def group(name: str, array: np.ndarray) -> Group:
         roles = uses.roles.get(name, set())
         if name in static or is_text(array):
             return "constant"
@@ -174,8 +111,8 @@ def classify(
         if marks or (from_torch and (name in from_constant_nodes or "Constant" in name)):
             # PyTorch writes its literals here, and weights only after fusing or freezing them.
             fused = name not in from_constant_nodes if marks else frozen_export
-            return "param" if fused and "layer" in roles else "constant"
-        if "layer" in roles:
+            return "param" if fused and "learned" in roles else "constant"
+        if "learned" in roles:
             return "param"
         if _is_mask(array) or _is_base_grid(array):
             return "constant"
@@ -185,27 +122,29 @@ def classify(
             return "param" if trains else "constant"
         return "param" if roles & {"weight", "bias"} else "buffer"
 
-    kinds = {name: kind(name, array) for name, array in arrays.items()}
+    groups = {name: group(name, array) for name, array in arrays.items()}
     for name, array in arrays.items():
         is_table = array.size >= LARGE_TABLE and name in uses.roles and not is_text(array)
-        if kinds[name] == "constant" and is_table and name not in static and array.dtype != np.int64:
-            kinds[name] = "buffer"
-        if kinds[name] == "param" and "scale" in uses.roles.get(name, ()):
-            kinds[name] = "buffer"
-    return kinds
+        if groups[name] == "constant" and is_table and name not in static and array.dtype != np.int64:
+            groups[name] = "buffer"
+        if groups[name] == "param" and "block_scales" in uses.roles.get(name, ()):
+            groups[name] = "buffer"
+    return groups
 
 
-def _torch_marks(proto: ModelProto) -> dict[str, Kind]:
+def _torch_marks(proto: ModelProto) -> dict[str, Group]:
     """What PyTorch's default exporter says about its initializers."""
     notes = {entry.key: str(entry.value) for entry in proto.graph.metadata_props}
     signature = notes.get("pkg.torch.export.ExportedProgram.graph_signature", "")
-    kinds: dict[str, Kind] = {"PARAMETER": "param", "BUFFER": "buffer", "CONSTANT_TENSOR": "constant"}
-    marks = {name: kinds[kind] for kind, name in re.findall(f"({'|'.join(kinds)}) target='(.*?)'", signature)}
+    groups: dict[str, Group] = {"PARAMETER": "param", "BUFFER": "buffer", "CONSTANT_TENSOR": "constant"}
+    marks = {
+        name: groups[group] for group, name in re.findall(f"({'|'.join(groups)}) target='(.*?)'", signature)
+    }
     folded = {}
     for value in (*proto.graph.value_info, *proto.graph.input):
         for entry in value.metadata_props:
-            if entry.key == "pkg.torch.export.graph_signature.InputSpec.kind" and entry.value in kinds:
-                marks[value.name] = kinds[entry.value]
+            if entry.key == "pkg.torch.export.graph_signature.InputSpec.kind" and entry.value in groups:
+                marks[value.name] = groups[entry.value]
             elif entry.key == "pkg.onnxscript.optimizer.folded_from":
                 folded[value.name] = re.findall("'(.*?)'", str(entry.value))
     # A weight that the exporter transposed loses its mark, but lists what it was made from.
@@ -228,7 +167,7 @@ def _is_base_grid(array: np.ndarray) -> bool:
 
 
 def override(
-    kinds: dict[str, Kind],
+    groups: dict[str, Group],
     arrays: Mapping[str, np.ndarray],
     static: Collection[str],
     trainable: Iterable[str] | str,
@@ -240,11 +179,11 @@ def override(
     fixed = _matches(frozen, list(arrays), "frozen", "a stored tensor")
     for name in arrays:
         # A wildcard does not reach literals and running statistics unless it says more than "*".
-        reaches = thawed.get(name, -1) > (-1 if kinds[name] == "param" else 0)
+        reaches = thawed.get(name, -1) > (-1 if groups[name] == "param" else 0)
         if reaches and thawed[name] > fixed.get(name, -1):
-            kinds[name] = "param"
-        elif name in fixed and kinds[name] == "param":
-            kinds[name] = "buffer"
+            groups[name] = "param"
+        elif name in fixed and groups[name] == "param":
+            groups[name] = "buffer"
 
 
 def _matches(patterns: Iterable[str] | str, names: list[str], argument: str, expected: str) -> dict[str, int]:
@@ -257,6 +196,7 @@ def _matches(patterns: Iterable[str] | str, names: list[str], argument: str, exp
             raise InvalidError(
                 f"{argument}: {pattern!r} matches nothing, expected the name or glob pattern of {expected}: "
                 + listing(names)
+                + did_you_mean(pattern.strip("*"), names)
             )
         for name in hits:
             scores[name] = max(scores.get(name, 0), len(pattern.replace("*", "")) + (name == pattern))

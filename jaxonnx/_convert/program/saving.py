@@ -30,7 +30,7 @@ def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = T
                     return original  # narrowed on loading, and unchanged since
         return stored_as(name, value, dtype, "That is its type in the file: clip or rescale it")
 
-    apart = {
+    unmerged = {
         c: current(c)
         for c, source in copies.items()
         if not keep_merged or current(c).tobytes() != current(source).tobytes()
@@ -40,9 +40,9 @@ def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = T
         clear_data(built.tensors[name])
         built.tensors[name].raw_data = data
     for index in reversed(range(len(proto.graph.node))):
-        if not apart.keys().isdisjoint(proto.graph.node[index].output):
+        if not unmerged.keys().isdisjoint(proto.graph.node[index].output):
             del proto.graph.node[index]
-    for name, value in apart.items():
+    for name, value in unmerged.items():
         tensor = numpy_helper.from_array(value, name)
         proto.graph.initializer.append(tensor)
         if proto.ir_version < 4:  # then every initializer had to be an input too

@@ -1,13 +1,14 @@
 """Running nodes on values that are either known (NumPy) or data (JAX)."""
 
 import math
+import traceback
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxonnx._convert.graph import Graph, Node, derived, role_of
+from jaxonnx._convert.graph import Graph, Node, as_in_file, derived, role_of
 from jaxonnx._convert.run.precision import harmonised
 from jaxonnx._convert.run.scope import Context, Iterations, Scope
 from jaxonnx._convert.run.wide_integers import (
@@ -109,27 +110,38 @@ def evaluate(node: Node, scope: Scope) -> None:
                 value = as_wide(value) if position in indices else value
                 scope[name] = np.asarray(value) if isinstance(value, np.generic | str) else value
     except (*OPERAND_ERRORS, AttributeError, LookupError) as error:
+        if _is_our_bug(error, node):
+            error.add_note(f"This is a bug in jaxonnx, met at {node}")
+            raise
         values = ((name, scope.find(name)) for name in node.inputs[:8])
         seen = (f"{describe(value)} {role_of(name)}".rstrip() for name, value in values)
         raise located(error, f"{node} on ({', '.join(seen)})") from error
 
 
+def _is_our_bug(error: Exception, node: Node) -> bool:
+    """Operands that do not fit raise inside JAX or NumPy, or when a shape is indexed. Little else does."""
+    if node.custom or not isinstance(error, AttributeError | KeyError | TypeError):
+        return False
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return not isinstance(error, TypeError) or innermost.f_globals["__name__"].startswith("jaxonnx.")
+
+
 def _call(node: Node, inputs: list[Any], scope: Scope) -> Any:
     declared, context = node.operator, scope.context
     keywords = _keywords(node, scope)
-    if declared.kind == "compiled":
+    if declared.runs == "compiled":
         return _call_compiled(node, inputs, keywords, scope)
-    if declared.kind == "graph" and not node.custom:
-        return declared.function(*inputs, **keywords)
+    if declared.runs == "graph" and not node.custom:
+        return node.call(*inputs, **keywords)
 
     def for_32_bit_code(name: str, value: Any) -> Any:
         if on_host(value) or not is_wide(value):
             return value
-        if declared.kind == "host" and is_readable(value):
-            return known(value, repr(name))
-        return as_result(value, repr(name), context.alarm)
+        if declared.runs == "host" and is_readable(value):
+            return known(value, as_in_file(name))
+        return as_result(value, as_in_file(name), context.alarm)
 
-    result = declared.function(*map(for_32_bit_code, node.inputs, inputs), **keywords)
+    result = node.call(*map(for_32_bit_code, node.inputs, inputs), **keywords)
     return jax.tree.map(as_wide, result) if node.custom and any(map(is_wide, inputs)) else result
 
 
@@ -137,7 +149,9 @@ def _call_compiled(node: Node, inputs: list[Any], keywords: dict[str, Any], scop
     declared, given, data = node.operator, list(inputs), []
     for position, value in enumerate(given):
         name = declared.input_name(position)
-        if value is None or name in declared.metadata or (name in declared.helpful and on_host(value)):
+        if value is not None and not isinstance(value, jax.Array | np.ndarray):
+            raise InvalidError(f"found a {type(value).__name__} as its input {name}, expected a tensor")
+        if value is None or name in declared.metadata or (name in declared.best_known and on_host(value)):
             continue
         if name not in declared.static:
             data.append(position)
@@ -146,16 +160,22 @@ def _call_compiled(node: Node, inputs: list[Any], keywords: dict[str, Any], scop
                 return result
             source = node.inputs[position]
             inputs[position] = known(
-                scope.get(known_copy_of(source), value), f"its input {name}, {source!r},"
+                scope.get(known_copy_of(source), value), f"its input {name}, {as_in_file(source)},"
             )
+    if missing := [
+        name for name, x in zip(declared.inputs, given) if x is None and name in declared.required
+    ]:
+        raise InvalidError(f"found an empty optional as its input {missing[0]}, expected a tensor")
     if declared.check:
-        declared.check(*inputs, **keywords)
+        declared.check(*inputs, **node.attributes)
     if any(is_text(inputs[i]) for i in data):
         if not declared.folds:
             raise UnsupportedError("found strings, which this operator does not take")
         for position in data:
-            inputs[position] = known(inputs[position], f"{node.inputs[position]!r}, which meets strings,")
-        return declared.function(*inputs, **keywords)
+            inputs[position] = known(
+                inputs[position], f"{as_in_file(node.inputs[position])}, which meets strings,"
+            )
+        return node.call(*inputs, **keywords)
     result = None
     if all(on_host(inputs[i]) for i in data) and "key" not in keywords:
         result = _fold(node, inputs, data, keywords, scope.context)
@@ -166,8 +186,9 @@ def _call_compiled(node: Node, inputs: list[Any], keywords: dict[str, Any], scop
 
 
 def _keywords(node: Node, scope: Scope) -> dict[str, Any]:
-    keywords, takes, context = dict(node.attributes), node.operator.keywords, scope.context
-    keywords.update((name, Body(graph, scope)) for name, graph in node.subgraphs.items())
+    """What the operator gets besides the node's plain attributes."""
+    takes, context = node.operator.keywords, scope.context
+    keywords: dict[str, Any] = {name: Body(graph, scope) for name, graph in node.subgraphs.items()}
     if "output_count" in takes:
         keywords["output_count"] = len(node.outputs)
     if "context" in takes:
@@ -188,14 +209,14 @@ def _fold(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, An
     wanted |= is_double and math.prod(inputs[i].size for i in data) <= _DOUBLE_FOLD_LIMIT
     if declared.folds and (wanted or all(inputs[i].size <= FOLD_LIMIT for i in data)):
         with np.errstate(all="ignore"):
-            result = declared.function(*inputs, **keywords)
+            result = node.call(*inputs, **keywords)
         small = all(np.size(value) <= FOLD_LIMIT for value in jax.tree.leaves(result))
         return result if wanted or small or not data else None
     if not wanted:
         return None
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):
         arguments = [as_data(value) if i in data else value for i, value in enumerate(inputs)]
-        return jax.tree.map(np.asarray, declared.function(*arguments, **keywords))
+        return jax.tree.map(np.asarray, node.call(*arguments, **keywords))
 
 
 def _trace(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any], context: Context) -> Any:
@@ -205,7 +226,9 @@ def _trace(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, A
         context.warn_of_doubles(str(node))
     operands = [inputs[i] for i in data]
     # Next to floats an integer is an index, unless the result is an integer too.
-    is_exact = not any(is_float(x.dtype) for x in operands) or (node.kind == "Pow" and is_wide(inputs[0]))
+    is_exact = not any(is_float(x.dtype) for x in operands) or (
+        node.builtin_type == "Pow" and is_wide(inputs[0])
+    )
     if is_wide_type(target) or (is_exact and any(map(is_wide, operands))):
         return _trace_in_64_bits(node, inputs, data, keywords)
     for position, value in zip(data, operands):
@@ -214,17 +237,17 @@ def _trace(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, A
         if declared.hides_literals and is_stored and is_float(value.dtype):
             inputs[position] = opaque_literal(value)
         else:
-            inputs[position] = as_data(as_index(value), repr(node.inputs[position]))
+            inputs[position] = as_data(as_index(value), as_in_file(node.inputs[position]))
     if context.compute_type is not None:
         groups = (tuple(data),) if node.same_type is None else node.same_type
         inputs = harmonised(inputs, groups, context.compute_type)
-    return declared.function(*inputs, **keywords)
+    return node.call(*inputs, **keywords)
 
 
 def _cast_target(node: Node, inputs: list[Any]) -> np.dtype | None:
-    if node.kind == "CastLike":
+    if node.builtin_type == "CastLike":
         return inputs[1].dtype
-    return element_type(node.attributes["to"]) if node.kind == "Cast" else None
+    return element_type(node.attributes["to"]) if node.builtin_type == "Cast" else None
 
 
 def _trace_in_64_bits(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any]) -> Any:
@@ -235,7 +258,7 @@ def _trace_in_64_bits(node: Node, inputs: list[Any], data: list[int], keywords: 
 
     def function(*operands: Any) -> Any:
         given = dict(zip(data, operands))
-        result = node.operator.function(*(given.get(i, x) for i, x in enumerate(inputs)), **keywords)
+        result = node.call(*(given.get(i, x) for i, x in enumerate(inputs)), **keywords)
         return jax.tree.map(lambda y: y.astype(float_type) if y.dtype == np.float64 else y, result)
 
     return in_64_bits(function, *(jax.lax.stop_gradient(to_data(inputs[i])) for i in data))

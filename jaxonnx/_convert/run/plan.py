@@ -19,6 +19,7 @@ from jaxonnx._convert.program import Program
 from jaxonnx._convert.run.inputs import checked_input
 from jaxonnx._convert.run.precision import compute_type
 from jaxonnx._convert.run.scope import Context, Scope
+from jaxonnx._convert.run.slicing import with_traced_slices
 from jaxonnx._convert.run.stack import unstacked
 from jaxonnx._convert.run.staging import Stager, Stop, is_numeric, raise_alarms, trace_stretch, wrap_known
 from jaxonnx._convert.run.wide_integers import as_result, as_wide
@@ -97,7 +98,8 @@ class Plan:
             f"{name!r}: {contents.input_types[name]}" for name in missing if name not in constants
         ]:
             raise InvalidError(f"missing input {', '.join(missing)}")
-        self.graph, self.updated = rewritten(graph, constants, program.buffer_names, training)
+        graph, self.updated = rewritten(graph, constants, program.buffer_names, training)
+        self.graph = graph.mapped(with_traced_slices)
         nodes = list(self.graph.walk())
         # Only a scalar or a list can be a static argument; an image that decides a shape is still data.
         direct = {name for node in nodes for name in node.inputs_for(node.operator.static)}
@@ -209,7 +211,7 @@ class Plan:
         """Whether making small inputs static could get a stretch past this node."""
         wanted = self._statics.wanted
         nodes = (node, *(inner for graph in node.subgraphs.values() for inner in graph.walk()))
-        asked = (name for n in nodes for name in n.inputs_for(n.operator.static + n.operator.helpful))
+        asked = (name for n in nodes for name in n.inputs_for(n.operator.static + n.operator.best_known))
         traced = jax.tree.leaves([feeds[name] for name in wanted & feeds.keys()])
         return bool(traced) and not wanted.isdisjoint(asked)
 

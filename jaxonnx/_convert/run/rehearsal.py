@@ -76,8 +76,8 @@ def _sources(names: Sequence[str], scope: Scope) -> tuple[dict[str, Any], list[I
 
 
 def _is_plain(node: Node) -> bool:
-    return node.kind == "Identity" or (
-        node.operator.kind == "compiled" and "key" not in node.operator.keywords
+    return node.builtin_type == "Identity" or (
+        node.operator.runs == "compiled" and "key" not in node.operator.keywords
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxonnx._convert.graph import Graph, Node
+from jaxonnx._convert.graph import Graph, Node, as_in_file
 from jaxonnx._core import NotKnownError, is_half
 
 
@@ -69,7 +69,7 @@ class Scope(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         if name not in self.context.constants:
-            raise NotKnownError(f"{name!r} holds strings or maps, which cannot enter compiled code")
+            raise NotKnownError(f"{as_in_file(name)} holds strings or maps, which cannot enter compiled code")
         return self.context.constants[name]
 
     def find(self, name: str) -> Any:

@@ -8,6 +8,7 @@ under the user's own `jit` does such a window compile unchecked.
 import functools
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import jax
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx import ops
-from jaxonnx._convert.graph import Node
+from jaxonnx._convert.graph import Graph, Node
 from jaxonnx._convert.run.rehearsal import rehearsed
 from jaxonnx._convert.run.scope import Scope, SplitLoop
 from jaxonnx._convert.run.wide_integers import as_index, to_data
@@ -28,7 +29,6 @@ from jaxonnx._core import (
     known,
     on_host,
     plain,
-    register,
     slice_layout,
 )
 
@@ -37,6 +37,18 @@ _Sum: TypeAlias = dict[tuple[str, int] | None, int]
 
 _RESHAPES = ("Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _MAX_STEPS = 200  # how many nodes to look back through
+
+
+def with_traced_slices(graph: Graph) -> Graph:
+    def hooked(node: Node) -> Node:
+        is_slice = node.builtin_type == "Slice"
+        return (
+            replace(node, operator=replace(node.operator, when_traced=_slice_of_fixed_length))
+            if is_slice
+            else node
+        )
+
+    return replace(graph, nodes=tuple(map(hooked, graph.nodes)))
 
 
 def _slice_of_fixed_length(node: Node, scope: Scope) -> Any:
@@ -121,26 +133,30 @@ def _sums(name: str, scope: Scope, budget: Any) -> list[_Sum]:
     if on_host(value):
         return [{None: int(item)} for item in value.flat]
     if node and next(budget, None) is not None:
-        sources = node.inputs[:1] if node.kind in _RESHAPES else node.inputs
+        sources = node.inputs[:1] if node.builtin_type in _RESHAPES else node.inputs
         operands: list[Any] = [scope.find(n) for n in sources]
         flat = all(
             hasattr(x, "dtype") and is_integer(x.dtype) and x.size == max(x.shape, default=1)
             for x in operands
         )
-        if flat and value.dtype.itemsize >= 4 and node.kind in (*_RESHAPES, "Concat", "Add", "Sub", "Mul"):
+        if (
+            flat
+            and value.dtype.itemsize >= 4
+            and node.builtin_type in (*_RESHAPES, "Concat", "Add", "Sub", "Mul")
+        ):
             parts = [_sums(source, scope, budget) for source in sources]
-            if node.kind in (*_RESHAPES, "Concat") and value.size == max(value.shape, default=1):
+            if node.builtin_type in (*_RESHAPES, "Concat") and value.size == max(value.shape, default=1):
                 return [item for part in parts for item in part]
-            if node.kind in ("Add", "Sub", "Mul") and value.ndim <= 1:
+            if node.builtin_type in ("Add", "Sub", "Mul") and value.ndim <= 1:
                 pairs = zip(*(part * (value.size // len(part)) for part in parts))
-                results = [_arithmetic(node.kind, a, b) for a, b in pairs]
+                results = [_arithmetic(node.builtin_type, a, b) for a, b in pairs]
                 return [{(name, i): 1} if result is None else result for i, result in enumerate(results)]
     return [{(name, i): 1} for i in range(math.prod(value.shape))]
 
 
-def _arithmetic(kind: str, a: _Sum, b: _Sum) -> _Sum | None:
-    if kind != "Mul":
-        return _combined(a, b, 1 if kind == "Add" else -1)
+def _arithmetic(op_type: str, a: _Sum, b: _Sum) -> _Sum | None:
+    if op_type != "Mul":
+        return _combined(a, b, 1 if op_type == "Add" else -1)
     for factor, other in ((a, b), (b, a)):
         if factor.keys() <= {None}:
             return _combined({}, other, factor.get(None, 0))
@@ -151,8 +167,3 @@ def _combined(a: _Sum, b: _Sum, factor: int) -> _Sum:
     total = Counter(a)
     total.update({term: factor * value for term, value in b.items()})
     return {term: value for term, value in total.items() if value}
-
-
-register("Slice", static=("starts", "ends", "axes", "steps"), folds=True, when_traced=_slice_of_fixed_length)(
-    plain(ops.slice)
-)

@@ -136,9 +136,9 @@ def _deciding(node: Node) -> tuple[str, ...]:
 def _fetch_statics(node: Node, scope: Scope) -> bool:
     """Make the node's static inputs known, and say whether any was not."""
     declared = node.operator
-    if declared.kind == "host":
+    if declared.runs == "host":
         return False  # it reads them itself; as static arguments, each new value would compile again
-    slots = declared.static + (declared.helpful if declared.kind == "graph" else ())
+    slots = declared.static + (declared.best_known if declared.runs == "graph" else ())
     traced = {
         name: scope[name]
         for name in node.inputs_for(slots)

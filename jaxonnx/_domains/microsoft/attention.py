@@ -127,7 +127,9 @@ def attention(
     return _self_attention(projected, mask_index, past, attention_bias, **options)
 
 
-@microsoft("QAttention", outputs=2)
+@microsoft(
+    "QAttention", outputs=2, state=("weights", "x_scale", "weight_scale", "x_zero_point", "weight_zero_point")
+)
 @with_attributes_of(_self_attention)
 def quantized_attention(
     x: Tensor,
@@ -195,7 +197,7 @@ def _check_positions(x: Tensor, position_ids: Tensor, cos_cache: Tensor, *_: Ten
     check_bounds(position_ids, len(cos_cache))
 
 
-@microsoft("RotaryEmbedding", check=_check_positions)
+@microsoft("RotaryEmbedding", check=_check_positions, fixed=("position_ids", "cos_cache", "sin_cache"))
 def rotary(
     x: Tensor,
     position_ids: Tensor,
@@ -233,7 +235,13 @@ def _appended(past: Array | None, new: Array, start: Array, capacity: int) -> Ar
     return write(cache, widened(new), start).astype(new.dtype)
 
 
-@microsoft("GroupQueryAttention", outputs=3, static=("total_sequence_length",))
+@microsoft(
+    "GroupQueryAttention",
+    outputs=3,
+    static=("total_sequence_length",),
+    block_scales=("k_scale", "v_scale"),
+    fixed=("cos_cache", "sin_cache"),
+)
 def group_query_attention(
     q: Tensor,
     k: Tensor = None,

@@ -1,7 +1,7 @@
 """What ONNX Runtime's optimizers fuse: norms with their sums, products with their activations."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax import lax
 from jaxonnx._core import (
     ACTIVATIONS,
     Array,
+    ChannelsLast,
     Ints,
     Tensor,
     UnsupportedError,
@@ -24,9 +25,12 @@ from jaxonnx._core import (
     require,
     require_broadcast,
     require_rank,
+    revision_of,
     widened,
     with_attributes_of,
 )
+from jaxonnx._kernels import to_channels_last
+from jaxonnx._kernels.convolution import conv_channels_last
 from jaxonnx.ops import (
     clip,
     conv,
@@ -47,9 +51,9 @@ microsoft = functools.partial(register, domain="com.microsoft")
 
 _MOST_DIFFERENCES = 2**22  # that CDist works on at a time
 
-microsoft("GridSample")(functools.partial(plain(grid_sample)))
-microsoft("Gelu")(functools.partial(plain(gelu)))
-microsoft("QuickGelu")(functools.partial(plain(swish), alpha=1.702))
+revision_of(grid_sample, domain="com.microsoft")(plain(grid_sample))
+revision_of(gelu, domain="com.microsoft")(plain(gelu))
+revision_of(swish, domain="com.microsoft", op_type="QuickGelu")(functools.partial(plain(swish), alpha=1.702))
 
 
 def _sum(x: Array, **others: Array | None) -> Array:
@@ -83,7 +87,7 @@ def _inverse_rms(x: Array, axis: int, epsilon: float) -> Array:
     return lax.rsqrt(jnp.square(widened(x)).mean(axes, keepdims=True) + epsilon).astype(np.float32)
 
 
-@register("SimplifiedLayerNormalization", outputs=2)
+@register("SimplifiedLayerNormalization", outputs=2, learned=("scale",))
 def simplified_layer_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Array, Array]:
@@ -176,40 +180,47 @@ def _activated(y: Array, name: str, **parameters: float | None) -> Array:
     )(y)
 
 
-@microsoft("FusedConv")
-def fused_conv(
-    x: Tensor,
-    w: Tensor,
-    b: Tensor | None = None,
-    z: Tensor | None = None,
-    *,
+def _fused_conv(
+    convolve: Callable[..., Array],
+    x: Array,
+    w: Array,
+    b: Array | None,
+    z: Array | None,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **window: Any,
 ) -> Array:
-    y = plain(conv)(
-        x,
-        w,
-        b,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    y = _sum(y, z=z)
+    y = _sum(convolve(x, w, b, **window), z=z)
     if activation == "Clip":
         return plain(clip)(y, *np.array(activation_params, y.dtype)).astype(x.dtype)
     return _activated(y, activation, **dict(zip(("alpha", "beta"), activation_params))).astype(x.dtype)
 
 
-@microsoft("ConvTransposeWithDynamicPads", static=("dynamic_pads",))
+def _fused_conv_channels_last(
+    _: object, x: Array, w: Array, b: Any = None, z: Any = None, **options: Any
+) -> Array:
+    z = None if z is None else to_channels_last(lax.broadcast_to_rank(z, x.ndim))
+    return _fused_conv(conv_channels_last, x, w, b, z, **options)
+
+
+@microsoft(
+    "FusedConv", channels_last=ChannelsLast(_fused_conv_channels_last, is_preferred=True), learned=("w", "b")
+)
+@with_attributes_of(conv)
+def fused_conv(
+    x: Array,
+    w: Array,
+    b: Array | None = None,
+    z: Array | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **window: Any,
+) -> Array:
+    return _fused_conv(plain(conv), x, w, b, z, activation, activation_params, **window)
+
+
+@microsoft("ConvTransposeWithDynamicPads", static=("dynamic_pads",), learned=("w", "b"))
 @with_attributes_of(conv_transpose)
 def conv_transpose_with_dynamic_pads(
     x: Tensor, w: Tensor, dynamic_pads: Ints | None = None, b: Tensor | None = None, **window: Any
@@ -218,7 +229,7 @@ def conv_transpose_with_dynamic_pads(
     return plain(conv_transpose)(x, w, b, **window)
 
 
-@microsoft("CDist")
+@microsoft("CDist", fixed=("a", "b"))
 def cdist(a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Array:
     """The distance from each row of `a` to each of `b`. It takes differences: dot products would cancel."""
     one_of(metric, "metric", ("sqeuclidean", "euclidean"))

@@ -22,6 +22,7 @@ from jaxonnx._core import (
     require,
     require_integers,
     require_rank,
+    revision_of,
     widened,
     with_attributes_of,
     working_type,
@@ -52,15 +53,15 @@ from jaxonnx.ops import (
 MICROSOFT = "com.microsoft"
 STEPPED: dict[str, Any] = {"domain": MICROSOFT, "differentiable": False}
 
-register("DequantizeLinear", domain=MICROSOFT)(plain(dequantize_linear))
+revision_of(dequantize_linear, domain=MICROSOFT, rearranges=False)(plain(dequantize_linear))
 
 
-@register("QuantizeLinear", **STEPPED)
+@register("QuantizeLinear", state=("y_scale", "y_zero_point"), **STEPPED)
 def quantize(x: Array, y_scale: Array, y_zero_point: Array | None = None, *, axis: int = 1) -> Array:
     return plain(quantize_linear)(x, y_scale, y_zero_point, axis=axis, precision=np.float32)
 
 
-@register("MatMulNBits", domain=MICROSOFT)
+@register("MatMulNBits", domain=MICROSOFT, state=("b", "scales", "zero_points", "g_idx"))
 def matmul_n_bits(
     a: Array,
     b: Array,
@@ -104,7 +105,7 @@ def matmul_n_bits(
     return _biased(jnp.inner(a.astype(wide), weights), bias).astype(a.dtype)
 
 
-@register("GatherBlockQuantized", domain=MICROSOFT)
+@register("GatherBlockQuantized", domain=MICROSOFT, block_scales=("scales",))
 def gather_block_quantized(
     data: Array,
     indices: Array,
@@ -147,7 +148,7 @@ def gather_block_quantized(
     return values.reshape(values.shape[:axis] + indices.shape + values.shape[axis + 1 :])
 
 
-@register("MatMulIntegerToFloat", domain=MICROSOFT)
+@register("MatMulIntegerToFloat", domain=MICROSOFT, state=range(6))
 def matmul_integer_to_float(
     a: Array,
     b: Array,
@@ -164,7 +165,7 @@ def matmul_integer_to_float(
     return _biased(total * scale, bias).astype(b_scale.dtype)
 
 
-@register("DynamicQuantizeMatMul", domain=MICROSOFT)
+@register("DynamicQuantizeMatMul", domain=MICROSOFT, state=("b", "b_scale", "b_zero_point"))
 def dynamic_quantize_matmul(
     a: Array, b: Array, b_scale: Array, b_zero_point: Array | None = None, bias: Array | None = None
 ) -> Array:
@@ -172,7 +173,15 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
 
 
-@register("DynamicQuantizeLSTM", domain=MICROSOFT, outputs=3, check=check_sequence_lengths)
+@register(
+    "DynamicQuantizeLSTM",
+    domain=MICROSOFT,
+    outputs=3,
+    check=check_sequence_lengths,
+    state=("w", "r", 8, 9, 10, 11),
+    fixed=("initial_h", "initial_c"),
+    learned=("b", "p"),
+)
 @with_attributes_of(lstm)
 def dynamic_quantize_lstm(
     x: Array,
@@ -214,7 +223,7 @@ def max_pool_channels_last(x: Array, **window: Any) -> Array:
     return _in_layout(functools.partial(plain(max_pool), **window), channels_last=1)(x)
 
 
-@register("QGemm", **STEPPED)
+@register("QGemm", state=range(9), **STEPPED)
 def qgemm(
     a: Array,
     a_scale: Array,
@@ -259,8 +268,8 @@ def _binary(combine: Callable[[Array, Array], Array]) -> Callable[..., Array]:
     return run
 
 
-register("QLinearAdd", **STEPPED)(_binary(jnp.add))
-register("QLinearMul", **STEPPED)(_binary(jnp.multiply))
+register("QLinearAdd", state=range(8), **STEPPED)(_binary(jnp.add))
+register("QLinearMul", state=range(8), **STEPPED)(_binary(jnp.multiply))
 
 
 @register("QLinearSigmoid", **STEPPED)
@@ -311,7 +320,7 @@ def qlinear_average_pool(
     return _through(_in_layout(pool, channels_last), x, ranges)
 
 
-@register("QLinearConv", **STEPPED)
+@register("QLinearConv", state=range(9), **STEPPED)
 def qlinear_conv_in_layout(
     x: Array,
     *rest: Any,

@@ -1,6 +1,6 @@
 """Preparing features: scaling, imputing, looking up categories, and going to and from maps."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,7 +11,6 @@ from jaxonnx._core import (
     ON_HOST,
     Array,
     HostMap,
-    InvalidError,
     Tensor,
     as_data,
     check_bounds,
@@ -30,12 +29,21 @@ from jaxonnx._core import (
     require_rank,
     working_type,
 )
-from jaxonnx._domains.ml.predictors import ML, Floats, Integers, Predictor, Strings, prepared, samples, table
+from jaxonnx._domains.ml.predictors import (
+    ML,
+    PREDICTOR,
+    FloatList,
+    IntList,
+    Predictor,
+    StringList,
+    samples,
+    table,
+)
 from jaxonnx.ops import cast, gather
 
 
 @register("Scaler", domain=ML)
-def scaler(x: Array, *, offset: Floats = (0.0,), scale: Floats = (1.0,)) -> Array:
+def scaler(x: Array, *, offset: FloatList = (0.0,), scale: FloatList = (1.0,)) -> Array:
     x = x.astype(working_type(x.dtype))
     return ((x - _per_feature(offset, x, "offset")) * _per_feature(scale, x, "scale")).astype(np.float32)
 
@@ -61,8 +69,8 @@ def binarizer(x: Array, *, threshold: float = 0.0) -> Array:
 def imputer(
     x: Array,
     *,
-    imputed_value_floats: Floats = (),
-    imputed_value_int64s: Integers = (),
+    imputed_value_floats: FloatList = (),
+    imputed_value_int64s: IntList = (),
     replaced_value_float: float = 0.0,
     replaced_value_int64: int = 0,
 ) -> Array:
@@ -85,7 +93,7 @@ def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
 
 
 @register("FeatureVectorizer", domain=ML)
-def feature_vectorizer(*inputs: Array, inputdimensions: Integers) -> Array:
+def feature_vectorizer(*inputs: Array, inputdimensions: IntList) -> Array:
     """Each input is cut or padded with zeros to its size."""
     fits = len(inputdimensions) == len(inputs) and min(inputdimensions) >= 0
     require(fits, f"inputdimensions={list(inputdimensions)}", f"{len(inputs)} sizes")
@@ -96,37 +104,38 @@ def feature_vectorizer(*inputs: Array, inputdimensions: Integers) -> Array:
     return jnp.hstack([jnp.pad(x, [(0, 0), (0, n - x.shape[1])]) for x, n in zip(parts, inputdimensions)])
 
 
-@register("LabelEncoder", domain=ML, **ON_HOST)
-@prepared
+@register("LabelEncoder", **ON_HOST, **PREDICTOR)
 def label_encoder_1(
-    *, classes_strings: Strings, default_int64: int = -1, default_string: str = "_Unused"
+    *, classes_strings: StringList, default_int64: int = -1, default_string: str = "_Unused"
 ) -> Predictor:
     return _two_way(tuple(range(len(classes_strings))), classes_strings, default_int64, default_string)
 
 
-@register("CategoryMapper", domain=ML, **ON_HOST)
-@prepared
+@register("CategoryMapper", **ON_HOST, **PREDICTOR)
 def category_mapper(
-    *, cats_int64s: Integers, cats_strings: Strings, default_int64: int = -1, default_string: str = "_Unused"
+    *,
+    cats_int64s: IntList,
+    cats_strings: StringList,
+    default_int64: int = -1,
+    default_string: str = "_Unused",
 ) -> Predictor:
     return _two_way(cats_int64s, cats_strings, default_int64, default_string)
 
 
-@register("LabelEncoder", since=2, domain=ML, **ON_HOST)
-@prepared
+@register("LabelEncoder", since=2, **ON_HOST, **PREDICTOR)
 def label_encoder(
     *,
     default_float: float = -0.0,
     default_int64: int = -1,
     default_string: str = "_Unused",
     default_tensor: np.ndarray | None = None,
-    keys_floats: Floats = (),
-    keys_int64s: Integers = (),
-    keys_strings: Strings = (),
+    keys_floats: FloatList = (),
+    keys_int64s: IntList = (),
+    keys_strings: StringList = (),
     keys_tensor: np.ndarray | None = None,
-    values_floats: Floats = (),
-    values_int64s: Integers = (),
-    values_strings: Strings = (),
+    values_floats: FloatList = (),
+    values_int64s: IntList = (),
+    values_strings: StringList = (),
     values_tensor: np.ndarray | None = None,
 ) -> Predictor:
     keys = table(
@@ -149,37 +158,31 @@ def label_encoder(
     return _lookup(keys, values, default if default_tensor is None else default_tensor.item())
 
 
-@prepared
-def _category_of(*, cats_int64s: Integers, cats_strings: Strings) -> Predictor:
-    keys = table("categories", cats_int64s=cats_int64s, cats_strings=cats_strings)
-    return _lookup(keys, np.arange(len(keys), dtype=np.int32), -1)
-
-
-@register("OneHotEncoder", domain=ML, **ON_HOST)
+@register("OneHotEncoder", **ON_HOST, **PREDICTOR)
 def one_hot_encoder(
-    x: Tensor, *, context: Any, cats_int64s: Integers = (), cats_strings: Strings = (), zeros: int = 1
-) -> Tensor:
+    *, cats_int64s: IntList = (), cats_strings: StringList = (), zeros: int = 1, context: None = None
+) -> Callable[..., Tensor]:
     """Without `zeros`, an unknown category is an error, or gives NaN where none can be raised."""
-    codes = converted(x, np.int64) if is_float(x.dtype) else x
-    position = _category_of(codes, cats_int64s=cats_int64s, cats_strings=cats_strings)[..., None]
-    hot = (position == np.arange(len(cats_int64s) or len(cats_strings), dtype=np.int32)).astype(np.float32)
-    if flag(zeros, "zeros"):
-        return hot
-    unknown, message = (
-        (position < 0).any(),
-        "OneHotEncoder found an unknown category, expected one in its list",
-    )
-    if not isinstance(unknown, jax.core.Tracer):
-        if unknown:
-            raise InvalidError(message)
-        return hot
-    context.alarm(message, unknown)
-    return jnp.where(position < 0, np.nan, hot)
+    keys = table("categories", cats_int64s=cats_int64s, cats_strings=cats_strings)
+    positions = np.arange(len(keys), dtype=np.int32)
+    position_of = _lookup(keys, positions, -1)
+
+    def encode(x: Tensor, context: Any) -> Tensor:
+        position = position_of(converted(x, np.int64) if is_float(x.dtype) else x)[..., None]
+        hot = (position == positions).astype(np.float32)
+        if flag(zeros, "zeros"):
+            return hot
+        context.alarm(
+            "OneHotEncoder found an unknown category, expected one in its list", (position < 0).any()
+        )
+        return namespace(hot).where(position < 0, np.float32(np.nan), hot)
+
+    return encode
 
 
 @register("ZipMap", domain=ML, **ON_HOST)
 def zip_map(
-    x: Tensor, *, classlabels_int64s: Integers = (), classlabels_strings: Strings = ()
+    x: Tensor, *, classlabels_int64s: IntList = (), classlabels_strings: StringList = ()
 ) -> list[HostMap]:
     labels = table(
         "labels", classlabels_int64s=classlabels_int64s, classlabels_strings=classlabels_strings
@@ -190,7 +193,7 @@ def zip_map(
 
 @register("DictVectorizer", domain=ML, **ON_HOST)
 def dict_vectorizer(
-    x: Mapping[Any, Any], *, int64_vocabulary: Integers = (), string_vocabulary: Strings = ()
+    x: Mapping[Any, Any], *, int64_vocabulary: IntList = (), string_vocabulary: StringList = ()
 ) -> Tensor:
     """One row, as exporters expect. Keys outside the vocabulary are left out, as in scikit-learn."""
     require(bool(int64_vocabulary) != bool(string_vocabulary), "no vocabulary or two", "one")
@@ -229,13 +232,13 @@ def _map_values(x: Any, key_type: Any) -> np.ndarray:
     return values if is_double or not is_float(values.dtype) else values.astype(np.float32)
 
 
-def _per_feature(values: Floats | Integers, x: Array, name: str) -> Array:
+def _per_feature(values: FloatList | IntList, x: Array, name: str) -> Array:
     count = x.shape[-1] if x.ndim else 1
     require(len(values) in (1, count), f"{len(values)} values in {name}", f"1 or {count}")
     return as_data(np.array(values[0] if len(values) == 1 else values), name).astype(x.dtype)
 
 
-def _two_way(numbers: Integers, names: Strings, default_number: int, default_name: str) -> Predictor:
+def _two_way(numbers: IntList, names: StringList, default_number: int, default_name: str) -> Predictor:
     codes, texts = np.array(numbers, np.int64), np.array(names, object)
     encode, decode = _lookup(texts, codes, default_number), _lookup(codes, texts, default_name)
     return lambda x: encode(x) if is_text(x) else decode(x)

@@ -9,15 +9,14 @@ from jax import lax
 
 from jaxonnx._core import Array, flag, one_of, register, require
 from jaxonnx._domains.ml.predictors import (
-    ML,
-    Floats,
-    Integers,
+    PREDICTOR,
+    FloatList,
+    IntList,
     Predictor,
-    Strings,
+    StringList,
     both_classes,
     classifier,
     matrix,
-    prepared,
     regressor,
     samples,
     table,
@@ -27,22 +26,20 @@ from jaxonnx._domains.ml.predictors import (
 TILE = 2**22
 
 
-@register("LinearRegressor", domain=ML)
-@prepared
+@register("LinearRegressor", **PREDICTOR)
 def linear_regressor(
-    *, coefficients: Floats, intercepts: Floats = (), post_transform: str = "NONE", targets: int = 1
+    *, coefficients: FloatList, intercepts: FloatList = (), post_transform: str = "NONE", targets: int = 1
 ) -> Predictor:
     return regressor(_affine(matrix(coefficients, targets, "coefficients"), intercepts), post_transform)
 
 
-@register("LinearClassifier", domain=ML, outputs=2)
-@prepared
+@register("LinearClassifier", outputs=2, **PREDICTOR)
 def linear_classifier(
     *,
-    coefficients: Floats,
-    classlabels_ints: Integers = (),
-    classlabels_strings: Strings = (),
-    intercepts: Floats = (),
+    coefficients: FloatList,
+    classlabels_ints: IntList = (),
+    classlabels_strings: StringList = (),
+    intercepts: FloatList = (),
     multi_class: int = 0,  # says how the model was trained, and changes nothing here
     post_transform: str = "NONE",
 ) -> Predictor:
@@ -58,18 +55,17 @@ def linear_classifier(
     return classifier(decide, labels, post_transform)
 
 
-@register("SVMRegressor", domain=ML)
-@prepared
+@register("SVMRegressor", **PREDICTOR)
 def svm_regressor(
     *,
-    coefficients: Floats,
-    rho: Floats,
-    kernel_params: Floats = (),
+    coefficients: FloatList,
+    rho: FloatList,
+    kernel_params: FloatList = (),
     kernel_type: str = "LINEAR",
     n_supports: int = 0,
     one_class: int = 0,
     post_transform: str = "NONE",
-    support_vectors: Floats = (),
+    support_vectors: FloatList = (),
 ) -> Predictor:
     combine = _affine(matrix(coefficients, 1, "coefficients"), rho)
     vectors = matrix(support_vectors, n_supports, "support_vectors") if n_supports else None
@@ -81,21 +77,20 @@ def svm_regressor(
     return regressor(score, post_transform)
 
 
-@register("SVMClassifier", domain=ML, outputs=2)
-@prepared
+@register("SVMClassifier", outputs=2, **PREDICTOR)
 def svm_classifier(
     *,
-    coefficients: Floats,
-    rho: Floats,
-    classlabels_ints: Integers = (),
-    classlabels_strings: Strings = (),
-    kernel_params: Floats = (),
+    coefficients: FloatList,
+    rho: FloatList,
+    classlabels_ints: IntList = (),
+    classlabels_strings: StringList = (),
+    kernel_params: FloatList = (),
     kernel_type: str = "LINEAR",
     post_transform: str = "NONE",
-    prob_a: Floats = (),
-    prob_b: Floats = (),
-    support_vectors: Floats = (),
-    vectors_per_class: Integers = (),
+    prob_a: FloatList = (),
+    prob_b: FloatList = (),
+    support_vectors: FloatList = (),
+    vectors_per_class: IntList = (),
 ) -> Predictor:
     """One machine for each pair of classes votes; without support vectors, one for each class scores."""
     labels = table("labels", classlabels_ints=classlabels_ints, classlabels_strings=classlabels_strings)
@@ -131,7 +126,7 @@ def svm_classifier(
     return classifier(decide, labels, post_transform)
 
 
-def _affine(weights: np.ndarray, offsets: Floats) -> Callable[[Array], Array]:
+def _affine(weights: np.ndarray, offsets: FloatList) -> Callable[[Array], Array]:
     require(len(offsets) in (0, len(weights)), f"{len(offsets)} intercepts", str(len(weights)))
 
     def apply(x: Array) -> Array:
@@ -141,7 +136,7 @@ def _affine(weights: np.ndarray, offsets: Floats) -> Callable[[Array], Array]:
     return apply
 
 
-def _kernel(x: Array, vectors: np.ndarray, kernel_type: str, kernel_params: Floats) -> Array:
+def _kernel(x: Array, vectors: np.ndarray, kernel_type: str, kernel_params: FloatList) -> Array:
     one_of(kernel_type, "kernel_type", ("LINEAR", "POLY", "RBF", "SIGMOID"))
     require(len(kernel_params) in (0, 3), f"kernel_params={list(kernel_params)}", "gamma, coef0 and degree")
     gamma, offset, degree = kernel_params or (0.0, 0.0, 0.0)

@@ -1,7 +1,5 @@
 """What the operators of ai.onnx.ml share. They keep their models in attributes, which can be very long."""
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,46 +10,14 @@ import numpy as np
 from jaxonnx._core import Array, Tensor, as_data, is_text, known, one_of, require, working_type
 
 ML = "ai.onnx.ml"
+# Built once for each node: one that meets strings runs anew at every call, outside the compiled code.
+PREDICTOR: dict[str, Any] = {"domain": ML, "is_prepared": True, "input_names": ("x",)}
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
-Floats = tuple[float, ...]
-Integers = tuple[int, ...]
-Strings = tuple[str, ...]
+FloatList = tuple[float, ...]
+IntList = tuple[int, ...]
+StringList = tuple[str, ...]
 Predictor = Callable[[Tensor], Any]
-
-
-class _Attributes:
-    """A node's attributes, compared by identity: hashing their content would cost more than running it."""
-
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values  # kept, so that no other object takes these identities
-        self._key = tuple((name, id(value)) for name, value in values.items())
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Attributes) and self._key == other._key
-
-
-def prepared(build: Callable[..., Predictor], rest: Callable[..., Any] = lambda: None) -> Callable[..., Any]:
-    """Make an operator of a function from attributes to a predictor, which is built once for each node.
-
-    A node that meets strings runs anew on every call, outside the model's compiled code.
-    `rest` declares the attributes that `build` collects with `**`.
-    """
-    cached = functools.lru_cache(maxsize=64)(lambda attributes: build(**attributes.values))
-
-    @functools.wraps(build)
-    def run(x: Tensor, **attributes: Any) -> Any:
-        return cached(_Attributes(attributes))(x)
-
-    first = inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY)
-    declared = (p for f in (build, rest) for p in inspect.signature(f).parameters.values())
-    vars(run)["__signature__"] = inspect.Signature(
-        [first, *(p for p in declared if p.kind == p.KEYWORD_ONLY)]
-    )
-    return run
 
 
 def table(what: str, **choices: Any) -> np.ndarray:
@@ -62,7 +28,7 @@ def table(what: str, **choices: Any) -> np.ndarray:
     return np.asarray(choices[given[0]], types.get(given[0].rpartition("_")[2])).ravel()
 
 
-def matrix(values: Floats, rows: int, name: str) -> np.ndarray:
+def matrix(values: FloatList, rows: int, name: str) -> np.ndarray:
     fits = rows > 0 and len(values) and len(values) % rows == 0
     require(fits, f"{len(values)} {name}", f"{rows} rows of equal length")
     return np.array(values, np.float32).reshape(rows, -1)

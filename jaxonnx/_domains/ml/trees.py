@@ -1,49 +1,46 @@
 """Tree ensembles, from ONNX's two encodings of them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxonnx._core import Array, one_of, register, require
+from jaxonnx._core import Array, one_of, register, require, with_attributes_of
 from jaxonnx._domains.ml.forest import AGGREGATES, MEMBER, MISSING, RULES, Forest, scorer
 from jaxonnx._domains.ml.predictors import (
-    ML,
+    PREDICTOR,
     TRANSFORMS,
-    Floats,
-    Integers,
+    FloatList,
+    IntList,
     Predictor,
-    Strings,
+    StringList,
     both_classes,
     classifier,
-    prepared,
     regressor,
     table,
     transformed,
 )
 
 
-@register("TreeEnsemble", since=5, domain=ML, differentiable=False)
-@prepared
+@register("TreeEnsemble", since=5, differentiable=False, **PREDICTOR)
 def tree_ensemble(
     *,
-    leaf_targetids: Integers,
+    leaf_targetids: IntList,
     leaf_weights: np.ndarray,
-    nodes_falseleafs: Integers,
-    nodes_falsenodeids: Integers,
-    nodes_featureids: Integers,
+    nodes_falseleafs: IntList,
+    nodes_falsenodeids: IntList,
+    nodes_featureids: IntList,
     nodes_modes: np.ndarray,
     nodes_splits: np.ndarray,
-    nodes_trueleafs: Integers,
-    nodes_truenodeids: Integers,
-    tree_roots: Integers,
+    nodes_trueleafs: IntList,
+    nodes_truenodeids: IntList,
+    tree_roots: IntList,
     aggregate_function: int = 1,
     membership_values: np.ndarray | None = None,
     n_targets: int | None = None,
     nodes_hitrates: Any = None,
-    nodes_missing_value_tracks_true: Integers = (),
+    nodes_missing_value_tracks_true: IntList = (),
     post_transform: int = 0,
 ) -> Predictor:
     one_of(aggregate_function, "aggregate_function", range(len(AGGREGATES)))
@@ -70,18 +67,18 @@ def tree_ensemble(
 
 def _listed_nodes(
     *,
-    nodes_falsenodeids: Integers,
-    nodes_featureids: Integers,
-    nodes_modes: Strings,
-    nodes_nodeids: Integers,
-    nodes_treeids: Integers,
-    nodes_truenodeids: Integers,
-    nodes_hitrates: Floats = (),
+    nodes_falsenodeids: IntList,
+    nodes_featureids: IntList,
+    nodes_modes: StringList,
+    nodes_nodeids: IntList,
+    nodes_treeids: IntList,
+    nodes_truenodeids: IntList,
+    nodes_hitrates: FloatList = (),
     nodes_hitrates_as_tensor: Any = None,
-    nodes_missing_value_tracks_true: Integers = (),
-    nodes_values: Floats = (),
+    nodes_missing_value_tracks_true: IntList = (),
+    nodes_values: FloatList = (),
     nodes_values_as_tensor: Any = None,
-) -> tuple[Forest, Callable[[Integers, Integers], np.ndarray]]:
+) -> tuple[Forest, Callable[[IntList, IntList], np.ndarray]]:
     """The older encoding, and a function from ids of trees and nodes to leaves (negative for other nodes)."""
     for mode in sorted(set(nodes_modes)):
         one_of(mode, "nodes_modes", (*list(RULES)[:-1], "LEAF"))
@@ -94,7 +91,7 @@ def _listed_nodes(
     number_of = dict(zip(zip(nodes_treeids, nodes_nodeids), numbers.tolist()))
     require(len(number_of) == len(rules), "a node id twice in one tree", "each once")
 
-    def find(trees: Integers, nodes: Integers) -> np.ndarray:
+    def find(trees: IntList, nodes: IntList) -> np.ndarray:
         _require_lengths(len(trees), nodes)
         return np.array([number_of.get(pair, -1) for pair in zip(trees, nodes)], np.int64)
 
@@ -109,19 +106,19 @@ def _listed_nodes(
     return forest, lambda trees, nodes: find(trees, nodes) - count
 
 
-@register("TreeEnsembleRegressor", domain=ML, differentiable=False)
-@functools.partial(prepared, rest=_listed_nodes)
+@register("TreeEnsembleRegressor", differentiable=False, **PREDICTOR)
+@with_attributes_of(_listed_nodes)
 def tree_ensemble_regressor(
     *,
     n_targets: int,
-    target_ids: Integers,
-    target_nodeids: Integers,
-    target_treeids: Integers,
+    target_ids: IntList,
+    target_nodeids: IntList,
+    target_treeids: IntList,
     aggregate_function: str = "SUM",
-    base_values: Floats = (),
+    base_values: FloatList = (),
     base_values_as_tensor: Any = None,
     post_transform: str = "NONE",
-    target_weights: Floats = (),
+    target_weights: FloatList = (),
     target_weights_as_tensor: Any = None,
     **nodes: Any,
 ) -> Predictor:
@@ -133,19 +130,19 @@ def tree_ensemble_regressor(
     return jax.jit(regressor(_listed_scorer(nodes, *votes, base, aggregate_function), post_transform))
 
 
-@register("TreeEnsembleClassifier", domain=ML, outputs=2, differentiable=False)
-@functools.partial(prepared, rest=_listed_nodes)
+@register("TreeEnsembleClassifier", outputs=2, differentiable=False, **PREDICTOR)
+@with_attributes_of(_listed_nodes)
 def tree_ensemble_classifier(
     *,
-    class_ids: Integers,
-    class_nodeids: Integers,
-    class_treeids: Integers,
-    base_values: Floats = (),
+    class_ids: IntList,
+    class_nodeids: IntList,
+    class_treeids: IntList,
+    base_values: FloatList = (),
     base_values_as_tensor: Any = None,
-    class_weights: Floats = (),
+    class_weights: FloatList = (),
     class_weights_as_tensor: Any = None,
-    classlabels_int64s: Integers = (),
-    classlabels_strings: Strings = (),
+    classlabels_int64s: IntList = (),
+    classlabels_strings: StringList = (),
     post_transform: str = "NONE",
     **nodes: Any,
 ) -> Predictor:
@@ -170,9 +167,9 @@ def tree_ensemble_classifier(
 
 def _listed_scorer(
     nodes: dict[str, Any],
-    trees: Integers,
-    ids: Integers,
-    targets: Integers,
+    trees: IntList,
+    ids: IntList,
+    targets: IntList,
     weights: np.ndarray,
     base: np.ndarray,
     aggregate: str,
@@ -188,7 +185,7 @@ def _listed_scorer(
     return lambda x: (y := score(x)) + base.astype(y.dtype)
 
 
-def _base(values: Floats, tensor: np.ndarray | None, width: int) -> np.ndarray:
+def _base(values: FloatList, tensor: np.ndarray | None, width: int) -> np.ndarray:
     base = np.ravel(values if tensor is None or not tensor.size else tensor)
     require(
         width > 0 and len(base) in (0, 1, width), f"{len(base)} base_values for {width} scores", "one each"
@@ -196,7 +193,7 @@ def _base(values: Floats, tensor: np.ndarray | None, width: int) -> np.ndarray:
     return np.broadcast_to(base if len(base) else 0.0, width)
 
 
-def _with_missing(rules: np.ndarray, tracks_true: Integers) -> np.ndarray:
+def _with_missing(rules: np.ndarray, tracks_true: IntList) -> np.ndarray:
     if not tracks_true:
         return rules
     _require_lengths(len(rules), tracks_true)

@@ -1,5 +1,7 @@
 """The convolution that every operator calls: XLA's own, or a CPU's formulation."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 
@@ -57,3 +59,9 @@ def add_bias(y: Array, b: Tensor | None, channel_axis: int = 1) -> Array:
     require(len(b) == count, f"a bias of length {len(b)}", f"{count}, one for each filter")
     wide = widened(y)  # the bias's cotangent is a long sum
     return (wide + lax.broadcast_in_dim(b.astype(wide.dtype), y.shape, [channel_axis])).astype(y.dtype)
+
+
+def conv_channels_last(x: Array, w: Array, b: Array | None = None, **attributes: Any) -> Array:
+    """Conv on (N, *spatial, C)."""
+    window = conv_window((len(x), x.shape[-1], *x.shape[1:-1]), w.shape, **attributes)
+    return add_bias(convolve(x, w, window, attributes.get("group", 1), x.ndim - 1), b, x.ndim - 1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, apart, in_parts, is_float
+from jaxonnx._core import Array, in_parts, is_float, unfused_squeezed
 from jaxonnx._kernels.sampler.taps import TAP_COUNT, Sampling, axis_taps, cell_start, cell_taps, has_cells
 
 # With more, XLA stores each axis's taps.
@@ -52,7 +52,7 @@ def _nearest(how: Sampling, planes: Array, sizes: tuple[int, ...], points: Seque
             index, inside, is_nan = index * size + tap.index, inside & tap.inside, is_nan | jnp.isnan(c)
         return jnp.where(is_nan, np.uint32(undefined), jnp.where(inside, index, outside).astype(np.uint32))
 
-    index = apart(locate, *points)  # as in `corners_of`
+    index = unfused_squeezed(locate, *points)  # as in `corners_of`
     values = jnp.where(index[:, None] < outside, _from_each(planes, index), jnp.zeros((), planes.dtype))
     return (
         jnp.where(index[:, None] == np.uint32(undefined), jnp.nan, values)
@@ -71,7 +71,7 @@ def over_points(
 ) -> Array:
     """Compile by itself a function of a table of pixels, and arrays whose last axis is the points."""
     if TAP_COUNT[how.mode] ** rank <= _MOST_FUSED_TAPS:
-        return apart(function, table, *rest)
+        return unfused_squeezed(function, table, *rest)
     return in_parts(functools.partial(function, table), *rest, axis=-1, cost=TAP_COUNT[how.mode] * rank)
 
 

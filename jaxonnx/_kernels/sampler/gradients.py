@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, apart, of_some
+from jaxonnx._core import Array, unfused_squeezed, with_others_fixed
 from jaxonnx._kernels.sampler.blending import blend, corners_of, from_planes, over_points, take
 from jaxonnx._kernels.sampler.taps import (
     TAP_COUNT,
@@ -51,7 +51,9 @@ def pull_back(
 
 def _slope(function: Callable[..., Array], points: Sequence[Array], axis: int) -> Array:
     """Points do not interact, so one JVP gives every point's slope along an axis."""
-    return jax.jvp(of_some(function, points, [axis]), (points[axis],), (jnp.ones_like(points[axis]),))[1]
+    return jax.jvp(
+        with_others_fixed(function, points, [axis]), (points[axis],), (jnp.ones_like(points[axis]),)
+    )[1]
 
 
 def _point_cotangents(
@@ -149,7 +151,7 @@ def _spread_by_tap(how: Sampling, sizes: tuple[int, ...], points: list[Array], c
         rows = jnp.pad(given, ((0, 0), (0, spare), (0, 0))).mT
 
         def add_tap(total: Array, number: Array) -> tuple[Array, None]:
-            index, weight = apart(locate, number, *points)
+            index, weight = unfused_squeezed(locate, number, *points)
             return _add_rows(total, index, rows * weight[..., None]), None
 
         return lax.scan(add_tap, total, jnp.arange(count ** len(sizes), dtype=np.int32))[0]

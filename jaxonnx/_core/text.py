@@ -7,7 +7,7 @@ import numpy as np
 from jaxonnx._core.checks import require
 from jaxonnx._core.values import Tensor, known
 
-ON_HOST: dict[str, Any] = {"kind": "host", "differentiable": False}
+ON_HOST: dict[str, Any] = {"runs": "host", "differentiable": False}
 
 
 def strings(value: Tensor, name: str) -> np.ndarray:
