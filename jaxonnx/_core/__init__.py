@@ -69,12 +69,17 @@ from jaxonnx._core.registry import (
 )
 from jaxonnx._core.sharding import varying_like, with_automatic_axes
 from jaxonnx._core.snapping import corrected, snapped
+from jaxonnx._core.symbolic import is_symbolic, surely
 from jaxonnx._core.text import ON_HOST, padded_rows, strings
 from jaxonnx._core.values import (
     Array,
+    ArrayLike,
+    ElementType,
+    Floats,
     HostMap,
     Ints,
     Known,
+    Strings,
     Tensor,
     as_data,
     compact,

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxonnx._core.dtypes import is_integer
 from jaxonnx._core.errors import InvalidError, OutOfRangeError, did_you_mean
-from jaxonnx._core.values import Ints, Tensor
+from jaxonnx._core.symbolic import is_symbolic, surely
+from jaxonnx._core.values import Array, Ints
 
 # What PyTorch, NumPy and SciPy call our modes.
 _SYNONYMS = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic", "circular": "wrap"}
@@ -20,7 +21,7 @@ def require(condition: object, found: str, expected: str) -> None:
         raise InvalidError(f"found {found}, expected {expected}")
 
 
-def require_rank(x: Tensor, name: str, rank: int, *, or_more: bool = False) -> None:
+def require_rank(x: Any, name: str, rank: int, *, or_more: bool = False) -> None:
     fits = x.ndim >= rank if or_more else x.ndim == rank
     require(fits, f"{name} of shape {x.shape}", f"rank {rank}{' or more' if or_more else ''}")
 
@@ -37,14 +38,14 @@ def flag(value: Any, name: str) -> bool:
 
 
 def ints(values: Ints | int, name: str) -> tuple[int, ...]:
-    """A static list of whole numbers as Python ints, which cannot overflow."""
+    """A static list of whole numbers as Python ints, which cannot overflow, and symbolic sizes."""
     array = np.asarray(values)
-    whole = array.size == 0 or array.dtype.kind in "iu"
+    whole = array.size == 0 or array.dtype.kind in "iu" or is_symbolic(array)
     require(whole and array.ndim <= 1, f"{name}={array.tolist()!r:.80}", "a list of integers")
     return tuple(array.ravel().tolist())
 
 
-def scalar(value: Tensor, name: str) -> Any:
+def scalar(value: Any, name: str) -> Any:
     """A static input of one element as a Python number."""
     array = np.asarray(value)
     require(array.size == 1, f"{name} of shape {array.shape}", "one element")
@@ -64,13 +65,13 @@ def axes_of(axes: Ints, rank: int, name: str = "axes") -> tuple[int, ...]:
     return result
 
 
-def require_integers(indices: Tensor, name: str = "indices") -> None:
+def require_integers(indices: Any, name: str = "indices") -> None:
     require(is_integer(indices.dtype), f"{name} of type {indices.dtype}", "integers")
 
 
-def check_bounds(indices: Tensor, sizes: Ints | int) -> None:
+def check_bounds(indices: Any, sizes: Ints | int) -> None:
     """Refuse host indices outside `[-size, size)`. `sizes` broadcasts against the last axis."""
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices)):
+    if is_symbolic(sizes) or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices)):
         return
     indices, limits = np.broadcast_arrays(np.asarray(indices), np.asarray(sizes))
     outside = (indices < -limits) | (indices >= limits)
@@ -79,15 +80,15 @@ def check_bounds(indices: Tensor, sizes: Ints | int) -> None:
         raise OutOfRangeError(f"found the index {indices[outside][0]}, expected {-size} to {size - 1}")
 
 
-def require_broadcast(value: Tensor, name: str, shape: tuple[int, ...]) -> None:
+def require_broadcast(value: Any, name: str, shape: tuple[int, ...]) -> None:
     """Refuse an operand that would enlarge the result."""
     fits = value.ndim <= len(shape) and all(n in (1, m) for n, m in zip(value.shape[::-1], shape[::-1]))
     require(fits, f"{name} of shape {value.shape}", f"one that broadcasts to {shape}")
 
 
-def check_positions(indices: Tensor, size: int, name: str, ignored: int | None = None) -> None:
+def check_positions(indices: Any, size: int, name: str, ignored: int | None = None) -> None:
     """Refuse host indices outside `[0, size)`, for operators that do not count from the end."""
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices)):
+    if is_symbolic(size) or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices)):
         return
     indices = np.asarray(indices)
     outside = indices[((indices < 0) | (indices >= size)) & (indices != ignored)]
@@ -95,7 +96,7 @@ def check_positions(indices: Tensor, size: int, name: str, ignored: int | None =
         raise OutOfRangeError(f"found the {name} {outside[0]}, expected 0 to {size - 1}")
 
 
-def one_element(value: Tensor, name: str) -> Tensor:
+def one_element(value: Any, name: str) -> Array:
     """An input that may be traced, as a scalar. Exporters also write scalars with the shape (1,)."""
     require(value.size == 1, f"{name} of shape {value.shape}", "one element")
     return value.reshape(())
@@ -103,7 +104,7 @@ def one_element(value: Tensor, name: str) -> Tensor:
 
 def sizes_of(values: Ints, name: str) -> tuple[int, ...]:
     sizes = ints(values, name)
-    require(min(sizes, default=0) >= 0, f"{name}={list(sizes)}", "no negative number")
+    require(not any(surely(lambda n=n: n < 0) for n in sizes), f"{name}={list(sizes)}", "no negative number")
     return sizes
 
 

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxonnx._core.errors import InvalidError
-from jaxonnx._core.values import Tensor, on_host
+from jaxonnx._core.values import Array, on_host
 
 # In the order of TensorProto.DataType, which starts at 1.
 _TYPES = (
@@ -53,7 +53,7 @@ def working_type(*dtypes: Any) -> np.dtype:
     return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
 
 
-def widened(x: Tensor) -> Tensor:
+def widened(x: Any) -> Array:
     """Raise a float narrower than float32 to float32; leave the rest."""
     return x.astype(working_type(x.dtype)) if is_float(x.dtype) else x
 
@@ -63,7 +63,7 @@ def is_half(value: object) -> bool:
     return isinstance(value, jax.Array) and value.dtype in (jnp.float16, jnp.bfloat16)
 
 
-def in_float32(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+def in_float32(function: Callable[..., Any], *operands: Any) -> Array:
     """`function(*operands)`, with half-precision operands widened on the way in.
 
     Broadcasting, gathering and `vmap` all sum cotangents, and in bfloat16 a sum of ones stalls at 256.
@@ -74,7 +74,7 @@ def in_float32(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     return function(*(x.astype(working_type(dtype)) for x in operands)).astype(dtype)
 
 
-def converted(x: Tensor, dtype: Any) -> Tensor:
+def converted(x: Any, dtype: Any) -> Array:
     """`x.astype(dtype)`, keeping 64 bits on the host and JAX's current width elsewhere."""
     return x.astype(dtype if on_host(x) else canonical(dtype))
 

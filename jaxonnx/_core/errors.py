@@ -3,6 +3,10 @@
 import difflib
 from collections.abc import Iterable
 
+from jax.errors import InconclusiveDimensionOperation
+
+from jaxonnx._core.symbolic import constraint_advice
+
 
 class Error(Exception):
     """Base of every error that jaxonnx raises on purpose."""
@@ -41,7 +45,15 @@ class ModelWarning(UserWarning):
 
 
 # What JAX and NumPy raise for operands that do not fit together.
-OPERAND_ERRORS = (ArithmeticError, IndexError, MemoryError, NotImplementedError, TypeError, ValueError)
+OPERAND_ERRORS = (
+    ArithmeticError,
+    IndexError,
+    MemoryError,
+    NotImplementedError,
+    TypeError,
+    ValueError,
+    InconclusiveDimensionOperation,
+)
 
 
 def located(error: Exception, where: str) -> Error:
@@ -49,7 +61,9 @@ def located(error: Exception, where: str) -> Error:
     if isinstance(error, Error):
         return type(error)(f"{where}: {error}")
     kind = UnsupportedError if isinstance(error, NotImplementedError) else InvalidError
-    return kind(f"{where}: {str(error) or type(error).__name__}")
+    text = str(error) or type(error).__name__
+    advice = constraint_advice(text)
+    return kind(f"{where}: {text.partition(chr(10))[0].rstrip('.') + advice if advice else text}")
 
 
 def printable(text: str) -> str:

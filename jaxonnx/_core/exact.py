@@ -15,17 +15,17 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxonnx._core.dtypes import is_float
 from jaxonnx._core.sharding import varying_like
-from jaxonnx._core.values import Array, Tensor, as_data, compact, on_host
+from jaxonnx._core.values import Array, ArrayLike, as_data, compact, on_host
 
 
-def opaque(x: Tensor) -> Tensor:
+def opaque(x: Any) -> Array:
     """`x` itself, but the simplifier no longer sees what computed it. It still fuses, unlike a barrier."""
     if on_host(x) or not is_float(x.dtype) or x.dtype.itemsize == 1:
         return x
     return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
 
 
-def opaque_literal(value: Tensor) -> Array:
+def opaque_literal(value: Any) -> Array:
     """A float constant that the simplifier takes for a variable, and so cannot merge with another."""
     if isinstance(value, int | float):
         return lax.optimization_barrier(jnp.asarray(value))
@@ -33,7 +33,7 @@ def opaque_literal(value: Tensor) -> Array:
     return jnp.broadcast_to(lax.optimization_barrier(small), value.shape)
 
 
-def divided(x: Tensor, divisor: Tensor) -> Array:
+def divided(x: ArrayLike, divisor: ArrayLike) -> Array:
     """`x / divisor` for floats, correctly rounded."""
     dtype = jnp.result_type(x, divisor)
     operands = jnp.broadcast_arrays(*(jnp.asarray(operand, dtype) for operand in (x, divisor)))

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from jaxonnx._core.checks import require
-from jaxonnx._core.values import Tensor, known
+from jaxonnx._core.values import known
 
 ON_HOST: dict[str, Any] = {"runs": "host", "differentiable": False}
 
 
-def strings(value: Tensor, name: str) -> np.ndarray:
+def strings(value: Any, name: str) -> np.ndarray:
     """`value` as an object array of `str`."""
     array = np.asarray(value, object) if isinstance(value, str | list | tuple) else known(value, name)
     items = [item.decode() if isinstance(item, bytes) else item for item in array.astype(object).flat]

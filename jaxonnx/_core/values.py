@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxonnx._core.errors import InvalidError, NotKnownError, UnsupportedError
+from jaxonnx._core.symbolic import is_symbolic
 
 Array: TypeAlias = jax.Array
 Tensor: TypeAlias = jax.Array | np.ndarray  # data, or a value that is known on the host
@@ -27,7 +28,15 @@ def on_host(value: object) -> bool:
 
 
 def is_text(value: object) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OSU"
+    return (
+        isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OSU" and not _holds_sizes(value)
+    )
+
+
+def _holds_sizes(array: Any) -> bool:
+    return (
+        array.dtype == object and array.size > 0 and not isinstance(array.flat[0], str) and is_symbolic(array)
+    )
 
 
 def namespace(*values: object) -> Any:
@@ -41,7 +50,7 @@ def is_readable(tree: Any) -> bool:
     return all(tracer.to_concrete_value() is not None for tracer in tracers)
 
 
-def known(value: Tensor, what: str) -> np.ndarray:
+def known(value: Any, what: str) -> np.ndarray:
     """Read `value` on the host, or raise an error that names it as `what`."""
 
     def read(leaf: object) -> object:
@@ -57,13 +66,15 @@ def known(value: Tensor, what: str) -> np.ndarray:
     return np.asarray(jax.tree.map(read, value))
 
 
-def as_data(value: Tensor, what: str = "an input") -> Array:
+def as_data(value: Any, what: str = "an input") -> Array:
     """Bring a value into JAX. Every int64 enters here, because JAX's 32-bit mode would wrap it silently."""
     if isinstance(value, jax.Array):
         return value
     if not on_host(value) and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
         return jnp.asarray(value)
     array = np.asarray(value)
+    if is_symbolic(array):
+        return jnp.stack([jnp.asarray(size, int) for size in array.flat]).reshape(array.shape)
     if is_text(array):
         raise InvalidError(f"{what} holds strings or objects, expected numbers")
     if array.size > 1 and 0 in array.strides:
@@ -100,7 +111,7 @@ class Known:
 
     def __init__(self, array: np.ndarray) -> None:
         self.array = np.array(array)  # jit keeps it as a cache key, so the caller must not be able to edit it
-        content = tuple(array.flat) if is_text(array) else array.tobytes()
+        content = tuple(array.flat) if array.dtype == object else array.tobytes()
         self._key = (array.dtype, array.shape, content)
 
     def __hash__(self) -> int:
