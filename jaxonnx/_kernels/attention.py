@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxonnx._core import (
     Array,
+    Tensor,
     canonical,
     element_type,
     in_float32,
@@ -19,7 +20,7 @@ from jaxonnx._core import (
 )
 
 
-def split_heads(x: Array, heads: int | None, name: str) -> Array:
+def split_heads(x: Tensor, heads: int | None, name: str) -> Array:
     """(batch, length, heads * width) as (batch, heads, length, width)."""
     require_rank(x, name, 3)
     require(
@@ -28,14 +29,14 @@ def split_heads(x: Array, heads: int | None, name: str) -> Array:
         f"a divisor of {x.shape[2]}",
     )
     assert heads
-    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+    return jnp.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)).swapaxes(1, 2)
 
 
-def merge_heads(x: Array) -> Array:
-    return x.swapaxes(1, 2).reshape(len(x), x.shape[2], x.shape[1] * x.shape[3])
+def merge_heads(x: Tensor) -> Array:
+    return jnp.swapaxes(x, 1, 2).reshape(len(x), x.shape[2], x.shape[1] * x.shape[3])
 
 
-def _per_head(a: Array, b: Array, spec: str) -> Array:
+def _per_head(a: Tensor, b: Tensor, spec: str) -> Array:
     """A matrix product in which neighbouring heads of `a` share one of `b`, without copying it."""
     batch, heads, rows, depth = a.shape
     grouped = a.reshape(batch, b.shape[1], heads // b.shape[1] * rows, depth)
@@ -43,7 +44,7 @@ def _per_head(a: Array, b: Array, spec: str) -> Array:
     return y.reshape(batch, heads, rows, y.shape[3])
 
 
-def attention_scores(q: Array, k: Array, v: Array, scale: float | None) -> Array:
+def attention_scores(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Array:
     """`q @ k.T * scale` in at least float32, once the shapes of all three are checked."""
     fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3]
     fits = (
@@ -65,7 +66,7 @@ def capped(scores: Array, softcap: float) -> Array:
     return softcap * jnp.tanh(scores / softcap) if softcap > 0 else scores
 
 
-def masked(scores: Array, mask: Array | None) -> Array:
+def masked(scores: Array, mask: Tensor | None) -> Array:
     """Apply a mask: booleans say which keys take part, and numbers are added."""
     if mask is None:
         return scores
@@ -79,7 +80,7 @@ def masked(scores: Array, mask: Array | None) -> Array:
     )
 
 
-def band(scores: Array, offset: Array | int, before: int, after: int) -> Array:
+def band(scores: Array, offset: Tensor | int, before: int, after: int) -> Array:
     """Hide the keys too far from each query, whose position is `offset` plus its row. -1 is no limit."""
     rows, columns = (lax.broadcasted_iota(np.int32, (1, 1, *scores.shape[2:]), axis) for axis in (2, 3))
     ahead = columns - rows - jnp.reshape(offset, (-1, 1, 1, 1)).astype(np.int32)
@@ -97,7 +98,7 @@ def probabilities(scores: Array) -> Array:
     return weights / jnp.where(blind, 1, weights.sum(-1, keepdims=True))
 
 
-def mix(weights: Array, v: Array) -> Array:
+def mix(weights: Tensor, v: Tensor) -> Array:
     return _per_head(weights.astype(working_type(v.dtype)), v, "bhls,bhse->bhle")
 
 
@@ -108,24 +109,24 @@ def softmax_type(code: Any, default: np.dtype) -> np.dtype:
 
 
 def with_past(
-    k: Array, v: Array, past_key: Array | None, past_value: Array | None
+    k: Tensor, v: Tensor, past_key: Tensor | None, past_value: Tensor | None
 ) -> tuple[Any, Array, Array]:
     """The length of the cache, and the keys and values with the cache before them."""
     if past_key is None or past_value is None:
         require(past_key is past_value, "only one of past_key and past_value", "both or neither")
-        return 0, k, v
+        return 0, jnp.asarray(k), jnp.asarray(v)
     return past_key.shape[2], appended(past_key, k), appended(past_value, v)
 
 
-def appended(past: Array, new: Array) -> Array:
+def appended(past: Tensor, new: Tensor) -> Array:
     """Join along axis 2. Under `vmap` this broadcasts a shared operand, whose cotangent is then a sum."""
-    return in_float32(lambda *parts: jnp.concatenate(parts, 2), past, new)
+    return jnp.asarray(in_float32(lambda *parts: jnp.concatenate(parts, 2), past, new))
 
 
 def modified_attention(
-    q: Array,
-    k: Array,
-    v: Array,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     scale: float | None,
     softmax_precision: Any,
     *modifiers: Callable[[Array], Array],

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core import Array, ChannelsLast, Ints, axes_of, axis_of, divided, ints, require, widened
+from jaxonnx._core import Array, ChannelsLast, Ints, Tensor, axes_of, axis_of, divided, ints, require, widened
 from jaxonnx._kernels.windows import pad_pairs, per_axis
 
 OperatorFunction = Callable[..., Any]
 
 
-def to_channels_last(x: Array) -> Array:
+def to_channels_last(x: Tensor) -> Array:
     return jnp.moveaxis(x, 1, -1)
 
 
-def to_channels_first(x: Array) -> Array:
+def to_channels_first(x: Tensor) -> Array:
     return jnp.moveaxis(x, -1, 1)
 
 
@@ -90,5 +90,5 @@ def _concat(function: OperatorFunction, moved: list[bool], *inputs: Array, axis:
 
 
 ELEMENTWISE, CONCATENATION = (ChannelsLast(run, any_input=True) for run in (_elementwise, _concat))
-POOLING, GLOBAL_MEAN, PER_CHANNEL = map(ChannelsLast, (_pool, _global_pool, _per_channel))
-PADDING, ON_AXES, BY_SCALES = map(ChannelsLast, (_pad, _on_axes, _by_scales))
+POOLING, GLOBAL_MEAN, PADDING = ChannelsLast(_pool), ChannelsLast(_global_pool), ChannelsLast(_pad)
+PER_CHANNEL, ON_AXES, BY_SCALES = ChannelsLast(_per_channel), ChannelsLast(_on_axes), ChannelsLast(_by_scales)

@@ -28,7 +28,7 @@ def _small_float(x: Tensor, dtype: np.dtype, saturates: bool) -> Tensor:
 def _power_of_two(x: Tensor, saturates: bool, round_mode: str) -> Tensor:
     """float8_e8m0fnu: the code c stands for 2**(c - 127), and 255 for NaN."""
     xp = namespace(x)
-    size = abs(x if on_host(x) else jax.lax.stop_gradient(x))
+    size = xp.abs(x if on_host(x) else jax.lax.stop_gradient(x))
     fraction, exponent = xp.frexp(size)
     carry = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": fraction < 0}[round_mode]
     below = xp.where(size == 0, -1, xp.where(xp.isinf(size), 255, exponent + 126))

@@ -1,7 +1,7 @@
 """One scan for every recurrent layer, and the LSTM's cell."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,6 @@ from jaxonnx._core import (
     Tensor,
     flag,
     named_activation,
-    on_host,
     one_of,
     require,
     require_integers,
@@ -71,12 +70,12 @@ def check_sequence_lengths(
     x: Tensor,
     w: Tensor,
     r: Tensor,
-    b: Tensor = None,
-    sequence_lens: Tensor = None,
-    *_: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    *_: Tensor | None,
     **options: Any,
 ) -> None:
-    if on_host(sequence_lens) and np.ndim(x) == 3:
+    if isinstance(sequence_lens, np.ndarray) and np.ndim(x) == 3:
         steps = np.shape(x)[bool(options.get("layout"))]
         if (wrong := sequence_lens[(sequence_lens < 0) | (sequence_lens > steps)]).size:
             raise OutOfRangeError(f"found the sequence length {wrong[0]}, expected 0 to {steps}")
@@ -84,10 +83,10 @@ def check_sequence_lengths(
 
 def run_lstm(
     options: RecurrenceOptions,
-    inputs: tuple[Array, Array, Array, Array | None, Array | None],
-    initial_h: Array | None,
-    initial_c: Array | None,
-    peepholes: Array | None,
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    peepholes: Tensor | None,
     input_forget: int,
     fed_back: Callable[[Array], Array] = lambda h: h,
 ) -> tuple[Array, Array, Array]:
@@ -115,13 +114,13 @@ def run_recurrence(
     gates: int,
     default_activations: Sequence[str],
     options: RecurrenceOptions,
-    x: Array,
-    w: Array,
-    r: Array,
-    b: Array | None,
-    lengths: Array | None,
-    initial: dict[str, Array | None],
-    peepholes: Array | None = None,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None,
+    lengths: Tensor | None,
+    initial: Mapping[str, Tensor | None],
+    p: Tensor | None = None,
 ) -> Any:
     """Check the shapes, and scan `cell` in each direction."""
     reversals = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -132,21 +131,20 @@ def run_recurrence(
     batch_first, dtype = flag(options.layout, "layout"), working_type(x.dtype)
     count, hidden = len(reversals[options.direction]), options.hidden_size or r.shape[2]
 
-    def given(value: Array | None, name: str, *shape: int) -> Array:
+    def given(value: Tensor | None, name: str, *shape: int) -> Array:
         if value is None:
             return jnp.zeros(shape, dtype)
         require(value.shape == shape, f"{name} of shape {value.shape}", f"{shape}")
-        return value.astype(dtype)
+        return jnp.astype(value, dtype)
 
     def swapped(value: Array) -> Array:
         return value.swapaxes(0, 1) if batch_first else value
 
-    inputs = swapped(x).astype(dtype)
+    inputs = swapped(jnp.asarray(x)).astype(dtype)
     steps, batch, width = inputs.shape
     w, r = given(w, "w", count, gates * hidden, width), given(r, "r", count, gates * hidden, hidden)
     w_bias, r_bias = jnp.split(given(b, "b", count, 2 * gates * hidden)[:, None], 2, 2)
-    if peepholes is not None:
-        peepholes = given(peepholes, "p", count, 3 * hidden)[:, None]
+    peepholes = None if p is None else given(p, "p", count, 3 * hidden)[:, None]
     leading = (batch, count) if batch_first else (count, batch)
     states = [swapped(given(value, name, *leading, hidden)) for name, value in initial.items()]
     active = None
