@@ -1,11 +1,12 @@
-"""Reading an image between its pixels, for every rank, mode and padding, with both gradients.
+"""Reading an image between its pixels, for GridSample, DeformConv, RoiAlign and all of `jaxonnx.spatial`.
 
-GridSample, DeformConv, RoiAlign and all of `jaxonnx.spatial` use it.
+Read `definition` first, then the tuned `forward` and `backward` passes, then `interpolation`, which chooses.
 """
 
-from jaxonnx._kernels.sampler.interpolation import interpolate, require_countable
-from jaxonnx._kernels.sampler.taps import (
+from jaxonnx._kernels.sampler.definition import (
     TAP_COUNT,
+    Mode,
+    Padding,
     Sampling,
     Tap,
     axis_taps,
@@ -13,3 +14,4 @@ from jaxonnx._kernels.sampler.taps import (
     cubic_near,
     fold_point,
 )
+from jaxonnx._kernels.sampler.interpolation import interpolate, require_countable

@@ -1,4 +1,4 @@
-"""The one sampler: per-axis taps, a table of boundary rules, and a product over the axes."""
+"""The way in: `interpolate` settles sizes and types, and `sample_tuned` chooses the formulations."""
 
 import functools
 import math
@@ -9,21 +9,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxonnx._core import Array, is_float, require, snapped, with_pull_back, working_type
-from jaxonnx._kernels.sampler.blending import sample_points
-from jaxonnx._kernels.sampler.gradients import pull_back
-from jaxonnx._kernels.sampler.taps import TAP_COUNT, Sampling, fold_point
+from jaxonnx._kernels.sampler import backward, forward
+from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, fold_point
 
 _MOST_TAPS = 1024  # each is a gather of its own in the program
-_LARGEST_COUNT = 2**31 - 1
-_LONGEST_AXIS = 2**26
+_MOST_UNROLLED_READS, _MOST_UNROLLED_CHANNELS = 64, 4
+_CHEAP_ROW = 4  # a CPU scatters rows up to this wide as fast as single values
 
 
 def require_countable(shape: Sequence[int], what: str) -> None:
     """Refuse a result's shape that attributes make absurdly large, before any work is done on it."""
-    fits = max(shape) <= _LONGEST_AXIS and math.prod(shape) <= _LARGEST_COUNT
-    require(
-        fits, f"{what} of shape {tuple(shape)}", "at most 2**26 along an axis, and fewer than 2**31 in all"
-    )
+    expected = "at most 2**26 along an axis, and fewer than 2**31 in all"
+    require(max(shape) <= 2**26 and math.prod(shape) < 2**31, f"{what} of shape {tuple(shape)}", expected)
 
 
 def interpolate(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
@@ -32,43 +29,69 @@ def interpolate(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
     `coordinates` has one (N, *points) array for each spatial axis, in the order of those axes.
     0 is the centre of the first pixel. A NaN coordinate gives NaN at its own point only.
     """
-    shape = x.shape[:2] + coordinates[0].shape[1:]
+    shape, sizes = x.shape[:2] + coordinates[0].shape[1:], x.shape[2:]
     if x.size == 0 or 0 in shape:
         return jnp.zeros(shape, x.dtype)
-    require(
-        math.prod(x.shape[2:]) <= _LARGEST_COUNT, f"an image of shape {x.shape}", "fewer than 2**31 pixels"
-    )
-    taps = TAP_COUNT[how.mode] ** len(coordinates)
+    require(math.prod(sizes) < 2**31, f"an image of shape {x.shape}", "fewer than 2**31 pixels")
+    taps = TAP_COUNT[how.mode] ** len(sizes)
     require(taps <= _MOST_TAPS, f"{taps} {how.mode} taps for x of shape {x.shape}", f"at most {_MOST_TAPS}")
     if x.dtype.kind == "c":
         return lax.complex(interpolate(x.real, coordinates, how), interpolate(x.imag, coordinates, how))
     dtype = working_type(x.dtype, coordinates[0].dtype)
     if how.mode != "nearest" and not is_float(x.dtype):
         return _interpolate_integers(x, [c.astype(dtype) for c in coordinates], how)
-    points = [
-        fold_point(c.astype(dtype), n, how).reshape(len(x), -1) for c, n in zip(coordinates, x.shape[2:])
-    ]
-    if how.mode == "nearest":
-        points = lax.stop_gradient(points)
-        if not is_float(x.dtype):  # copying needs no arithmetic, which would round large integers
-            return sample_points(how, x, *points).reshape(shape)
-    # The points are the items: one image under many vmapped grids stays one image, in its gradient too.
-    item_axes = (None, *[1] * len(points), 2)
-    sampler = with_pull_back(
-        functools.partial(sample_points, how), functools.partial(pull_back, how), item_axes
-    )
-    return sampler(x.astype(dtype), *points).reshape(shape).astype(x.dtype)
+    points = [lax.collapse(fold_point(c.astype(dtype), n, how), 1) for c, n in zip(coordinates, sizes)]
+    points = lax.stop_gradient(points) if how.mode == "nearest" else points
+    # Integers are only copied here. As floats, large ones would be rounded.
+    y = sample_tuned(how, x.astype(dtype) if is_float(x.dtype) else x, *points)
+    return y.reshape(shape).astype(x.dtype)
 
 
 def _interpolate_integers(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
     """Interpolate in floats, then truncate and saturate. Rounding errors must not cost a whole level."""
     dtype = coordinates[0].dtype
-    coordinates = [
-        snapped(lax.stop_gradient(c), 2 * size * float(jnp.finfo(dtype).eps))
-        for c, size in zip(coordinates, x.shape[2:])
-    ]
+    epsilon = float(jnp.finfo(dtype).eps)
+    coordinates = [snapped(lax.stop_gradient(c), 2 * n * epsilon) for c, n in zip(coordinates, x.shape[2:])]
     y = interpolate(x.astype(dtype), coordinates, replace(how, keeps_level=True))
     if x.dtype.itemsize <= 2:
         return y.astype(x.dtype)
     nearest = interpolate(x, coordinates, replace(how, mode="nearest"))  # with the bits that floats lack
     return jnp.where(y == nearest.astype(dtype), nearest, y.astype(x.dtype))
+
+
+def sample_tuned(how: Sampling, x: Array, *points: Array) -> Array:
+    """`sample_plainly` and its gradients, each by the formulation that suits the shapes."""
+    sample = functools.partial(forward.copy_nearest if how.mode == "nearest" else forward.blend_unfused, how)
+    if not is_float(x.dtype):
+        return sample(x, *points)
+    # The points are the items: one image under many vmapped grids stays one image, in its gradient too.
+    item_axes = (None, *[1] * len(points), 2)
+    return with_pull_back(sample, functools.partial(_gradients, how), item_axes)(x, *points)
+
+
+def _gradients(how: Sampling, arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
+    (x, *points), axes = arguments, [position - 1 for position in wanted if position]
+    slopes = _point_gradients(how, x, points, axes, dy) if axes else []
+    image = [_image_gradient(how, x.shape[2:], points, dy).mT.reshape(x.shape)] if 0 in wanted else []
+    return image + slopes
+
+
+def _point_gradients(how: Sampling, x: Array, points: list[Array], axes: list[int], dy: Array) -> list[Array]:
+    channels, operands = x.shape[1], (how, x, forward.cells(points, x.shape[2:]), points, axes, dy)
+    at_once = functools.partial(backward.slopes_at_once, *operands)
+    if math.prod(x.shape[1:]) >= 2**31:  # too many for one flat index
+        return at_once()
+    most = max(min(_MOST_UNROLLED_READS // TAP_COUNT[how.mode] ** len(points), _MOST_UNROLLED_CHANNELS), 1)
+    step = max(n for n in range(1, most + 1) if channels % n == 0)
+    in_steps = functools.partial(backward.slopes_in_steps, step, *operands)
+    return in_steps() if step == channels else lax.platform_dependent(cpu=in_steps, default=at_once)
+
+
+def _image_gradient(how: Sampling, sizes: tuple[int, ...], points: list[Array], dy: Array) -> Array:
+    (_, channels, count), pixels = dy.shape, math.prod(sizes)
+    if 2 * count * TAP_COUNT[how.mode] ** len(sizes) <= pixels:
+        # So few points do not repay transposing the image: each plane is scattered into by itself.
+        points, dy = [jnp.repeat(c, channels, 0) for c in points], dy.reshape(-1, 1, count)
+    if forward.has_cells(how, sizes) and channels * 2 ** len(sizes) <= _CHEAP_ROW and pixels <= 3 * count:
+        return backward.scatter_by_cell(sizes, points, dy)
+    return backward.scatter_by_tap(how, sizes, points, dy)

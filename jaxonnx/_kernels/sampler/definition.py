@@ -1,0 +1,176 @@
+"""What sampling means: the taps along one axis, the rules at its ends, and a product over the axes.
+
+JAX differentiates this by itself. Every tuned formulation is tested against `sample_plainly`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxonnx._core import Array, divided, is_float
+
+Mode = Literal["linear", "nearest", "cubic"]
+Padding = Literal["zeros", "border", "reflection", "wrap"]
+Distance = TypeVar("Distance", Array, np.ndarray)
+TAP_COUNT = {"nearest": 1, "linear": 2, "cubic": 4}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to read between and beyond the pixels.
+
+    Attributes:
+        mode: The weights of the pixels around a position.
+        padding: What lies outside the image.
+        align_corners: Reflect about the outer pixels' centres, not about their edges.
+        keeps_level: Blend differences from the first tap, so that equal taps give their value exactly.
+            That takes more arithmetic, and only suits finite pixels.
+    """
+
+    mode: Mode = "linear"
+    padding: Padding = "zeros"
+    align_corners: bool = False
+    keeps_level: bool = False
+
+
+class Tap(NamedTuple):
+    """One of the pixels that each position reads along an axis."""
+
+    pixel: Array  # in range wherever `inside` holds
+    inside: Array  # False where `zeros` padding replaces the pixel
+    weight: Array
+
+
+# Taps
+
+
+def axis_taps(c: Array, size: int, how: Sampling) -> list[Tap]:
+    """The 1, 2 or 4 taps of positions `c`, which `fold_point` has placed on an axis of `size` pixels."""
+    first, fraction = first_tap(c, how.mode)
+    return [tap_at(first + offset, w, size, how) for offset, w in enumerate(tap_weights(fraction, how.mode))]
+
+
+def first_tap(c: Array, mode: Mode) -> tuple[Array, Array]:
+    """The first pixel that a position reads, and how far the position is past its floor.
+
+    Taps start from the floor even on a whole pixel, so that the slope there is not 0.
+    """
+    base = lax.stop_gradient(jnp.round(c) if mode == "nearest" else jnp.floor(c))
+    first = base.astype(np.int32)
+    return first - 1 if mode == "cubic" else first, c - base
+
+
+def tap_weights(fraction: Array, mode: Mode) -> list[Array]:
+    """The weights of the first tap and those after it. They sum to 1."""
+    if mode == "nearest":
+        return [jnp.ones_like(fraction)]
+    if mode == "linear":
+        return [1 - fraction, fraction]
+    return [cubic_far(fraction + 1), cubic_near(fraction), cubic_near(1 - fraction), cubic_far(2 - fraction)]
+
+
+def cubic_near(distance: Distance, a: float = -0.75) -> Distance:
+    """Keys' cubic kernel for distances up to 1, factored so that it is exact at both ends."""
+    return (distance - 1) * (((a + 2) * distance - 1) * distance - 1)
+
+
+def cubic_far(distance: Distance, a: float = -0.75) -> Distance:
+    """Keys' cubic kernel for distances from 1 to 2."""
+    return a * (distance - 1) * (distance - 2) * (distance - 2)
+
+
+# Boundary rules: one for the position, and one for each of its taps
+
+
+def fold_point(c: Array, size: int, how: Sampling) -> Array:
+    """Move positions to within a few pixels of the image, without changing what they read."""
+    if how.padding == "wrap":
+        return c - size * jnp.floor(divided(c, size))
+    if how.padding == "reflection":
+        low, span = (0.0, size - 1) if how.align_corners else (-0.5, size)
+        if span == 0:
+            return c * 0
+        sign = jnp.where(c < low, -1, 1).astype(c.dtype)
+        phase = lax.rem((c - low) * sign, jnp.full_like(c, 2 * span))
+        mirrored = jnp.where(phase >= span, 2 * span - phase, phase) + low
+        c = jnp.where((c > low) & (c < low + span), c, mirrored)
+    # Three pixels out, every tap is outside.
+    low, high = (-3.0, size + 2.0) if how.padding == "zeros" or how.mode == "cubic" else (0.0, size - 1.0)
+    # Unlike jnp.clip, the slope on the edge itself is 0, not a half. NaN passes through.
+    return jnp.where(c <= low, low, jnp.where(c >= high, high, c))
+
+
+def tap_at(pixel: Array, weight: Array, size: int, how: Sampling) -> Tap:
+    """A tap, with the pixel that stands in for it if it is outside the image."""
+    if how.padding == "zeros":
+        return Tap(pixel, pixel.astype(np.uint32) < size, weight)
+    if how.padding == "wrap":
+        folded = pixel % size
+    elif how.padding == "reflection" and how.mode == "cubic" and size > 1:
+        # In the other modes the point is already inside, so only a tap of weight 0 can be outside.
+        period = 2 * size - 2 if how.align_corners else 2 * size
+        phase = pixel % period
+        folded = jnp.where(phase < size, phase, period - phase - int(not how.align_corners))
+    else:
+        folded = jnp.clip(pixel, 0, size - 1)
+    return Tap(folded, jnp.ones(pixel.shape, bool), weight)
+
+
+# The product over the axes
+
+
+def sample_plainly(how: Sampling, x: Array, *points: Array) -> Array:
+    """(N, C, *spatial) at folded positions, one (N, P) array for each axis, gives (N, C, P)."""
+    taps = [axis_taps(c, size, how) for c, size in zip(points, x.shape[2:])]
+    y = blend(functools.partial(read_planes, lax.collapse(x, 2)), taps, x.shape[2:], how)
+    if how.mode == "nearest" and is_float(x.dtype):  # no weight carries a position's NaN
+        return jnp.where(jnp.isnan(sum(points))[:, None], jnp.nan, y)
+    return y
+
+
+def blend(
+    read: Callable[[Array], Array], taps: Sequence[list[Tap]], sizes: tuple[int, ...], how: Sampling
+) -> Array:
+    """The sum of `read(flat index)` over every choice of a tap on each axis, times the taps' weights.
+
+    The index is (N, P). `read` gives (N, P) too, or (N, C, P).
+    """
+
+    def along(axis: int, index: Array | int, inside: Array | bool) -> Array:
+        if axis == len(sizes):
+            values = read(jnp.asarray(index))
+            return jnp.where(_for_channels(inside, values), values, jnp.zeros((), values.dtype))
+        parts = [along(axis + 1, index * sizes[axis] + tap.pixel, inside & tap.inside) for tap in taps[axis]]
+        if how.mode == "nearest":  # copied, so that it may be of any type
+            return parts[0]
+        weighted = [(part, _for_channels(tap.weight, part)) for part, tap in zip(parts, taps[axis])]
+        if how.keeps_level:
+            return parts[0] + functools.reduce(lax.add, ((part - parts[0]) * w for part, w in weighted[1:]))
+        return functools.reduce(lax.add, (part * w for part, w in weighted))
+
+    return along(0, 0, True)
+
+
+def _for_channels(of_points: Array | bool, values: Array) -> Array:
+    return lax.expand_dims(of_points, range(1, values.ndim - 1))
+
+
+def read_planes(planes: Array, index: Array) -> Array:
+    """(N, C, pixels) at flat indices of (N, P) gives (N, C, P).
+
+    With an index for each channel, XLA keeps the channels first. Reading each pixel's channels as one row
+    cost two transposes, and ran half as fast.
+    """
+    return jax.vmap(take)(planes, jnp.broadcast_to(index[:, None], (*planes.shape[:2], index.shape[1])))
+
+
+@jax.vmap
+def take(table: Array, index: Array) -> Array:
+    """Each image at its own indices. The batch stays a batching dimension, which sharding needs."""
+    return table.at[index].get(mode="clip", wrap_negative_indices=False)

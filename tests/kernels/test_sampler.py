@@ -1,0 +1,150 @@
+"""The sampler's tuned formulations against its definition, as a CPU runs them and as other platforms do."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+from jax.scipy.ndimage import map_coordinates
+
+from jaxonnx import ops
+from jaxonnx._core import fusion
+from jaxonnx._kernels.sampler import Sampling, backward, fold_point, forward
+from jaxonnx._kernels.sampler.definition import sample_plainly
+from jaxonnx._kernels.sampler.interpolation import sample_tuned
+from tests.support import assert_close, normal
+
+pytestmark = pytest.mark.tuned
+
+LINEAR = Sampling()
+# The image, the number of points, the sampling, and the formulations of the points' and the image's gradient.
+CASES = {
+    "the widest cheap row": ((2, 1, 5, 6), 35, LINEAR, "in_steps", "by_cell"),
+    "a wider row": ((2, 2, 5, 6), 35, Sampling(padding="border"), "in_steps", "by_tap"),
+    "two channels on a line": ((2, 2, 7), 35, Sampling(padding="reflection"), "in_steps", "by_cell"),
+    "three pixels a point": ((1, 1, 5, 6), 10, LINEAR, "in_steps", "by_cell"),
+    "more pixels a point": ((1, 1, 5, 6), 9, LINEAR, "in_steps", "by_tap"),
+    "one cell": ((1, 1, 2, 2), 15, LINEAR, "in_steps", "by_cell"),
+    "no cell": ((1, 1, 1, 4), 15, LINEAR, "in_steps", "by_tap"),
+    "cells would wrap": ((1, 1, 3, 4), 15, Sampling(padding="wrap"), "in_steps", "by_tap"),
+    "a spare channel": ((2, 3, 5, 6), 35, Sampling(keeps_level=True), "in_steps", "by_tap"),
+    "the most channels in one step": ((2, 4, 4, 4), 3, LINEAR, "in_steps", "by_tap"),
+    "few points, plane by plane": ((2, 5, 4, 4), 2, LINEAR, "by_platform", "by_tap"),
+    "steps of three channels": ((2, 9, 4, 3), 35, LINEAR, "by_platform", "by_tap"),
+    "a volume": ((1, 2, 3, 4, 5), 45, LINEAR, "in_steps", "by_tap"),
+    "nearest": ((2, 2, 5, 6), 35, Sampling("nearest"), "in_steps", "by_tap"),
+    "the most fused taps": ((2, 1, 5, 6), 35, Sampling("cubic", "reflection", True), "in_steps", "by_tap"),
+    "points in parts": ((1, 2, 3, 4, 2), 37, Sampling("cubic"), "by_platform", "by_tap"),
+}
+
+
+def operands(shape, count, how):
+    """An image, and points in and around it, of which every fourth is on a whole pixel."""
+    points = [(normal(shape[0], count, seed=i) * 0.4 + 0.5) * n - 0.5 for i, n in enumerate(shape[2:])]
+    for c in points:
+        c[:, 3::4] = c[:, 3::4].round()
+    return normal(*shape), *(fold_point(c, n, how) for c, n in zip(points, shape[2:]))
+
+
+def derivatives(function, *inputs):
+    """The value, its slope in one direction, and the gradients for one cotangent."""
+
+    def run(*inputs):
+        y, pull_back = jax.vjp(function, *inputs)
+        slope = jax.jvp(function, inputs, tuple(normal(*x.shape, seed=2) for x in inputs))[1]
+        return [y, slope, *pull_back(normal(*y.shape, seed=1))]
+
+    return jax.jit(run)(*inputs)
+
+
+@functools.cache
+def by_definition(name):
+    shape, count, how, *_ = CASES[name]
+    return derivatives(functools.partial(sample_plainly, how), *operands(shape, count, how))
+
+
+@pytest.fixture
+def used(monkeypatch):
+    """The names of the formulations that get traced."""
+    names = set()
+
+    def recorded(name, function, *args, **kwargs):
+        names.add(name)
+        return function(*args, **kwargs)
+
+    for name in ("slopes_at_once", "slopes_in_steps", "scatter_by_tap", "scatter_by_cell"):
+        monkeypatch.setattr(backward, name, functools.partial(recorded, name, getattr(backward, name)))
+    monkeypatch.setattr(forward, "in_parts", functools.partial(recorded, "in_parts", forward.in_parts))
+    return names
+
+
+@pytest.mark.parametrize("platform", ["cpu", "default"])
+@pytest.mark.parametrize("name", CASES)
+def test_each_formulation_matches_the_definition(name, platform, used, monkeypatch):
+    shape, count, how, slopes, scatter = CASES[name]
+    monkeypatch.setattr(lax, "platform_dependent", lambda *args, **branches: branches[platform](*args))
+    monkeypatch.setattr(backward, "_TILE", 50)
+    monkeypatch.setattr(fusion, "_MOST_AT_ONCE", 200)
+    actual = derivatives(functools.partial(sample_tuned, how), *operands(shape, count, how))
+    assert_close(actual, by_definition(name), 1e-4, 1e-4)
+    slopes = "at_once" if (slopes, platform) == ("by_platform", "default") else "in_steps"
+    assert used == {f"slopes_{slopes}", f"scatter_{scatter}", *["in_parts"] * (name == "points in parts")}
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5, 6), (1, 1, 1, 4), (1, 2, 3, 4, 5)], ids=str)
+def test_the_definition_matches_map_coordinates(shape):
+    def one_image(image, *points):
+        return jax.vmap(lambda plane: map_coordinates(plane, points, order=1))(image)
+
+    inputs = operands(shape, 35, LINEAR)
+    actual = derivatives(functools.partial(sample_plainly, LINEAR), *inputs)
+    assert_close(actual, derivatives(jax.vmap(one_image), *inputs), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("sample", [sample_plainly, sample_tuned])
+def test_nearest_pixels_are_copied(sample):
+    nearest = jax.jit(functools.partial(sample, Sampling("nearest")))
+    assert nearest(np.int32([[[2**30 + 1, 7]]]), np.float32([[0.4, 0.6, 2]])).tolist() == [
+        [[2**30 + 1, 7, 0]]
+    ]
+    y = nearest(np.float32([[[np.inf, 7]]]), np.float32([[0, np.nan, 1, -1]]))
+    assert_close(y, [[[np.inf, np.nan, 7, 0]]], 0, 0)
+
+
+@pytest.mark.parametrize(("side", "expected"), [(2**15 - 1, "slopes_in_steps"), (2**15, "slopes_at_once")])
+def test_channels_share_a_flat_index_only_where_it_fits(side, expected, used):
+    x, c = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((1, 2, 2**15, side), (1, 3)))
+    jax.eval_shape(jax.grad(lambda c, x: sample_tuned(LINEAR, x, c, c).sum()), c, x)
+    assert used == {expected}
+
+
+def peak_over_operands(function, *shapes):
+    compiled = jax.jit(function).lower(*(jax.ShapeDtypeStruct(s, np.float32) for s in shapes)).compile()
+    sizes = compiled.memory_analysis()
+    return 1 + sizes.temp_size_in_bytes / (sizes.argument_size_in_bytes + sizes.output_size_in_bytes)
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize(
+    "shape",
+    [(8, 3, 256, 256), (64, 1, 28, 28), (2, 1, 256, 256), (4, 64, 64, 64), (1, 1, 64, 64, 64)],
+    ids=str,
+)
+def test_the_gradient_of_sampling_needs_at_most_three_times_its_operands(mode, shape):
+    def gradients(x, grid, cotangent):
+        return jax.vjp(functools.partial(ops.grid_sample, mode=mode), x, grid)[1](cotangent)
+
+    def loss(x, grid):  # here both passes read the result
+        return (ops.grid_sample(x, grid, mode=mode) ** 2).sum()
+
+    grid = (shape[0], *shape[2:], len(shape) - 2)
+    assert peak_over_operands(gradients, shape, grid, shape) <= 3
+    assert peak_over_operands(jax.grad(loss, (0, 1)), shape, grid) <= 3
+
+
+def test_one_image_under_many_grids_is_not_copied_for_each():
+    def loss(x, grids):
+        return (jax.vmap(ops.grid_sample, (None, 0))(x, grids) ** 2).sum()
+
+    assert peak_over_operands(jax.grad(loss, (0, 1)), (1, 3, 512, 512), (100, 1, 8, 8, 2)) <= 3
