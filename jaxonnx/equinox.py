@@ -9,8 +9,9 @@ import jax
 from jaxonnx._convert.program import Program
 from jaxonnx._convert.run import unshared
 from jaxonnx._core import require
+from jaxonnx._kernels.sampler import Padding
 from jaxonnx.model import Model
-from jaxonnx.spatial._transformer import Transformer
+from jaxonnx.spatial._transformer import SmoothMode, Transform, Transformer
 
 __all__ = ["OnnxModule", "SpatialTransformer"]
 
@@ -40,12 +41,12 @@ class SpatialTransformer(eqx.Module):
         localisation: Callable[..., jax.Array],
         features: int,
         *,
-        transform: str = "affine",
+        transform: Transform = "affine",
         rank: int = 2,
         control_points: int = 4,
         output_shape: Sequence[int] | None = None,
-        mode: str = "linear",
-        padding_mode: str = "zeros",
+        mode: SmoothMode = "linear",
+        padding_mode: Padding = "zeros",
         antialias: bool = False,
         channels_last: bool = False,
     ) -> None:

@@ -61,6 +61,7 @@ from jaxonnx._core.registry import (
     REGISTRY,
     ChannelsLast,
     Operator,
+    declaration,
     plain,
     register,
     revision_of,

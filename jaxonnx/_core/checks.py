@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxonnx._core.dtypes import is_integer
 from jaxonnx._core.errors import InvalidError, OutOfRangeError, did_you_mean
-from jaxonnx._core.symbolic import is_symbolic, surely
+from jaxonnx._core.symbolic import is_symbolic
 from jaxonnx._core.values import Array, Ints
 
 # What PyTorch, NumPy and SciPy call our modes.
@@ -104,7 +104,8 @@ def one_element(value: Any, name: str) -> Array:
 
 def sizes_of(values: Ints, name: str) -> tuple[int, ...]:
     sizes = ints(values, name)
-    require(not any(surely(lambda n=n: n < 0) for n in sizes), f"{name}={list(sizes)}", "no negative number")
+    is_negative = any(not is_symbolic(n) and n < 0 for n in sizes)
+    require(not is_negative, f"{name}={list(sizes)}", "no negative number")
     return sizes
 
 

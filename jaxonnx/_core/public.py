@@ -89,7 +89,7 @@ def _readable(signature: inspect.Signature) -> inspect.Signature:
         for name, union in TYPE_ALIASES.items():
             members = inspect.formatannotation(union).removeprefix("Union[").removesuffix("]")
             text = text.replace(members, name).replace(members.replace(" | ", ", "), name)
-        text = re.sub(r"\b(jax|numpy|collections\.abc)\.", "", text)
+        text = re.sub(r"\b(jaxlib\._jax|jax|numpy|collections\.abc)\.", "", text)
         return _Annotation(re.sub(r"^Optional\[(.*)\]$|^Union\[(.*), NoneType\]$", r"\1\2 | None", text))
 
     parameters = [p.replace(annotation=short(p.annotation)) for p in signature.parameters.values()]

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxonnx._core.values import Array, Tensor
+from jaxonnx._core.values import Array
 
 
 @jax.custom_jvp
@@ -17,7 +17,7 @@ def _corrected_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> t
     return corrected(*primals), tangents[0]
 
 
-def snapped(x: Array, tolerance: Tensor, together: tuple[int, ...] = ()) -> Array:
+def snapped(x: Array, tolerance: Array | float, together: tuple[int, ...] = ()) -> Array:
     """Round the entries within `tolerance` of a whole number. Along the axes `together`, all or none."""
     whole = jnp.round(x)
     return corrected(x, (jnp.abs(x - whole) <= tolerance).all(together, keepdims=True), whole)

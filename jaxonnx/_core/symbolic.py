@@ -27,17 +27,19 @@ def surely(comparison: Callable[[], Any]) -> bool:
         return False
 
 
+def _plus(size: str, step: int) -> str:
+    return str(int(size) + step) if size.lstrip("-").isdigit() else f"{size} {step:+}" if step else size
+
+
 def constraint_advice(message: str) -> str:
     """The end of an error that a constraint on symbolic sizes would avoid; nothing for any other."""
     if found := re.search(r"comparison '(.*?)' ([<>]=?) '(.*?)' is inconclusive", message):
         left, sign, right = found.groups()
-        at_least, at_most = (
-            ("{} >= {} + 1", "{} <= {}") if sign in (">", "<=") else ("{} >= {}", "{} <= {} - 1")
-        )
-        options = [at_least.format(left, right), at_most.format(left, right)]
+        above, below = (1, 0) if sign in (">", "<=") else (0, -1)
+        options = [f"{left} >= {_plus(right, above)}", f"{left} <= {_plus(right, below)}"]
     elif found := re.search(r"\bmin\(([^(),]+), ([^(),]+)\)", message):
         options = ["{} <= {}".format(*found.groups()), "{} >= {}".format(*found.groups())]
-    elif found := re.search(r"Cannot divide evenly.*", message):
+    elif "Cannot divide evenly" in message:
         return ". Declare the free size as a multiple, such as `8*n`, in jax.export.symbolic_shape"
     else:
         return ""

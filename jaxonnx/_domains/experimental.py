@@ -5,22 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxonnx import ops
-from jaxonnx._core import Array, Ints, Tensor, plain, register, require, require_rank, widened
+from jaxonnx._core import Array, Ints, plain, register, require, require_rank, widened
 from jaxonnx.ops import softplus
 
 
 @register("Scale")
-def scaled(x: Tensor, *, scale: float = 1.0) -> Array:
+def scaled(x: Array, *, scale: float = 1.0) -> Array:
     return (scale * widened(x)).astype(x.dtype)
 
 
 @register("ParametricSoftplus")
-def parametric_softplus(x: Tensor, *, alpha: float, beta: float) -> Array:
+def parametric_softplus(x: Array, *, alpha: float, beta: float) -> Array:
     return (alpha * plain(softplus)(beta * widened(x))).astype(x.dtype)
 
 
 @register("ImageScaler")
-def image_scaler(x: Tensor, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Array:
+def image_scaler(x: Array, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Array:
     """`scale * x + bias`, with one bias for each channel of `x`: (N, C, H, W)."""
     require_rank(x, "x", 4)
     require(len(bias) in (0, x.shape[1]), f"{len(bias)} biases", f"{x.shape[1]}, one for each channel")
@@ -29,7 +29,7 @@ def image_scaler(x: Tensor, *, scale: float = 1.0, bias: Sequence[float] = ()) -
 
 
 @register("Crop", folds=True)
-def crop(x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Array:
+def crop(x: Array, *, border: Sequence[int], scale: Sequence[int] = ()) -> Array:
     """Cut off `border` (left, top, right, bottom), or keep `scale` (height, width) from its corner."""
     require_rank(x, "x", 4)
     given = f"border={list(border)} and scale={list(scale)}"
@@ -42,5 +42,5 @@ def crop(x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Arra
 
 
 @register("DynamicSlice", static=("starts", "ends", "axes"), folds=True)
-def dynamic_slice(data: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None) -> Array:
+def dynamic_slice(data: Array, starts: Ints, ends: Ints, axes: Ints | None = None) -> Array:
     return plain(ops.slice)(data, starts, ends, axes)

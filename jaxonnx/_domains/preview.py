@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jaxonnx._core import Array, Tensor, as_data, describe, register, require
+from jaxonnx._core import Array, as_data, describe, register, require
 from jaxonnx._kernels import modified_attention
 
 Modifier = Callable[..., list[Any]] | None
@@ -12,9 +12,9 @@ Modifier = Callable[..., list[Any]] | None
 
 @register("FlexAttention", domain="ai.onnx.preview")
 def flex_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Array,
+    k: Array,
+    v: Array,
     *,
     scale: float | None = None,
     softmax_precision: int | None = None,

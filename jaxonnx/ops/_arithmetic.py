@@ -2,6 +2,7 @@
 
 import functools
 import operator as arithmetic
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxonnx._core import (
     Array,
+    ArrayLike,
     Tensor,
     canonical,
     divided,
@@ -28,30 +30,45 @@ from jaxonnx._kernels import ELEMENTWISE
 
 
 @operator("Add", since=7, folds=True, hides_literals=True, channels_last=ELEMENTWISE)
-def add(a: Tensor, b: Tensor) -> Array:
-    """`a + b`."""
+def add(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a + b`.
+
+    Elementwise; `a` and `b` broadcast as in NumPy. A Python number takes the other operand's type.
+    """
     return in_float32(arithmetic.add, a, b)
 
 
 @operator("Sub", since=7, folds=True, hides_literals=True, fixed=("a", "b"), channels_last=ELEMENTWISE)
-def sub(a: Tensor, b: Tensor) -> Array:
-    """`a - b`."""
+def sub(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a - b`.
+
+    Elementwise; `a` and `b` broadcast as in NumPy. A Python number takes the other operand's type.
+    """
     return in_float32(arithmetic.sub, a, b)
 
 
 @operator("Mul", since=7, folds=True, hides_literals=True, channels_last=ELEMENTWISE)
-def mul(a: Tensor, b: Tensor) -> Array:
-    """`a * b`."""
+def mul(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a * b`.
+
+    Elementwise; `a` and `b` broadcast as in NumPy. A Python number takes the other operand's type.
+    """
     return in_float32(arithmetic.mul, a, b)
 
 
 @operator("Div", since=7, folds=True, fixed=("a", "b"), channels_last=ELEMENTWISE)
-def div(a: Tensor, b: Tensor) -> Array:
-    """`a / b`. Integers round towards zero."""
+def div(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a / b`. Integers round towards zero.
+
+    Elementwise; `a` and `b` broadcast as in NumPy.
+
+    >>> div(np.array([7, -7]), 2).tolist()
+    [3, -3]
+    """
     return in_float32(quotient, a, b)
 
 
-def quotient(a: Tensor, b: Tensor) -> Tensor:
+def quotient(a: Array, b: Tensor) -> Array:
     if is_integer(a.dtype) and is_integer(b.dtype):
         return (a - namespace(a, b).fmod(a, b)) // b
     is_real = namespace(a, b) is jnp and is_float(jnp.result_type(a, b))
@@ -59,12 +76,18 @@ def quotient(a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator("Mod", since=10, folds=True, fixed=("a", "b"))
-def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Array:
-    """The remainder of `a / b`. It has the sign of `b`, or with `fmod` that of `a`."""
+def mod(a: ArrayLike, b: ArrayLike, *, fmod: int = 0) -> Array:
+    """The remainder of `a / b`. It has the sign of `b`, or with `fmod` that of `a`.
+
+    Elementwise; `a` and `b` broadcast as in NumPy.
+
+    >>> mod(-7, 3).tolist(), mod(-7, 3, fmod=1).tolist()
+    (2, -1)
+    """
     return in_float32(namespace(a, b).fmod if flag(fmod, "fmod") else _floored_remainder, a, b)
 
 
-def _floored_remainder(a: Tensor, b: Tensor) -> Tensor:
+def _floored_remainder(a: Array, b: Array) -> Array:
     xp = namespace(a, b)
     rest = xp.mod(a, b)
     if xp is np or not is_float(rest.dtype):
@@ -75,9 +98,12 @@ def _floored_remainder(a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator("Pow", since=7, folds=True, fixed=("x", "y"), channels_last=ELEMENTWISE)
-def pow(x: Tensor, y: Tensor) -> Array:
-    """`x ** y` in the type of `x`, whatever the type of `y`. A root has slope 0 at and below 0."""
-    xp = namespace(x, y)
+def pow(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x ** y` in the type of `x`, whatever the type of `y`. A root has slope 0 at and below 0.
+
+    Elementwise; `x` and `y` broadcast as in NumPy. Powers of integers round towards zero.
+    """
+    xp, x, y = namespace(x, y), cast(Array, x), cast(Array, y)
     if getattr(x, "weak_type", False) and is_float(y.dtype):
         x = x.astype(y.dtype)  # a Python number has no type of its own to keep
     if is_integer(x.dtype):
@@ -85,7 +111,7 @@ def pow(x: Tensor, y: Tensor) -> Array:
     wide = working_type(x.dtype)
     base, exponent = x.astype(wide), y.astype(wide)
     if xp is np:
-        return np.power(base, exponent).astype(x.dtype)
+        return xp.power(base, exponent).astype(x.dtype)
     # These conditions vanish at compile time when the exponent is a constant whole number.
     steep = (base == 0) & (exponent >= 0) & (exponent < 1)
     unreal = (base < 0) & (base > -np.inf) & (exponent != jnp.floor(exponent))
@@ -93,7 +119,7 @@ def pow(x: Tensor, y: Tensor) -> Array:
     return jnp.where(unreal, np.nan, jnp.where(steep & (exponent > 0), 0, power)).astype(x.dtype)
 
 
-def _integer_power(x: Tensor, y: Tensor) -> Tensor:
+def _integer_power(x: Array, y: Array) -> Array:
     """Exact for a whole exponent, and rounded towards zero for a negative or fractional one."""
     xp = namespace(x, y)
     # Past 63 only 0, 1 and -1 do not overflow, and they need no more than the parity.
@@ -106,53 +132,77 @@ def _integer_power(x: Tensor, y: Tensor) -> Tensor:
 
 
 @operator("Neg", since=6, folds=True, channels_last=ELEMENTWISE)
-def neg(x: Tensor) -> Array:
-    """`-x`."""
-    return -x
+def neg(x: ArrayLike) -> Array:
+    """`-x`.
+
+    Elementwise: the result has the shape of `x`.
+    """
+    return -cast(Array, x)
 
 
 @operator("Abs", since=6, folds=True, channels_last=ELEMENTWISE)
-def abs(x: Tensor) -> Array:
-    """`|x|`, with slope 0 at 0."""
+def abs(x: ArrayLike) -> Array:
+    """`|x|`, with slope 0 at 0.
+
+    Elementwise: the result has the shape of `x`.
+    """
     return magnitude(x)
 
 
-def magnitude(x: Tensor) -> Tensor:
+def magnitude(x: ArrayLike) -> Array:
     xp = namespace(x)
-    return xp.where(x == 0, xp.zeros((), x.dtype), xp.abs(x))
+    return xp.where(x == 0, xp.zeros((), np.result_type(x)), xp.abs(x))
 
 
 @operator("Sign", since=9, folds=True)
-def sign(x: Tensor) -> Array:
-    """-1, 0 or 1, as `x` is negative, zero or positive."""
+def sign(x: ArrayLike) -> Array:
+    """-1, 0 or 1, as `x` is negative, zero or positive.
+
+    Elementwise: the result has the shape of `x`.
+    """
     return namespace(x).sign(x)
 
 
 @operator("Reciprocal", since=6, folds=True, channels_last=ELEMENTWISE)
-def reciprocal(x: Tensor) -> Array:
-    """`1 / x`."""
+def reciprocal(x: ArrayLike) -> Array:
+    """`1 / x`.
+
+    Elementwise: the result has the shape of `x`.
+    """
     return opaque(namespace(x).reciprocal(opaque(x)))
 
 
 @operator("Floor", since=6, folds=True)
-def floor(x: Tensor) -> Array:
-    """Round down."""
+def floor(x: ArrayLike) -> Array:
+    """The largest whole number that is not above `x`.
+
+    Elementwise: the result has the shape of `x`.
+    """
     return namespace(x).floor(x)
 
 
 @operator("Ceil", since=6, folds=True)
-def ceil(x: Tensor) -> Array:
-    """Round up."""
+def ceil(x: ArrayLike) -> Array:
+    """The smallest whole number that is not below `x`.
+
+    Elementwise: the result has the shape of `x`.
+    """
     return namespace(x).ceil(x)
 
 
 @operator("Round", since=11, folds=True)
-def round(x: Tensor) -> Array:
-    """Round to the nearest whole number, and halves to the even one."""
-    return namespace(x).rint(x) if is_float(x.dtype) else x
+def round(x: ArrayLike) -> Array:
+    """Round to the nearest whole number, and halves to the even one.
+
+    Elementwise: the result has the shape of `x`.
+
+    >>> round(np.array([0.5, 1.5, 2.6])).tolist()
+    [0.0, 2.0, 3.0]
+    """
+    return namespace(x).rint(x) if is_float(np.result_type(x)) else cast(Array, x)
 
 
-def _extreme(name: str, inputs: tuple[Tensor, ...]) -> Tensor:
+def _extreme(name: str, inputs: tuple[ArrayLike, ...]) -> Array:
     require(inputs, "no inputs", "at least one")
     choose = getattr(namespace(*inputs), name)
     # On a CPU, XLA hands `max` and a sum after it to a library that drops NaN. It takes no opaque value.
@@ -160,48 +210,64 @@ def _extreme(name: str, inputs: tuple[Tensor, ...]) -> Tensor:
 
 
 @operator("Min", since=6, folds=True, fixed=(0, 1), channels_last=ELEMENTWISE)
-def min(*inputs: Tensor) -> Array:
-    """The elementwise minimum. NaN wins, and two tied inputs share the gradient."""
+def min(*inputs: ArrayLike) -> Array:
+    """The elementwise minimum. NaN wins, and two tied inputs share the gradient.
+
+    It takes one input or more, which broadcast as in NumPy.
+    """
     return _extreme("minimum", inputs)
 
 
 @operator("Max", since=6, folds=True, fixed=(0, 1), channels_last=ELEMENTWISE)
-def max(*inputs: Tensor) -> Array:
-    """The elementwise maximum. NaN wins, and two tied inputs share the gradient."""
+def max(*inputs: ArrayLike) -> Array:
+    """The elementwise maximum. NaN wins, and two tied inputs share the gradient.
+
+    It takes one input or more, which broadcast as in NumPy.
+    """
     return _extreme("maximum", inputs)
 
 
-def _total(inputs: tuple[Tensor, ...], divisor: int) -> Tensor:
+def _total(inputs: tuple[ArrayLike, ...], divisor: int) -> Array:
     require(inputs, "no inputs", "at least one")
     dtype = namespace(*inputs).result_type(*inputs)
-    total = functools.reduce(arithmetic.add, (widened(x.astype(dtype)) for x in inputs))
+    total = functools.reduce(arithmetic.add, (widened(cast(Array, x).astype(dtype)) for x in inputs))
     return (total if divisor == 1 else quotient(total, np.array(divisor, total.dtype))).astype(dtype)
 
 
 @operator("Sum", since=6, folds=True, hides_literals=True, channels_last=ELEMENTWISE)
-def sum(*inputs: Tensor) -> Array:
-    """The elementwise sum."""
+def sum(*inputs: ArrayLike) -> Array:
+    """`inputs[0] + inputs[1] + ...`, added up in at least float32.
+
+    Elementwise, over one input or more, which broadcast as in NumPy. `reduce_sum` sums over axes.
+    """
     return _total(inputs, 1)
 
 
 @operator("Mean", since=6, folds=True, hides_literals=True, channels_last=ELEMENTWISE)
-def mean(*inputs: Tensor) -> Array:
-    """The elementwise mean."""
+def mean(*inputs: ArrayLike) -> Array:
+    """`(inputs[0] + inputs[1] + ...) / len(inputs)`, added up in at least float32.
+
+    Elementwise, over one input or more, which broadcast as in NumPy. `reduce_mean` averages over axes.
+    """
     return _total(inputs, len(inputs))
 
 
 @operator("Clip", since=6, folds=True, fixed=("min", "max"), channels_last=ELEMENTWISE)
-def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Array:
+def clip(x: ArrayLike, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Array:
     """Limit `x` to `[min, max]`, by default its type's finite range. If the bounds cross, `max` wins.
 
-    Exactly on a bound, the gradient goes to `x`.
+    Exactly on a bound, the gradient goes to `x`. `x` has any shape. Each bound is one element, and may be
+    traced.
+
+    >>> clip(np.array([-5, 1, 9]), 0, 6).tolist()
+    [0, 1, 6]
     """
-    xp = namespace(x, min, max)
+    xp, x = namespace(x, min, max), cast(Array, x)
     limits = jnp.finfo(x.dtype) if is_float(x.dtype) else jnp.iinfo(x.dtype)
     low = xp.asarray(limits.min, x.dtype) if min is None else one_element(min, "min").astype(x.dtype)
     high = xp.asarray(limits.max, x.dtype) if max is None else one_element(max, "max").astype(x.dtype)
 
-    def limited(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    def limited(x: Array, low: Array, high: Array) -> Array:
         raised = xp.where(x < low, low, x)
         return xp.where(raised > high, high, raised)
 

@@ -1,7 +1,7 @@
 """Operators that make a tensor from a description of it."""
 
 import math
-from typing import Any
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +9,8 @@ from jax import lax
 
 from jaxonnx._core import (
     Array,
+    ArrayLike,
+    ElementType,
     Ints,
     Tensor,
     axis_of,
@@ -29,16 +31,24 @@ from jaxonnx._core import (
     working_type,
 )
 
+_RANGE_INPUTS = ("start", "limit", "delta")
+
 
 @operator("ConstantOfShape", since=9, static=("shape", "value"), folds=True, differentiable=False)
-def constant_of_shape(shape: Ints, *, value: Tensor | None = None) -> Tensor:
-    """A tensor of `shape` that is filled with `value`, by default a float32 zero."""
+def constant_of_shape(shape: Ints, *, value: ArrayLike | None = None) -> Array:
+    """A tensor of `shape` that is filled with `value`, by default a float32 zero.
+
+    `shape` is static. `value` is one element, and gives the result its type.
+
+    >>> constant_of_shape([1, 2], value=np.int32(7)).tolist()
+    [[7, 7]]
+    """
     fill = np.zeros((), np.float32) if value is None else np.asarray(value)
     require(fill.size == 1, f"value of shape {fill.shape}", "one element")
-    return np.broadcast_to(fill.reshape(()), sizes_of(shape, "shape"))
+    return cast(Array, np.broadcast_to(fill.reshape(()), sizes_of(shape, "shape")))
 
 
-def _range_slopes(y: Tensor, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+def _range_slopes(y: Array, start: ArrayLike, limit: ArrayLike, delta: ArrayLike) -> Array:
     """`start` and `delta` decide the length, but also move every element."""
     if is_integer(y.dtype):
         return y
@@ -49,17 +59,16 @@ def _range_slopes(y: Tensor, start: Tensor, limit: Tensor, delta: Tensor) -> Ten
 
 
 @operator(
-    "Range",
-    since=11,
-    static=("start", "limit", "delta"),
-    folds=True,
-    differentiable=False,
-    static_slopes=_range_slopes,
+    "Range", since=11, static=_RANGE_INPUTS, folds=True, differentiable=False, static_slopes=_range_slopes
 )
-def range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+def range(start: ArrayLike, limit: ArrayLike, delta: ArrayLike, *, stash_type: int = 1) -> Array:
     """`start + i * delta` for i = 0, 1, ..., up to but not including `limit`.
 
-    All three must be known. Under `jax.grad` they are, and `start` and `delta` get gradients.
+    All three are static, and one element each. Under `jax.grad` they are known, and `start` and `delta` get
+    gradients. The result has `max(ceil((limit - start) / delta), 0)` elements.
+
+    >>> range(10, 3, -3).tolist()
+    [10, 7, 4]
     """
     one_of(stash_type, "stash_type", (1, 10, 11, 16))
     dtype = np.result_type(start, limit, delta)
@@ -71,8 +80,14 @@ def range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -
 
 
 @operator("EyeLike", since=9, metadata=("x",), differentiable=False)
-def eye_like(x: Tensor, *, dtype: Any = None, k: int = 0) -> Array:
-    """A matrix shaped like `x`, with ones on the diagonal that lies `k` above the main one."""
+def eye_like(x: Tensor, *, dtype: ElementType | None = None, k: int = 0) -> Array:
+    """A matrix shaped like `x`, with ones on the diagonal that lies `k` above the main one.
+
+    Only the shape of `x`, (rows, columns), is read, and its type unless there is a `dtype`.
+
+    >>> eye_like(np.zeros((2, 3), np.int32), k=1).tolist()
+    [[0, 1, 0], [0, 0, 1]]
+    """
     require_rank(x, "x", 2)
     rows, columns = x.shape
     result_type = canonical(x.dtype if dtype is None else element_type(dtype))
@@ -80,23 +95,27 @@ def eye_like(x: Tensor, *, dtype: Any = None, k: int = 0) -> Array:
 
 
 @operator("OneHot", since=11, static=("depth",), folds=True, fixed=("values",))
-def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Array:
+def one_hot(indices: ArrayLike, depth: ArrayLike, values: Tensor, *, axis: int = -1) -> Array:
     """Add an axis of `depth` classes, with `values[1]` at each index and `values[0]` elsewhere.
 
-    Negative indices count from the end. One outside `[-depth, depth)` marks no class.
+    Negative indices count from the end. One outside `[-depth, depth)` marks no class. `indices` has any
+    shape, `values` is (2,), and `axis` is the new axis's place in the result. `depth` is static.
+
+    >>> one_hot(np.array([0, -1]), 3, np.array([0, 5])).tolist()
+    [[5, 0, 0], [0, 0, 5]]
     """
     xp, count = namespace(indices, values), int(scalar(depth, "depth"))
-    axis = axis_of(axis, indices.ndim + 1)
+    axis = axis_of(axis, np.ndim(indices) + 1)
     require(count >= 0, f"depth={count}", "0 or more")
     require(values.shape == (2,), f"values of shape {values.shape}", "(2,): the off and the on value")
     chosen = xp.expand_dims(converted(indices, np.int64), axis)
-    classes = xp.arange(count, dtype=chosen.dtype).reshape((count,) + (1,) * (indices.ndim - axis))
+    classes = xp.arange(count, dtype=chosen.dtype).reshape((count,) + (1,) * (np.ndim(indices) - axis))
     is_hot = xp.where(chosen < 0, chosen + count, chosen) == classes
     return in_float32(lambda values: xp.where(is_hot, values[1:], values[:1]), values)
 
 
 @revision_of(one_hot, since=9)
-def one_hot_without_wrapping(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Array:
+def one_hot_without_wrapping(indices: Tensor, depth: ArrayLike, values: Tensor, *, axis: int = -1) -> Array:
     """Before opset 11, a negative index marks no class."""
     whole = converted(indices, np.int64)
     outside = namespace(indices).where(whole < 0, int(scalar(depth, "depth")), whole)

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, Tensor, axis_of, flag, namespace, operator, scalar, widened
+from jaxonnx._core import Array, ArrayLike, Tensor, axis_of, flag, namespace, operator, scalar, widened
 
 
-def _running(name: str, neutral: int, x: Tensor, axis: Tensor, exclusive: int, reverse: int) -> Tensor:
+def _running(name: str, neutral: int, x: Tensor, axis: ArrayLike, exclusive: int, reverse: int) -> Array:
     xp, along = namespace(x), axis_of(scalar(axis, "axis"), x.ndim)
     y = xp.flip(widened(x), along) if flag(reverse, "reverse") else widened(x)
     if flag(exclusive, "exclusive"):
@@ -18,20 +18,38 @@ def _running(name: str, neutral: int, x: Tensor, axis: Tensor, exclusive: int, r
 
 
 @operator("CumSum", since=11, static=("axis",), folds=True)
-def cum_sum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Array:
-    """Running sums along `axis`. `exclusive` leaves each element out of its own; `reverse` starts last."""
+def cum_sum(x: Tensor, axis: ArrayLike, *, exclusive: int = 0, reverse: int = 0) -> Array:
+    """Running sums along `axis`. `exclusive` leaves each element out of its own; `reverse` starts last.
+
+    The result has the shape and type of `x`. `axis` is one static integer.
+
+    >>> cum_sum(np.array([1, 2, 3]), 0).tolist(), cum_sum(np.array([1, 2, 3]), 0, exclusive=1).tolist()
+    ([1, 3, 6], [0, 1, 3])
+    """
     return _running("cumsum", 0, x, axis, exclusive, reverse)
 
 
 @operator("CumProd", since=26, static=("axis",), folds=True)
-def cum_prod(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Array:
-    """Running products along `axis`, with the options of `cum_sum`."""
+def cum_prod(x: Tensor, axis: ArrayLike, *, exclusive: int = 0, reverse: int = 0) -> Array:
+    """Running products along `axis`, with the options of `cum_sum`.
+
+    The result has the shape and type of `x`. `axis` is one static integer.
+
+    >>> cum_prod(np.array([2, 3, 4]), 0, reverse=1).tolist()
+    [24, 12, 4]
+    """
     return _running("cumprod", 1, x, axis, exclusive, reverse)
 
 
 @operator("LogCumSumExp", since=29)
 def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Array:
-    """`log(cum_sum(exp(x)))` along `axis`, without overflow."""
+    """`log(cum_sum(exp(x)))` along `axis`, without overflow.
+
+    The result has the shape and type of `x`.
+
+    >>> log_cum_sum_exp(np.array([-np.inf, 1000.0, 0.0])).tolist()
+    [-inf, 1000.0, 1000.0]
+    """
     axis, wide = axis_of(axis, x.ndim), widened(x)
     # Two -inf that meet have a NaN gradient. The lowest finite number adds just as little.
     present = wide != -np.inf

@@ -29,12 +29,23 @@ def deform_conv(
 ) -> Array:
     """`conv`, with each tap moved by its own `offset`, read linearly, and scaled by its own `mask`.
 
+    `y[n, m, p] = b[m] + sum(w[m, c, k] * mask[n, k, p] * x[n, c, at(k, p) + offset[n, k, p]])` over channels
+    `c` and taps `k`, where `at` is the pixel that `conv` would read. The keywords are static.
+
     Args:
         x: (N, C, *spatial), with any number of spatial axes. Outside it is 0.
         w: (M, C / group, *kernel).
         offset: (N, offset_group * taps * rank, *output), in pixels and in the order of the axes of `x`.
         b: (M,).
-        mask: (N, offset_group * taps, *output).
+        mask: (N, offset_group * taps, *output); by default ones.
+        strides, pads, dilations, group, kernel_shape: As for `conv`.
+        offset_group: How many equal runs of channels have offsets and masks of their own.
+
+    Returns:
+        (N, M, *output), in the type of `x`.
+
+    >>> deform_conv(np.array([[[0.0, 2.0, 4.0]]]), np.ones((1, 1, 1)), np.full((1, 1, 3), 0.5)).tolist()
+    [[[1.0, 3.0, 2.0]]]
     """
     window = conv_window(x.shape, w.shape, strides, pads, dilations, group, "NOTSET", kernel_shape)
     (batch, channels), rank, taps = x.shape[:2], window.rank, math.prod(window.kernel)
@@ -46,9 +57,9 @@ def deform_conv(
             require(tensor.shape == expected, f"{name} of shape {tensor.shape}", f"{expected}")
 
     dtype, images = working_type(x.dtype, offset.dtype), batch * offset_group
-    moves = offset.astype(dtype).reshape(images, taps, rank, *window.output)
+    moves = jnp.asarray(offset, dtype).reshape(images, taps, rank, *window.output)
     coordinates = [moves[:, :, axis] + _unmoved(window, axis, dtype) for axis in range(rank)]
-    source = x.astype(dtype).reshape(images, channels // offset_group, *window.size)
+    source = jnp.asarray(x, dtype).reshape(images, channels // offset_group, *window.size)
     columns = interpolate(source, coordinates, Sampling())
     if mask is not None:
         columns = columns * mask.astype(dtype).reshape(images, 1, taps, *window.output)

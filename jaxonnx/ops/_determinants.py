@@ -1,6 +1,7 @@
 """Det, with first and second derivatives that hold at singular matrices too."""
 
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,16 @@ from jaxonnx._core import Array, Tensor, operator, require, widened
 
 @operator("Det", since=11)
 def det(x: Tensor) -> Array:
-    """The determinant of each matrix: (..., M, M) -> (...)."""
+    """The determinant of each matrix: (..., M, M) -> (...).
+
+    First and second derivatives hold at singular matrices too.
+
+    >>> det(np.array([[1.0, 2.0], [3.0, 4.0]])).tolist()
+    -2.0
+    """
     require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], f"x of shape {x.shape}", "square matrices")
     if x.shape[-1] == 1:
-        return x[..., 0, 0]
+        return cast(Array, x[..., 0, 0])
     is_polynomial = x.shape[-1] <= 3  # JAX writes these out, so every derivative is right
     return (jnp.linalg.det if is_polynomial else _determinant)(widened(x)).astype(x.dtype)
 

@@ -6,7 +6,7 @@ An index out of range is an error where it is known on the host. Where it is dat
 
 import builtins
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxonnx._core import (
     Array,
+    ArrayLike,
     Ints,
     Tensor,
     axis_of,
@@ -33,10 +34,18 @@ def _check_gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> None:
 
 
 @operator("Gather", folds=True, check=_check_gather)
-def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Array:
-    """Take the slices of `data` along `axis` that `indices` names. Negative indices count from the end."""
+def gather(data: Tensor, indices: ArrayLike, *, axis: int = 0) -> Array:
+    """Take the slices of `data` along `axis` that `indices` names. Negative indices count from the end.
+
+    The result has the shape `data.shape[:axis] + indices.shape + data.shape[axis + 1:]`. An index out of
+    range is an error if it is given on the host; in a JAX array it reads NaN, or an integer type's extreme
+    value.
+
+    >>> gather(np.array([[1, 2, 3], [4, 5, 6]]), np.array([-1, 0]), axis=1).tolist()
+    [[3, 1], [6, 4]]
+    """
     require_integers(indices)
-    xp, axis = namespace(data, indices), axis_of(axis, data.ndim)
+    xp, axis, indices = namespace(data, indices), axis_of(axis, data.ndim), cast(Array, indices)
     shape = data.shape[:axis] + indices.shape + data.shape[axis + 1 :]
     if indices.size == 0:  # `jnp.take` gets this shape wrong for an empty axis
         return xp.zeros(shape, data.dtype)
@@ -50,9 +59,9 @@ def _out_of_range(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return jnp.take(jnp.zeros(1, dtype), jnp.ones(shape, np.int32))
 
 
-def signed(indices: Tensor) -> Tensor:
+def signed(indices: Tensor) -> Array:
     """Widen narrow indices, in which counting from the end of a long axis would overflow."""
-    return indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
+    return cast(Array, indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices)
 
 
 def check_elements(data: Tensor, indices: Tensor, *_: Tensor, axis: int = 0, **__: str) -> None:
@@ -63,14 +72,14 @@ def check_elements(data: Tensor, indices: Tensor, *_: Tensor, axis: int = 0, **_
     check_bounds(indices, shape[axis])
 
 
-def reached(indices: Tensor, axis: int) -> tuple[builtins.slice, ...]:
+def reachable_corner(indices: Tensor, axis: int) -> tuple[builtins.slice, ...]:
     """The corner of the data that elementwise `indices` can name."""
     return tuple(builtins.slice(None if i == axis else n) for i, n in enumerate(indices.shape))
 
 
-def taken_along(data: Tensor, indices: Tensor, axis: int) -> Tensor:
-    if namespace(data, indices) is np:
-        return np.take_along_axis(data, indices, axis)
+def taken_along(data: Tensor, indices: Tensor, axis: int) -> Array:
+    if (xp := namespace(data, indices)) is np:
+        return xp.take_along_axis(data, indices, axis)
     if data.shape[axis] == 0:
         return _out_of_range(indices.shape, data.dtype)
     return in_float32(lambda data: jnp.take_along_axis(data, signed(indices), axis, mode="fill"), data)
@@ -78,9 +87,17 @@ def taken_along(data: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 @operator("GatherElements", since=11, folds=True, check=check_elements)
 def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Array:
-    """For `axis=1`, `y[i, j, k] = data[i, indices[i, j, k], k]`. The result has the shape of `indices`."""
+    """For `axis=1`, `y[i, j, k] = data[i, indices[i, j, k], k]`. The result has the shape of `indices`.
+
+    `indices` has the rank of `data`, and is no longer on any other axis. Negative indices count from the
+    end. An index out of range is an error if it is given on the host; in a JAX array it reads NaN, or an
+    integer type's extreme value.
+
+    >>> gather_elements(np.array([[1, 2], [3, 4]]), np.array([[1], [0]]), axis=1).tolist()
+    [[2], [3]]
+    """
     require_integers(indices)
-    return taken_along(data[reached(indices, axis % data.ndim)], indices, axis)
+    return taken_along(data[reachable_corner(indices, axis % data.ndim)], indices, axis)
 
 
 def _check_gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> None:
@@ -88,11 +105,8 @@ def _check_gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> N
     most = min(len(shape), len(outer)) - 1
     require(most >= 0, f"shapes {shape} and {outer}", "data and indices of rank 1 or more")
     require(0 <= batch_dims <= most, f"batch_dims={batch_dims}", f"0 to {most}")
-    require(
-        1 <= outer[-1] <= len(shape) - batch_dims,
-        f"index tuples of length {outer[-1]}",
-        f"1 to {len(shape) - batch_dims} for data of shape {shape}",
-    )
+    depth, rank = outer[-1], len(shape) - batch_dims
+    require(1 <= depth <= rank, f"index tuples of length {depth}", f"1 to {rank} for data of shape {shape}")
     batch = shape[:batch_dims]
     require(outer[:batch_dims] == batch, f"indices of shape {outer}", f"the batch axes {batch} of data")
     check_bounds(indices, shape[batch_dims : batch_dims + outer[-1]])
@@ -103,7 +117,8 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Array:
     """Take the slices of `data` that the tuples along the last axis of `indices` name.
 
     The first `batch_dims` axes are shared by both. The result has the shape
-    `indices.shape[:-1] + data.shape[batch_dims + indices.shape[-1]:]`.
+    `indices.shape[:-1] + data.shape[batch_dims + indices.shape[-1]:]`. An index out of range is an error if
+    it is given on the host; in a JAX array it reads NaN, or an integer type's extreme value.
 
     >>> gather_nd(np.array([[1, 2], [3, 4]]), np.array([[-1], [0]]), batch_dims=1).tolist()
     [2, 3]
@@ -118,7 +133,7 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Array:
         return _out_of_range(shape, data.dtype)
     if xp is np:
         batch = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
-        return data[(*batch, *np.moveaxis(indices, -1, 0))]
+        return data[(*batch, *xp.moveaxis(indices, -1, 0))]
 
     def read(item: Array, tuples: Array) -> Array:
         return item.at[tuple(tuples[..., i] for i in range(depth))].get(mode="fill")
@@ -136,8 +151,9 @@ def slice(
 ) -> Array:
     """Cut `data` from `starts` up to `ends` in `steps`, along `axes`.
 
-    Negative bounds count from the end, and bounds past either end are clamped, so INT64_MAX and
-    INT64_MIN mean "all the way" in JAX's 32-bit mode too.
+    Negative bounds count from the end, and bounds past either end are clamped, so INT64_MAX and INT64_MIN
+    mean "all the way" in JAX's 32-bit mode too. All four lists are static, and of one length. By default
+    `axes` are the first ones, and `steps` are 1.
 
     >>> slice(np.arange(5), [-1], [-(2**63)], [0], [-2]).tolist()
     [4, 2, 0]
@@ -147,7 +163,7 @@ def slice(
     index = [builtins.slice(None)] * data.ndim
     for axis, start, end, step in zip(cut, first, last, strides):
         index[axis] = _clamped(data.shape[axis], start, end, step)
-    return data[tuple(index)]
+    return cast(Array, data[tuple(index)])
 
 
 def _clamped(size: int, start: int, end: int, step: int) -> builtins.slice:

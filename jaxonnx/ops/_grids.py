@@ -1,5 +1,7 @@
 """The spatial transformer's two halves: AffineGrid and GridSample."""
 
+from typing import Literal, cast, get_args
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,32 +19,35 @@ from jaxonnx._core import (
     require_rank,
     working_type,
 )
-from jaxonnx._kernels.sampler import Sampling, interpolate, require_countable
+from jaxonnx._kernels.sampler import Mode, Sampling, interpolate, require_countable
 
-# Opset 16 has the longer names.
-_MODES = {
-    "linear": "linear",
-    "nearest": "nearest",
-    "cubic": "cubic",
-    "bilinear": "linear",
-    "bicubic": "cubic",
-}
+GridMode = Literal[Mode, "bilinear", "bicubic"]  # opset 16 has the longer names
+GridPadding = Literal["zeros", "border", "reflection"]
 # Up to this many pixel centres are a table in the program, which spares each point a division.
 _LONGEST_TABLE = 2**14
 
 
 @operator("GridSample", since=16, fixed=("grid",), positions="grid")
 def grid_sample(
-    x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
+    x: Tensor,
+    grid: Tensor,
+    *,
+    mode: GridMode = "linear",
+    padding_mode: GridPadding = "zeros",
+    align_corners: int = 0,
 ) -> Array:
     """Read `x` at the positions in `grid`, which run from -1 to 1 across the image.
+
+    On an axis of `size` pixels, `g` is the pixel position `(g + 1) * size / 2 - 0.5`, or with `align_corners`
+    `(g + 1) * (size - 1) / 2`. The result is the weighted sum of the 1, 2 or 4 pixels around it on each
+    axis. Gradients reach `x` and, unless the mode is "nearest", `grid`. The keywords are static.
 
     Args:
         x: (N, C, *spatial), with any number of spatial axes. Integers are interpolated as floats,
             then truncated and saturated. A flat patch keeps its level exactly.
         grid: (N, *output, rank). The last axis is ordered (x, y, ...): innermost spatial axis first.
         mode: "linear", "nearest" or "cubic"; "bilinear" and "bicubic" mean the same.
-        padding_mode: "zeros", "border" or "reflection".
+        padding_mode: What lies outside: "zeros", "border" or "reflection".
         align_corners: -1 and 1 are the centres of the outer pixels, not their outer edges.
 
     Returns:
@@ -51,22 +56,18 @@ def grid_sample(
     >>> grid_sample(np.array([[[0.0, 10.0]]]), np.array([[[0.0], [0.5]]])).tolist()
     [[[5.0, 10.0]]]
     """
-    one_of(mode, "mode", _MODES)
-    one_of(padding_mode, "padding_mode", ("zeros", "border", "reflection"))
+    one_of(mode, "mode", get_args(GridMode))
+    one_of(padding_mode, "padding_mode", get_args(GridPadding))
     aligned = flag(align_corners, "align_corners")
     require_rank(x, "x", 3, or_more=True)
     rank = x.ndim - 2
-    require(
-        grid.ndim == x.ndim and grid.shape[0] == len(x) and grid.shape[-1] == rank,
-        f"a grid of shape {grid.shape}",
-        f"({len(x)}, {'*, ' * rank}{rank}) for x of shape {x.shape}",
-    )
+    fits = grid.ndim == x.ndim and grid.shape[0] == len(x) and grid.shape[-1] == rank
+    expected = f"({len(x)}, {'*, ' * rank}{rank}) for x of shape {x.shape}"
+    require(fits, f"a grid of shape {grid.shape}", expected)
     require(is_float(grid.dtype), f"a grid of type {grid.dtype}", "floats")
-    grid = grid.astype(working_type(x.dtype, grid.dtype))
-    coordinates = [
-        _to_pixels(c, size, aligned) for c, size in zip(jnp.unstack(grid, axis=-1)[::-1], x.shape[2:])
-    ]
-    return interpolate(x, coordinates, Sampling(_MODES[mode], padding_mode, aligned))
+    axes = jnp.unstack(grid.astype(working_type(x.dtype, grid.dtype)), axis=-1)[::-1]
+    how = Sampling(cast(Mode, mode.removeprefix("bi")), padding_mode, aligned)
+    return interpolate(jnp.asarray(x), [_to_pixels(c, n, aligned) for c, n in zip(axes, x.shape[2:])], how)
 
 
 def _to_pixels(c: Array, size: int, aligned: bool) -> Array:
@@ -80,12 +81,15 @@ def _to_pixels(c: Array, size: int, aligned: bool) -> Array:
 def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
     """The grid that makes `grid_sample` apply the affine maps `theta`.
 
+    `grid[n, i, j] = theta[n] @ (x[j], y[i], 1)`, where `x` and `y` are the output's pixel centres on a
+    scale from -1 to 1.
+
     Args:
         theta: (N, 2, 3) or (N, 3, 4), mapping output positions to input positions. Pass it as float32
             for pixel accuracy, whatever the image's type: a bfloat16 grid tells only 256 positions
             apart in the outer half of an axis.
-        size: The output image's shape, (N, C, H, W) or (N, C, D, H, W).
-        align_corners: As for `grid_sample`; give both the same.
+        size: The output image's shape, (N, C, H, W) or (N, C, D, H, W). Static.
+        align_corners: As for `grid_sample`; give both the same. Static.
 
     Returns:
         (N, H, W, 2) or (N, D, H, W, 3), in the type of `theta`.
@@ -94,9 +98,8 @@ def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
     [[[[-0.5, 0.0], [0.5, 0.0]]]]
     """
     shape = ints(size, "size")
-    require(
-        len(shape) in (4, 5) and min(shape) >= 0, f"size={list(shape)}", "(N, C, H, W) or (N, C, D, H, W)"
-    )
+    fits = len(shape) in (4, 5) and min(shape) >= 0
+    require(fits, f"size={list(shape)}", "(N, C, H, W) or (N, C, D, H, W)")
     require_countable((shape[0], *shape[2:]), "a grid")
     rank = len(shape) - 2
     expected = (shape[0], rank, rank + 1)

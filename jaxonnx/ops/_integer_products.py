@@ -6,27 +6,31 @@ in pieces short enough that every partial sum is exact, and add the pieces up in
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, Ints, Tensor, is_float, operator, plain, require, require_rank
+from jaxonnx._core import Array, ArrayLike, Ints, Tensor, is_float, operator, plain, require, require_rank
 from jaxonnx._kernels import centred, per_line, product_scale, requantized, single, spread
 from jaxonnx._kernels.convolution import add_bias, conv_window, convolve
 
 # This many products of two factors of at most 255 stay below 2**24.
-EXACT_TERMS = 256
+_EXACT_TERMS = 256
 
 
 @operator("MatMulInteger", since=10, differentiable=False, state=range(4))
 def matmul_integer(
-    a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
+    a: Tensor, b: Tensor, a_zero_point: ArrayLike | None = None, b_zero_point: ArrayLike | None = None
 ) -> Array:
     """`(a - a_zero_point) @ (b - b_zero_point)` for 8-bit integers, exactly, in int32.
 
-    A zero point is a scalar, or has one value for each row of `a` or column of `b`.
+    A zero point is a scalar, or has one value for each row of `a` or column of `b`. The shapes are those of
+    `matmul`: (..., M, K) and (..., K, N) give (..., M, N).
+
+    >>> matmul_integer(np.array([[3, 4]], np.uint8), np.array([[10], [100]], np.uint8), 1).tolist()
+    [[320]]
     """
     _require_bytes(a, a_zero_point, "a")
     _require_bytes(b, b_zero_point, "b")
@@ -39,21 +43,30 @@ def matmul_integer(
         columns = centred(lax.dynamic_slice_in_dim(b, start, count, inner), b_zero)
         return jnp.matmul(rows, columns, precision="highest")
 
-    return _sum_of_pieces(product, a.shape[-1], EXACT_TERMS)
+    return _sum_of_pieces(product, a.shape[-1], _EXACT_TERMS)
 
 
 @operator("QLinearMatMul", since=10, differentiable=False, state=range(8))
 def qlinear_matmul(
     a: Tensor,
-    a_scale: Tensor,
-    a_zero_point: Tensor,
+    a_scale: ArrayLike,
+    a_zero_point: ArrayLike,
     b: Tensor,
-    b_scale: Tensor,
-    b_zero_point: Tensor,
-    y_scale: Tensor,
-    y_zero_point: Tensor,
+    b_scale: ArrayLike,
+    b_zero_point: ArrayLike,
+    y_scale: ArrayLike,
+    y_zero_point: ArrayLike,
 ) -> Array:
-    """The matrix product of two quantised tensors, quantised by `y_scale` and `y_zero_point`."""
+    """The matrix product of two quantised tensors, quantised by `y_scale` and `y_zero_point`.
+
+    That is `saturate(round(A @ B / y_scale) + y_zero_point)` in the type of `y_zero_point`, where
+    `A = (a - a_zero_point) * a_scale`, and `B` likewise. (..., M, K) and (..., K, N) give (..., M, N).
+    Scales and zero points are scalars, or have one value for each row of `a` or column of `b`.
+
+    >>> a, b, zero = np.array([[2, 4]], np.uint8), np.array([[1], [2]], np.uint8), np.uint8(0)
+    >>> qlinear_matmul(a, 0.5, zero, b, 1.0, zero, 0.25, zero).tolist()
+    [[20]]
+    """
     if is_float(a.dtype) or is_float(b.dtype):
         rows, columns = centred(a, per_line(a_zero_point, a, -1)), centred(b, per_line(b_zero_point, b, -2))
         total = jnp.matmul(rows, columns, precision="highest")
@@ -66,8 +79,8 @@ def qlinear_matmul(
 def conv_integer(
     x: Tensor,
     w: Tensor,
-    x_zero_point: Tensor | None = None,
-    w_zero_point: Tensor | None = None,
+    x_zero_point: ArrayLike | None = None,
+    w_zero_point: ArrayLike | None = None,
     *,
     strides: Ints | None = None,
     pads: Ints | None = None,
@@ -78,22 +91,25 @@ def conv_integer(
 ) -> Array:
     """`conv(x - x_zero_point, w - w_zero_point)` for 8-bit integers, exactly, in int32.
 
-    `w_zero_point` may have one value for each filter.
+    `w_zero_point` may have one value for each filter. x: (N, C, *spatial) and w: (M, C / group, *kernel)
+    give (N, M, *output). `x_zero_point` is a scalar. The attributes are those of `conv`.
+
+    >>> conv_integer(np.array([[[1, 2, 3]]], np.uint8), np.array([[[1, 10]]], np.uint8), 1).tolist()
+    [[[10, 21]]]
     """
     window = conv_window(x.shape, w.shape, strides, pads, dilations, group, auto_pad, kernel_shape)
     _require_bytes(x, x_zero_point, "x")
     _require_bytes(w, w_zero_point, "w")
     x_zero = None if x_zero_point is None else single(x_zero_point, "x_zero_point")
     w_zero = None if w_zero_point is None else spread(w_zero_point, None, w.shape, 0, 0)[0]
-    most_channels = EXACT_TERMS // math.prod(window.kernel)
+    most_channels = _EXACT_TERMS // math.prod(window.kernel)
     if not most_channels:
         return convolve(centred(x, x_zero, np.int32), centred(w, w_zero, np.int32), window, group)
     grouped = x.reshape(len(x), group, w.shape[1], *window.size)
 
     def product(start: Any, count: int) -> Array:
-        image = lax.dynamic_slice_in_dim(grouped, start, count, 2).reshape(
-            len(x), group * count, *window.size
-        )
+        channels = lax.dynamic_slice_in_dim(grouped, start, count, 2)
+        image = channels.reshape(len(x), group * count, *window.size)
         filters = lax.dynamic_slice_in_dim(w, start, count, 1)
         # A GPU may convolve through a transform, whose sums are only close to whole.
         return jnp.round(convolve(centred(image, x_zero), centred(filters, w_zero), window, group))
@@ -104,13 +120,13 @@ def conv_integer(
 @operator("QLinearConv", since=10, differentiable=False, state=range(9))
 def qlinear_conv(
     x: Tensor,
-    x_scale: Tensor,
-    x_zero_point: Tensor,
+    x_scale: ArrayLike,
+    x_zero_point: ArrayLike,
     w: Tensor,
-    w_scale: Tensor,
-    w_zero_point: Tensor,
-    y_scale: Tensor,
-    y_zero_point: Tensor,
+    w_scale: ArrayLike,
+    w_zero_point: ArrayLike,
+    y_scale: ArrayLike,
+    y_zero_point: ArrayLike,
     b: Tensor | None = None,
     *,
     strides: Ints | None = None,
@@ -123,22 +139,28 @@ def qlinear_conv(
     """The convolution of quantised tensors, quantised by `y_scale` and `y_zero_point`.
 
     The bias `b` is int32, in units of `x_scale * w_scale`. `w_scale` may have one value for each filter.
+    Shapes and attributes are those of `conv_integer`, and `b` is (M,). With `total` for its result plus
+    `b`, this gives `saturate(round(total * x_scale * w_scale / y_scale) + y_zero_point)`, in the type of
+    `y_zero_point`.
+
+    >>> x, w, zero = np.array([[[1, 2, 3]]], np.uint8), np.array([[[1, 1]]], np.uint8), np.uint8(0)
+    >>> qlinear_conv(x, 1.0, zero, w, 1.0, zero, 0.5, zero).tolist()
+    [[[6, 10]]]
     """
     layout: dict[str, Any] = {"strides": strides, "pads": pads, "dilations": dilations, "auto_pad": auto_pad}
     total = plain(conv_integer)(
         x, w, x_zero_point, w_zero_point, group=group, kernel_shape=kernel_shape, **layout
     )
-    scale = single(x_scale, "x_scale") * spread(w_scale.astype(np.float32), None, total.shape, 1, 0)[0]
-    return requantized(add_bias(total, b), scale, y_scale, y_zero_point)
+    per_filter = spread(cast(Array, w_scale).astype(np.float32), None, total.shape, 1, 0)[0]
+    return requantized(add_bias(total, b), single(x_scale, "x_scale") * per_filter, y_scale, y_zero_point)
 
 
-def _require_bytes(q: Tensor, zero_point: Tensor | None, name: str) -> None:
+def _require_bytes(q: Tensor, zero_point: ArrayLike | None, name: str) -> None:
     require_rank(q, name, 1, or_more=True)
     require(q.dtype in (np.int8, np.uint8), f"{name} of type {q.dtype}", "int8 or uint8")
     if zero_point is not None and not getattr(zero_point, "weak_type", False):
-        require(
-            zero_point.dtype == q.dtype, f"a zero point of type {zero_point.dtype}", f"{name}'s {q.dtype}"
-        )
+        dtype = np.result_type(zero_point)
+        require(dtype == q.dtype, f"a zero point of type {dtype}", f"{name}'s {q.dtype}")
 
 
 def _sum_of_pieces(product: Callable[[Any, int], Array], size: int, most: int) -> Array:

@@ -26,7 +26,14 @@ from jaxonnx._core import (
 
 @operator("MatMul", learned=("b",))
 def matmul(a: Tensor, b: Tensor) -> Array:
-    """`a @ b`, with NumPy's rules for vectors and batches."""
+    """`a @ b`, with NumPy's rules for vectors and batches.
+
+    (..., M, K) and (..., K, N) give (..., M, N), and the leading axes broadcast. The precision is JAX's
+    `default_matmul_precision`.
+
+    >>> matmul(np.array([[1.0, 2.0]]), np.array([[3.0], [4.0]])).tolist()
+    [[11.0]]
+    """
     return jnp.matmul(a, b)
 
 
@@ -41,13 +48,19 @@ def gemm(
     trans_a: int = 0,
     trans_b: int = 0,
 ) -> Array:
-    """`alpha * a @ b + beta * c`, for a: (..., K) and b: (K, N) once they are transposed as asked."""
+    """`alpha * a @ b + beta * c`, for a: (..., K) and b: (K, N) once they are transposed as asked.
+
+    `trans_a` and `trans_b` ask for that. The result is (..., N), in the type of `a`, and `c` broadcasts to
+    it.
+
+    >>> gemm(np.array([[1.0, 2.0]]), np.array([[3.0, 4.0]]), np.array([0.5]), trans_b=1).tolist()
+    [[11.5]]
+    """
     require_rank(a, "a", 1, or_more=True)
     require_rank(b, "b", 2)
     wide = widened(a).dtype
-    product = jnp.matmul(
-        a.mT if trans_a and a.ndim > 1 else a, b.T if trans_b else b, preferred_element_type=wide
-    )
+    left, right = a.mT if trans_a and a.ndim > 1 else a, b.T if trans_b else b
+    product = jnp.matmul(left, right, preferred_element_type=wide)
     if not is_float(wide) and not (float(alpha).is_integer() and float(beta).is_integer()):
         wide = canonical(np.float64)
     y = product.astype(wide) * np.array(alpha).astype(wide)
@@ -60,7 +73,14 @@ def gemm(
 
 @operator("Einsum", since=12)
 def einsum(*inputs: Tensor, equation: str) -> Array:
-    """Sums of products in Einstein's notation, such as `"bij,bjk->bik"`."""
+    """Sums of products in Einstein's notation, such as `"bij,bjk->bik"`.
+
+    Each input has a term with a letter for each axis, and "..." stands for axes that broadcast. Letters
+    that the result lacks are summed. Without "->", it has those that occur once, in alphabetical order.
+
+    >>> einsum(np.array([[1.0, 2.0], [3.0, 4.0]]), np.array([1.0, 10.0]), equation="ij,j->i").tolist()
+    [21.0, 43.0]
+    """
     terms = equation.replace(" ", "")
     term = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
     valid = re.fullmatch(f"{term}(,{term})*(->{term})?", terms) and terms.count(",") + 1 == len(inputs)
@@ -96,7 +116,11 @@ def grouped_matmul(
 ) -> Array:
     """`y[m, s] = x[m] @ weights[g] + bias[g]` for `g = group_indices[m, s]`, as in a mixture of experts.
 
-    Shapes: x (M, K), weights (G, K, N) or with `trans_b` (G, N, K), group_indices (M, S), bias (G, N).
+    Shapes: x (M, K), weights (G, K, N) or with `trans_b` (G, N, K), group_indices (M, S), bias (G, N). The
+    result is (M, S, N). `group_indices` may be traced.
+
+    >>> grouped_matmul(np.array([[2.0]]), np.array([[[10.0]], [[100.0]]]), np.array([[1, 0]])).tolist()
+    [[[200.0], [20.0]]]
     """
     weights = weights.swapaxes(1, 2) if trans_b else weights
     groups, depth, width = weights.shape
@@ -109,7 +133,7 @@ def grouped_matmul(
     if group_indices.size == 0:
         return jnp.zeros((tokens, choices, width), x.dtype)
     require(groups, "no groups", "at least one")
-    slots, owners, block = _blocks_by_group(group_indices.ravel().astype(np.int32), groups)
+    slots, owners, block = _blocks_by_group(jnp.ravel(group_indices).astype(np.int32), groups)
     # Copies are made in float32, where their cotangents add up; the product keeps the operands' types.
     copies = widened(x).repeat(choices, 0)
     rows = jnp.zeros((len(owners) * block, depth), copies.dtype).at[slots].set(copies, mode="drop")

@@ -1,6 +1,6 @@
 """Classification losses, for scores of shape (N, C, ...) and class labels of shape (N, ...)."""
 
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,9 +20,11 @@ from jaxonnx._core import (
 from jaxonnx.ops._activations import log_softmax
 from jaxonnx.ops._gathering import taken_along
 
+LossReduction = Literal["none", "sum", "mean"]
+
 
 def _check_labels(
-    scores: Tensor, labels: Tensor, weights: Tensor = None, *, ignore_index: int | None = None, **_: Any
+    scores: Tensor, labels: Tensor, weights: Any = None, *, ignore_index: int | None = None, **_: Any
 ) -> None:
     shape, found = np.shape(scores), np.shape(labels)
     require(len(shape) >= 2, f"scores of shape {shape}", "(N, C, ...)")
@@ -39,14 +41,19 @@ def negative_log_likelihood_loss(
     weight: Tensor | None = None,
     *,
     ignore_index: int | None = None,
-    reduction: str = "mean",
+    reduction: LossReduction = "mean",
 ) -> Array:
     """`-x[n, c] * weight[c]` for `c = target[n]`, and 0 where that is `ignore_index`.
 
-    `reduction` is "none", "sum" or "mean", which divides by the sum of the weights that were used.
-    If there are none, it is NaN with gradient 0. A traced target out of range gives NaN.
+    `reduction` is "none", "sum" or "mean", which divides by the sum of the weights that were used. If there
+    are none, it is NaN with gradient 0. A traced target out of range gives NaN. `x` holds log
+    probabilities, (N, C, ...); `target` is (N, ...), and `weight` (C,), by default ones. The result is a
+    scalar, or under "none" has the shape of `target`.
+
+    >>> negative_log_likelihood_loss(np.array([[-1.0, -2.0], [-3.0, -4.0]]), np.array([0, 1])).tolist()
+    2.5
     """
-    one_of(reduction, "reduction", ("none", "sum", "mean"))
+    one_of(reduction, "reduction", get_args(LossReduction))
     require_integers(target, "target")
     labels = converted(target, np.int64)
     possible = ignore_index is not None and abs(ignore_index) <= jnp.iinfo(labels.dtype).max
@@ -68,9 +75,16 @@ def softmax_cross_entropy_loss_with_log_prob(
     weights: Tensor | None = None,
     *,
     ignore_index: int | None = None,
-    reduction: str = "mean",
+    reduction: LossReduction = "mean",
 ) -> tuple[Array, Array]:
-    """`softmax_cross_entropy_loss`, and the log probabilities."""
+    """`softmax_cross_entropy_loss`, and the log probabilities.
+
+    These are `log_softmax(scores, axis=1)`, in the shape (N, C, ...) of `scores`.
+
+    >>> loss, logs = softmax_cross_entropy_loss_with_log_prob(np.array([[0.0, 200.0]]), np.array([0]))
+    >>> loss.tolist(), logs.round().tolist()
+    (200.0, [[-200.0, 0.0]])
+    """
     logs = plain(log_softmax)(widened(scores), axis=1)
     loss_of = plain(negative_log_likelihood_loss)
     loss = loss_of(logs, labels, weights, ignore_index=ignore_index, reduction=reduction)
@@ -84,8 +98,15 @@ def softmax_cross_entropy_loss(
     weights: Tensor | None = None,
     *,
     ignore_index: int | None = None,
-    reduction: str = "mean",
+    reduction: LossReduction = "mean",
 ) -> Array:
-    """`negative_log_likelihood_loss` of `log_softmax(scores, axis=1)`."""
+    """`negative_log_likelihood_loss` of `log_softmax(scores, axis=1)`.
+
+    `scores` are logits, (N, C, ...); `labels` is (N, ...), and `weights` (C,). The result is a scalar, or
+    with `reduction="none"` has the shape of `labels`.
+
+    >>> f"{softmax_cross_entropy_loss(np.zeros((1, 2)), np.array([0])):.3f}"  # log(2)
+    '0.693'
+    """
     both = plain(softmax_cross_entropy_loss_with_log_prob)
     return both(scores, labels, weights, ignore_index=ignore_index, reduction=reduction)[0]

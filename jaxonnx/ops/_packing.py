@@ -5,16 +5,15 @@ mode is enough.
 """
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, Tensor, axis_of, element_type, ints, one_of, operator, require
+from jaxonnx._core import Array, ElementType, Tensor, axis_of, element_type, ints, one_of, operator, require
 from jaxonnx._kernels import bit_fields, merge_last_axes
 
-LIMB = 16
+_LIMB_BITS = 16
 
 
 @operator("Pack", since=29, differentiable=False)
@@ -25,36 +24,37 @@ def pack(
     bits: int | None = None,
     radix: int | None = None,
     group_size: int | None = None,
-    output_type: Any = 2,
+    output_type: ElementType = 2,
 ) -> Array:
     """Pack the uint8 codes along `axis` into words of `output_type`, uint8 or uint32.
 
-    Either each code takes `bits` bits, or each `group_size` codes are the digits of one number in
-    base `radix`, which takes as few bits as it can.
+    Either each code takes `bits` bits, or each `group_size` codes are the digits of one number in base
+    `radix`, which takes as few bits as it can. The lowest bits come first, and zeros fill the last word.
+    The other axes keep their sizes.
 
     >>> pack(np.arange(8, dtype=np.uint8), bits=3).tolist()
     [136, 198, 250]
     """
-    base, size, width = _layout(bits, radix, group_size)
+    base, size, width = _group_layout(bits, radix, group_size)
     word = element_type(output_type)
     one_of(word.name, "output_type", ("uint8", "uint32"))
     require(x.dtype == np.uint8, f"x of type {x.dtype}", "uint8")
     digits = _grouped(jnp.moveaxis(x, axis_of(axis, x.ndim), -1), size).astype(np.uint32)
     limbs, carry = [], jnp.zeros(digits.shape[:-1], np.uint32)
-    for shift in range(0, width, LIMB):
-        weights = np.array([(base**j >> shift) % 2**LIMB for j in range(size)], np.uint32)
+    for shift in range(0, width, _LIMB_BITS):
+        weights = np.array([(base**j >> shift) % 2**_LIMB_BITS for j in range(size)], np.uint32)
         total = (digits * weights).sum(-1, dtype=np.uint32) + carry
         limbs.append(total)
-        carry = total >> LIMB
+        carry = total >> _LIMB_BITS
     piece = math.gcd(width, 8)
-    stream = merge_last_axes(bit_fields(jnp.stack(limbs, -1), piece, LIMB)[..., : width // piece])
+    stream = merge_last_axes(bit_fields(jnp.stack(limbs, -1), piece, _LIMB_BITS)[..., : width // piece])
     return jnp.moveaxis(_joined(stream, piece, 8 * word.itemsize).astype(word), -1, axis)
 
 
 @operator("Unpack", since=29, static=("count",), differentiable=False)
 def unpack(
     x: Tensor,
-    count: Tensor,
+    count: Tensor | int | np.integer,
     *,
     axis: int = -1,
     bits: int | None = None,
@@ -63,19 +63,22 @@ def unpack(
 ) -> Array:
     """Read `count` uint8 codes along `axis` from the words that `pack` made.
 
+    `count` is static, and `x` must have just the words that so many codes take. `bits`, or `radix` and
+    `group_size`, are those that `pack` got. The other axes keep their sizes.
+
     >>> unpack(np.array([102], np.uint8), 5, radix=3, group_size=5).tolist()
     [0, 1, 2, 0, 1]
     """
-    base, size, width = _layout(bits, radix, group_size)
+    base, size, width = _group_layout(bits, radix, group_size)
     require(x.dtype in (np.uint8, np.uint32), f"x of type {x.dtype}", "uint8 or uint32")
-    given = ints(count, "count")
+    given = ints(np.asarray(count), "count")
     require(len(given) == 1 and given[0] >= 0, f"count={list(given)}", "one integer of at least 0")
     words, groups = jnp.moveaxis(x, axis_of(axis, x.ndim), -1), -(-given[0] // size)
     needed = -(-groups * width // (8 * x.dtype.itemsize))
     require(words.shape[-1] == needed, f"{words.shape[-1]} words", f"{needed} for {given[0]} codes")
     piece = math.gcd(width, 8)
     stream = bit_fields(words, piece)[..., : groups * width // piece]
-    limbs = _joined(_grouped(stream, width // piece), piece, LIMB)
+    limbs = _joined(_grouped(stream, width // piece), piece, _LIMB_BITS)
     codes = merge_last_axes(limbs if size == 1 else _digits(limbs, base, size))[..., : given[0]]
     return jnp.moveaxis(codes.astype(np.uint8), -1, axis)
 
@@ -95,7 +98,7 @@ def _digits(limbs: Array, base: int, count: int) -> Array:
     def divide(number: list[Array], _: None) -> tuple[list[Array], Array]:
         quotient, rest = [], jnp.zeros_like(number[0])
         for limb in number:
-            whole, rest = jnp.divmod((rest << LIMB) + limb, base)
+            whole, rest = jnp.divmod((rest << _LIMB_BITS) + limb, base)
             quotient.append(whole)
         return quotient, rest
 
@@ -103,7 +106,7 @@ def _digits(limbs: Array, base: int, count: int) -> Array:
     return jnp.moveaxis(lax.scan(divide, highest_first, length=count)[1], 0, -1)
 
 
-def _layout(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int, int]:
+def _group_layout(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int, int]:
     """The base, the codes in a group, and the bits that a group takes."""
     found = f"bits={bits}, radix={radix} and group_size={group_size}"
     if bits is not None:

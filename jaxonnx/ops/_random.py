@@ -4,7 +4,7 @@ Each draws from the JAX `key` that it is given. Without one it uses a fixed key,
 the same numbers. A `seed` is folded into the key. The numbers are not those of any other runtime.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jax import lax
 
 from jaxonnx._core import (
     Array,
+    ArrayLike,
+    ElementType,
     Ints,
     Tensor,
     canonical,
@@ -33,14 +35,14 @@ from jaxonnx._core import (
 )
 
 
-def _stream(key: Array | None, seed: float | None) -> Array:
+def _seeded_key(key: Array | None, seed: float | None) -> Array:
     key = jax.random.key(0) if key is None else key
     for word in () if seed is None else np.array([seed], "<f8").view("<u4"):
         key = jax.random.fold_in(key, word)
     return key
 
 
-def _float_type(dtype: Any, like: Tensor | None = None) -> np.dtype:
+def _float_type(dtype: ElementType | None, like: Tensor | None = None) -> np.dtype:
     result = canonical(like.dtype if dtype is None and like is not None else element_type(dtype))
     require(is_float(result), f"the result type {result}", "a dtype that is floating-point")
     return result
@@ -61,92 +63,180 @@ def _uniform(key: Array, shape: tuple[int, ...], dtype: np.dtype, low: float, hi
 def random_normal(
     *,
     shape: Ints,
-    dtype: Any = 1,
+    dtype: ElementType = 1,
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float | None = None,
     key: Array | None = None,
 ) -> Array:
-    """Normal draws with the standard deviation `scale`."""
-    return _normal(_stream(key, seed), sizes_of(shape, "shape"), _float_type(dtype), mean, scale)
+    """Normal draws of the given `shape`, with the `mean` and the standard deviation `scale`.
+
+    `dtype` is a float type, by default float32. The draws come from `key`, with any `seed` folded in.
+    Without a key, every call gives the same ones.
+
+    >>> random_normal(shape=[2, 3], key=jax.random.key(1)).shape
+    (2, 3)
+    """
+    return _normal(_seeded_key(key, seed), sizes_of(shape, "shape"), _float_type(dtype), mean, scale)
 
 
 @operator("RandomNormalLike", metadata=("x",), differentiable=False)
 def random_normal_like(
     x: Tensor,
     *,
-    dtype: Any = None,
+    dtype: ElementType | None = None,
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float | None = None,
     key: Array | None = None,
 ) -> Array:
-    """`random_normal` in the shape, and by default the type, of `x`."""
-    return _normal(_stream(key, seed), x.shape, _float_type(dtype, x), mean, scale)
+    """`random_normal` in the shape, and by default the type, of `x`.
+
+    The values of `x` are not read. The draws come from `key`, with any `seed` folded in. Without a key,
+    every call gives the same ones.
+
+    >>> random_normal_like(np.zeros((2, 3)), key=jax.random.key(1)).shape
+    (2, 3)
+    """
+    return _normal(_seeded_key(key, seed), x.shape, _float_type(dtype, x), mean, scale)
 
 
 @operator("RandomUniform", differentiable=False)
 def random_uniform(
     *,
     shape: Ints,
-    dtype: Any = 1,
+    dtype: ElementType = 1,
     low: float = 0.0,
     high: float = 1.0,
     seed: float | None = None,
     key: Array | None = None,
 ) -> Array:
-    """Uniform draws from `[low, high)`."""
-    return _uniform(_stream(key, seed), sizes_of(shape, "shape"), _float_type(dtype), low, high)
+    """Uniform draws of the given `shape` from `[low, high)`.
+
+    `dtype` is a float type, by default float32. The draws come from `key`, with any `seed` folded in.
+    Without a key, every call gives the same ones.
+
+    >>> jnp.floor(random_uniform(shape=[3], low=4.0, high=5.0, key=jax.random.key(1))).tolist()
+    [4.0, 4.0, 4.0]
+    """
+    return _uniform(_seeded_key(key, seed), sizes_of(shape, "shape"), _float_type(dtype), low, high)
 
 
 @operator("RandomUniformLike", metadata=("x",), differentiable=False)
 def random_uniform_like(
     x: Tensor,
     *,
-    dtype: Any = None,
+    dtype: ElementType | None = None,
     low: float = 0.0,
     high: float = 1.0,
     seed: float | None = None,
     key: Array | None = None,
 ) -> Array:
-    """`random_uniform` in the shape, and by default the type, of `x`."""
-    return _uniform(_stream(key, seed), x.shape, _float_type(dtype, x), low, high)
+    """`random_uniform` in the shape, and by default the type, of `x`.
+
+    The values of `x` are not read. The draws come from `key`, with any `seed` folded in. Without a key,
+    every call gives the same ones.
+
+    >>> random_uniform_like(np.zeros((2, 3)), key=jax.random.key(1)).shape
+    (2, 3)
+    """
+    return _uniform(_seeded_key(key, seed), x.shape, _float_type(dtype, x), low, high)
 
 
 @operator("Bernoulli", since=15, differentiable=False)
-def bernoulli(x: Tensor, *, dtype: Any = None, seed: float | None = None, key: Array | None = None) -> Array:
-    """1 with the probability `x`, and otherwise 0; by default in the type of `x`."""
-    draws = jax.random.bernoulli(_stream(key, seed), widened(x))
-    return draws.astype(canonical(x.dtype if dtype is None else element_type(dtype)))
+def bernoulli(
+    x: ArrayLike, *, dtype: ElementType | None = None, seed: float | None = None, key: Array | None = None
+) -> Array:
+    """1 with the probability `x`, and otherwise 0; by default in the type of `x`.
+
+    The result has the shape of `x`. The draws come from `key`, with any `seed` folded in. Without a key,
+    every call gives the same ones.
+
+    >>> bernoulli(np.array([0.0, 1.0]), key=jax.random.key(1)).tolist()
+    [0.0, 1.0]
+    """
+    draws = jax.random.bernoulli(_seeded_key(key, seed), widened(x))
+    return draws.astype(canonical(np.result_type(x) if dtype is None else element_type(dtype)))
 
 
 @operator("Multinomial", since=7, differentiable=False)
 def multinomial(
-    x: Tensor, *, dtype: Any = 6, sample_size: int = 1, seed: float | None = None, key: Array | None = None
+    x: Tensor,
+    *,
+    dtype: ElementType = 6,
+    sample_size: int = 1,
+    seed: float | None = None,
+    key: Array | None = None,
 ) -> Array:
-    """Draw classes, with replacement, from unnormalised log probabilities: (N, C) -> (N, sample_size)."""
+    """Draw classes, with replacement, from unnormalised log probabilities: (N, C) -> (N, sample_size).
+
+    Row n is drawn from `softmax(x[n])`. `dtype` is int32, the default, or int64. The draws come from `key`,
+    with any `seed` folded in. Without a key, every call gives the same ones.
+
+    >>> multinomial(np.array([[-np.inf, 0.0]]), sample_size=3, key=jax.random.key(1)).tolist()
+    [[1, 1, 1]]
+    """
     require_rank(x, "x", 2)
     require(x.shape[1], f"x of shape {x.shape}", "at least one class")
     one_of(element_type(dtype).name, "dtype", ("int32", "int64"))
     shape = (len(x), *sizes_of([sample_size], "sample_size"))
     # Inverting the distribution function costs C + sample_size a row, where Gumbel noise costs their product.
     totals = jnp.cumsum(jax.nn.softmax(widened(x)), 1)
-    draws = (1 - jax.random.uniform(_stream(key, seed), shape, totals.dtype)) * totals[:, -1:]
+    draws = (1 - jax.random.uniform(_seeded_key(key, seed), shape, totals.dtype)) * totals[:, -1:]
     return jax.vmap(jnp.searchsorted)(totals, draws).astype(canonical(element_type(dtype)))
 
 
-def _check_ratio(data: Tensor, ratio: Tensor = None, training_mode: Tensor = None, **_: Any) -> None:
+def _check_ratio(data: Tensor, ratio: Any = None, training_mode: Any = None, **_: Any) -> None:
     if all(on_host(value) or isinstance(value, int | float) for value in (ratio, training_mode)):
         valid = not np.any(training_mode) or np.all((ratio >= 0) & (ratio <= 1))
         require(valid, f"ratio={ratio}", "0 to 1")
 
 
-def _dropped(
-    data: Array, ratio: Array | None, training_mode: Array | None, seed: int | None, key: Array | None
+@operator("Dropout", since=10, check=_check_ratio, fixed=("ratio",))
+def dropout(
+    data: Tensor,
+    ratio: ArrayLike | None = None,
+    training_mode: ArrayLike | None = None,
+    *,
+    seed: int | None = None,
+    key: Array | None = None,
+) -> Array:
+    """In `training_mode`, zero each element with the probability `ratio`, by default 0.5.
+
+    The others are divided by `1 - ratio`. Outside training, the result is `data` itself. `ratio` and
+    `training_mode` are one element each, and may be traced. The draws come from `key`, with any `seed`
+    folded in. Without a key, every call gives the same ones.
+
+    >>> sorted(set(dropout(np.ones(100), 0.5, True, key=jax.random.key(1)).tolist()))
+    [0.0, 2.0]
+    """
+    return plain(dropout_with_mask)(data, ratio, training_mode, seed=seed, key=key)[0]
+
+
+revision_of(dropout, since=7, check=None)(plain(dropout))
+
+
+@operator("Dropout", since=10, outputs=2, check=_check_ratio, fixed=("ratio",))
+def dropout_with_mask(
+    data: Tensor,
+    ratio: ArrayLike | None = None,
+    training_mode: ArrayLike | None = None,
+    *,
+    seed: int | None = None,
+    key: Array | None = None,
 ) -> tuple[Array, Array]:
+    """`dropout`, and which elements it kept.
+
+    Both have the shape of `data`. The mask is bool, and all true outside training. The draws come from
+    `key`, with any `seed` folded in. Without a key, every call gives the same ones.
+
+    >>> y, mask = dropout_with_mask(np.ones(100), 0.5, True, key=jax.random.key(1))
+    >>> y.tolist() == jnp.where(mask, 2.0, 0.0).tolist()
+    True
+    """
     everything = jnp.ones(data.shape, bool)
     if training_mode is None:
-        return data, everything
+        return cast(Array, data), everything
     wide = widened(data)
     share = jnp.asarray(0.5 if ratio is None else one_element(ratio, "ratio")).astype(wide.dtype)
     data, wide, share, is_training = varying_like(
@@ -154,7 +244,7 @@ def _dropped(
     )
 
     def drop() -> tuple[Array, Array]:
-        mask = jax.random.uniform(_stream(key, seed), data.shape, np.float32) >= share.astype(np.float32)
+        mask = jax.random.uniform(_seeded_key(key, seed), data.shape, np.float32) >= share.astype(np.float32)
         return jnp.where(mask, wide / jnp.where(share == 1, 1, 1 - share), 0).astype(data.dtype), mask
 
     return lax.cond(
@@ -162,45 +252,9 @@ def _dropped(
     )
 
 
-@operator("Dropout", since=10, check=_check_ratio, fixed=("ratio",))
-def dropout(
-    data: Tensor,
-    ratio: Tensor | None = None,
-    training_mode: Tensor | None = None,
-    *,
-    seed: int | None = None,
-    key: Array | None = None,
-) -> Array:
-    """In `training_mode`, zero each element with the probability `ratio`, by default 0.5.
-
-    The others are divided by `1 - ratio`. Outside training, the result is `data` itself.
-    """
-    return _dropped(data, ratio, training_mode, seed, key)[0]
-
-
-@operator("Dropout", since=10, outputs=2, check=_check_ratio, fixed=("ratio",))
-def dropout_with_mask(
-    data: Tensor,
-    ratio: Tensor | None = None,
-    training_mode: Tensor | None = None,
-    *,
-    seed: int | None = None,
-    key: Array | None = None,
-) -> tuple[Array, Array]:
-    """`dropout`, and which elements it kept."""
-    return _dropped(data, ratio, training_mode, seed, key)
-
-
-revision_of(dropout, since=7, check=None)(plain(dropout))
-
-
 @revision_of(dropout_with_mask, since=7, check=None)
 def dropout_with_numeric_mask(
-    data: Tensor,
-    ratio: Tensor | None = None,
-    training_mode: Tensor | None = None,
-    *,
-    key: Array | None = None,
+    data: Tensor, ratio: Any = None, training_mode: Any = None, *, key: Array | None = None
 ) -> tuple[Array, Array]:
     """Before opset 10, the mask has the type of `data`."""
     y, mask = plain(dropout_with_mask)(data, ratio, training_mode, key=key)

@@ -1,23 +1,19 @@
 """RNN, GRU and LSTM: one scan, with a cell for each."""
 
+import functools
 from collections.abc import Sequence
+from typing import Literal
 
 import jax.numpy as jnp
 
 from jaxonnx._core import Array, Tensor, operator
-from jaxonnx._kernels import (
-    Direction,
-    RecurrenceOptions,
-    State,
-    check_sequence_lengths,
-    run_lstm,
-    run_recurrence,
-)
+from jaxonnx._kernels import Direction, RecurrenceOptions, check_sequence_lengths, run_lstm, run_recurrence
+
+TimeDirection = Literal["forward", "reverse", "bidirectional"]
+_recurrent = functools.partial(operator, since=7, check=check_sequence_lengths)
 
 
-@operator(
-    "RNN", since=7, outputs=2, check=check_sequence_lengths, fixed=("initial_h",), learned=("w", "r", "b")
-)
+@_recurrent("RNN", outputs=2, fixed=("initial_h",), learned=("w", "r", "b"))
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -27,7 +23,7 @@ def rnn(
     initial_h: Tensor | None = None,
     *,
     hidden_size: int | None = None,
-    direction: str = "forward",
+    direction: TimeDirection = "forward",
     layout: int = 0,
     clip: float | None = None,
     activations: Sequence[str] | None = None,
@@ -51,9 +47,13 @@ def rnn(
 
     Returns:
         (steps, directions, batch, hidden) and (directions, batch, hidden).
+
+    >>> x, one = np.array([[[1.0]], [[2.0]], [[3.0]]]), np.ones((1, 1, 1))
+    >>> rnn(x, one, one, activations=["Relu"])[0].ravel().tolist()
+    [1.0, 3.0, 6.0]
     """
 
-    def cell(d: Direction, x: Array, h: Array) -> State:
+    def cell(d: Direction, x: Array, h: Array) -> tuple[Array]:
         return (d.gate(0, x + h @ d.r + d.r_bias),)
 
     options = RecurrenceOptions(
@@ -62,9 +62,7 @@ def rnn(
     return run_recurrence(cell, 1, ["Tanh"], options, x, w, r, b, sequence_lens, {"initial_h": initial_h})
 
 
-@operator(
-    "GRU", since=7, outputs=2, check=check_sequence_lengths, fixed=("initial_h",), learned=("w", "r", "b")
-)
+@_recurrent("GRU", outputs=2, fixed=("initial_h",), learned=("w", "r", "b"))
 def gru(
     x: Tensor,
     w: Tensor,
@@ -74,7 +72,7 @@ def gru(
     initial_h: Tensor | None = None,
     *,
     hidden_size: int | None = None,
-    direction: str = "forward",
+    direction: TimeDirection = "forward",
     layout: int = 0,
     clip: float | None = None,
     activations: Sequence[str] | None = None,
@@ -84,11 +82,21 @@ def gru(
 ) -> tuple[Array, Array]:
     """A gated recurrent unit. As `rnn`, with the update, reset and hidden gates stacked in the weights.
 
-    `activations` are by default "Sigmoid" and "Tanh". `linear_before_reset` resets `h @ r.T + bias`, as
-    PyTorch does, instead of `h`.
+    With each gate's own rows of `w` and `r`, and their biases left out:
+
+        update, reset = f(x @ w.T + h @ r.T)
+        h = (1 - update) * g(x @ w.T + (reset * h) @ r.T) + update * h
+
+    `w`, `r` and `b` have `3 * hidden` where `rnn`'s have `hidden` rows. The `activations` f and g are by
+    default "Sigmoid" and "Tanh". `linear_before_reset` resets `h @ r.T + bias`, as PyTorch does, instead of
+    `h`.
+
+    >>> x, w = np.zeros((2, 1, 1)), np.zeros((1, 3, 1))  # update = 0.5, so each step halves h
+    >>> gru(x, w, w, initial_h=np.array([[[8.0]]]))[0].ravel().tolist()
+    [4.0, 2.0]
     """
 
-    def cell(d: Direction, x: Array, h: Array) -> State:
+    def cell(d: Direction, x: Array, h: Array) -> tuple[Array]:
         split = 2 * h.shape[1]
         carried = h @ d.r + d.r_bias if linear_before_reset else h @ d.r[:, :split] + d.r_bias[:, :split]
         update, reset = jnp.split(d.gate(0, x[:, :split] + carried[:, :split]), 2, 1)
@@ -101,19 +109,11 @@ def gru(
     options = RecurrenceOptions(
         hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta
     )
-    return run_recurrence(
-        cell, 3, ["Sigmoid", "Tanh"], options, x, w, r, b, sequence_lens, {"initial_h": initial_h}
-    )
+    defaults = ["Sigmoid", "Tanh"]
+    return run_recurrence(cell, 3, defaults, options, x, w, r, b, sequence_lens, {"initial_h": initial_h})
 
 
-@operator(
-    "LSTM",
-    since=7,
-    outputs=3,
-    check=check_sequence_lengths,
-    fixed=("initial_h", "initial_c"),
-    learned=("w", "r", "b", "p"),
-)
+@_recurrent("LSTM", outputs=3, fixed=("initial_h", "initial_c"), learned=("w", "r", "b", "p"))
 def lstm(
     x: Tensor,
     w: Tensor,
@@ -125,7 +125,7 @@ def lstm(
     p: Tensor | None = None,
     *,
     hidden_size: int | None = None,
-    direction: str = "forward",
+    direction: TimeDirection = "forward",
     layout: int = 0,
     clip: float | None = None,
     activations: Sequence[str] | None = None,
@@ -135,9 +135,20 @@ def lstm(
 ) -> tuple[Array, Array, Array]:
     """A long short-term memory. As `rnn`, with the input, output, forget and cell gates in the weights.
 
-    Returns every `h`, the last `h` and the last cell `c`. The peepholes `p`, (directions, 3 * hidden), show
-    `c` to the first three gates. `activations` are by default "Sigmoid", "Tanh" and "Tanh".
-    `input_forget` makes the forget gate 1 minus the input gate.
+    With each gate's own rows of `w` and `r`, and their biases left out:
+
+        input, output, forget = f(x @ w.T + h @ r.T)
+        c = forget * c + input * g(x @ w.T + h @ r.T)
+        h = output * k(c)
+
+    Returns every `h`, the last `h` and the last cell `c`. `w`, `r` and `b` have `4 * hidden` where `rnn`'s
+    have `hidden` rows, and `initial_c` is shaped like `initial_h`. The peepholes `p`,
+    (directions, 3 * hidden), show `c` to the first three gates. The `activations` f, g and k are by default
+    "Sigmoid", "Tanh" and "Tanh". `input_forget` makes the forget gate 1 minus the input gate.
+
+    >>> x, w = np.zeros((2, 1, 1)), np.zeros((1, 4, 1))  # forget = 0.5, so each step halves c
+    >>> lstm(x, w, w, initial_c=np.array([[[8.0]]]))[2].tolist()
+    [[[2.0]]]
     """
     options = RecurrenceOptions(
         hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta

@@ -20,8 +20,8 @@ Axes = tuple[int, ...]
 
 
 def _reduced(
-    reduce: Callable[[Tensor, Axes], Tensor], data: Tensor, axes: Ints | None, keepdims: int, noop: int
-) -> Tensor:
+    reduce: Callable[[Array, Axes], Array], data: Tensor, axes: Ints | None, keepdims: int, noop: int
+) -> Array:
     """Apply `reduce`, which keeps the reduced axes."""
     chosen = () if axes is None else axes_of(axes, data.ndim)
     if not flag(noop, "noop_with_empty_axes") and not chosen:
@@ -30,20 +30,20 @@ def _reduced(
     return y if flag(keepdims, "keepdims") else y.squeeze(chosen)
 
 
-def _real(x: Array) -> Array:
+def _as_float(x: Array) -> Array:
     return x if is_float(x.dtype) else x.astype(canonical(np.float64))
 
 
-def _sum(x: Tensor, axes: Axes) -> Tensor:
+def _sum(x: Array, axes: Axes) -> Array:
     return x.sum(axes, dtype=x.dtype, keepdims=True)
 
 
-def _mean(x: Tensor, axes: Axes) -> Tensor:
+def _mean(x: Array, axes: Axes) -> Array:
     x = x.astype(np.int32) if x.dtype.itemsize < 4 else x
     return quotient(_sum(x, axes), np.array(math.prod(x.shape[axis] for axis in axes), x.dtype))
 
 
-def _product(x: Tensor, axes: Axes) -> Tensor:
+def _product(x: Array, axes: Axes) -> Array:
     return x.prod(axes, dtype=x.dtype, keepdims=True)
 
 
@@ -54,43 +54,41 @@ def _extremes(dtype: np.dtype) -> tuple[Any, Any]:
     return dtype.type(low), dtype.type(high)
 
 
-def _keeping_nan(extreme: Tensor, x: Tensor, axes: Axes) -> Tensor:
+def _keeping_nan(extreme: Array, x: Array, axes: Axes) -> Array:
     """XLA's CPU kernels for long axes skip NaN."""
     if on_host(x) or not is_float(x.dtype):
         return extreme
     return jnp.where(jnp.isnan(x).any(axes, keepdims=True), np.nan, extreme)
 
 
-def _max(x: Tensor, axes: Axes) -> Tensor:
-    return _keeping_nan(
-        x.max(axes, keepdims=True, initial=None if x.size else _extremes(x.dtype)[0]), x, axes
-    )
+def _max(x: Array, axes: Axes) -> Array:
+    initial = None if x.size else _extremes(x.dtype)[0]
+    return _keeping_nan(x.max(axes, keepdims=True, initial=initial), x, axes)
 
 
-def _min(x: Tensor, axes: Axes) -> Tensor:
-    return _keeping_nan(
-        x.min(axes, keepdims=True, initial=None if x.size else _extremes(x.dtype)[1]), x, axes
-    )
+def _min(x: Array, axes: Axes) -> Array:
+    initial = None if x.size else _extremes(x.dtype)[1]
+    return _keeping_nan(x.min(axes, keepdims=True, initial=initial), x, axes)
 
 
-def _sum_square(x: Tensor, axes: Axes) -> Tensor:
+def _sum_square(x: Array, axes: Axes) -> Array:
     return _sum(x * x, axes)
 
 
-def l1_norm(x: Tensor, axes: Axes) -> Tensor:
+def l1_norm(x: Array, axes: Axes) -> Array:
     return _sum(magnitude(x), axes)
 
 
 def l2_norm(x: Array, axes: Axes) -> Array:
-    return safe_sqrt(_sum_square(_real(x), axes))
+    return safe_sqrt(_sum_square(_as_float(x), axes))
 
 
 def _log_sum(x: Array, axes: Axes) -> Array:
-    return safe_log(_sum(_real(x), axes))
+    return safe_log(_sum(_as_float(x), axes))
 
 
 def _log_sum_exp(x: Array, axes: Axes) -> Array:
-    shifted, peak = below_peak(_real(x), axes)
+    shifted, peak = below_peak(_as_float(x), axes)
     return peak + log_total(shifted, axes)
 
 
@@ -98,7 +96,14 @@ def _log_sum_exp(x: Array, axes: Axes) -> Array:
 def reduce_sum(
     data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Array:
-    """The sum over `axes`."""
+    """The sum over `axes`.
+
+    `axes` is static. None or an empty list means every axis, or with `noop_with_empty_axes` no axis.
+    Reduced axes stay with size 1, unless `keepdims=0`.
+
+    >>> reduce_sum(np.array([[1, 2], [3, 4]]), [1]).tolist()
+    [[3], [7]]
+    """
     return _reduced(_sum, data, axes, keepdims, noop_with_empty_axes)
 
 
@@ -106,7 +111,14 @@ def reduce_sum(
 def reduce_mean(
     data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Array:
-    """The mean over `axes`. Integers round towards zero."""
+    """The mean over `axes`. Integers round towards zero.
+
+    `axes` is static. None or an empty list means every axis, or with `noop_with_empty_axes` no axis.
+    Reduced axes stay with size 1, unless `keepdims=0`.
+
+    >>> reduce_mean(np.array([[1.0, 2.0], [3.0, 4.0]]), [1]).tolist()
+    [[1.5], [3.5]]
+    """
     return _reduced(_mean, data, axes, keepdims, noop_with_empty_axes)
 
 
@@ -114,7 +126,14 @@ def reduce_mean(
 def reduce_prod(
     data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Array:
-    """The product over `axes`."""
+    """The product over `axes`.
+
+    `axes` is static. None or an empty list means every axis, or with `noop_with_empty_axes` no axis.
+    Reduced axes stay with size 1, unless `keepdims=0`.
+
+    >>> reduce_prod(np.array([[1, 2], [3, 4]]), [0], keepdims=0).tolist()
+    [3, 8]
+    """
     return _reduced(_product, data, axes, keepdims, noop_with_empty_axes)
 
 
@@ -122,7 +141,14 @@ def reduce_prod(
 def reduce_max(
     data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Array:
-    """The maximum over `axes`; of nothing, the type's lowest value. Ties share the gradient."""
+    """The maximum over `axes`; of nothing, the type's lowest value. Ties share the gradient.
+
+    `axes` is static. None or an empty list means every axis, or with `noop_with_empty_axes` no axis.
+    Reduced axes stay with size 1, unless `keepdims=0`.
+
+    >>> reduce_max(np.array([[1, 2], [3, 4]]), [1], keepdims=0).tolist()
+    [2, 4]
+    """
     return _reduced(_max, data, axes, keepdims, noop_with_empty_axes)
 
 
@@ -130,7 +156,14 @@ def reduce_max(
 def reduce_min(
     data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Array:
-    """The minimum over `axes`; of nothing, the type's highest value. Ties share the gradient."""
+    """The minimum over `axes`; of nothing, the type's highest value. Ties share the gradient.
+
+    `axes` is static. None or an empty list means every axis, or with `noop_with_empty_axes` no axis.
+    Reduced axes stay with size 1, unless `keepdims=0`.
+
+    >>> reduce_min(np.array([[1, 2], [3, 4]]), [1], keepdims=0).tolist()
+    [1, 3]
+    """
     return _reduced(_min, data, axes, keepdims, noop_with_empty_axes)
 
 
@@ -138,7 +171,14 @@ def reduce_min(
 def reduce_sum_square(
     data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Array:
-    """`sum(data ** 2)` over `axes`."""
+    """`sum(data ** 2)` over `axes`.
+
+    `axes` is static. None or an empty list means every axis, or with `noop_with_empty_axes` no axis.
+    Reduced axes stay with size 1, unless `keepdims=0`.
+
+    >>> reduce_sum_square(np.array([3, -4])).tolist()
+    [25]
+    """
     return _reduced(_sum_square, data, axes, keepdims, noop_with_empty_axes)
 
 
@@ -146,7 +186,14 @@ def reduce_sum_square(
 def reduce_l1(
     data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Array:
-    """`sum(|data|)` over `axes`."""
+    """`sum(|data|)` over `axes`.
+
+    `axes` is static. None or an empty list means every axis, or with `noop_with_empty_axes` no axis.
+    Reduced axes stay with size 1, unless `keepdims=0`.
+
+    >>> reduce_l1(np.array([3, -4])).tolist()
+    [7]
+    """
     return _reduced(l1_norm, data, axes, keepdims, noop_with_empty_axes)
 
 
@@ -154,7 +201,14 @@ def reduce_l1(
 def reduce_l2(
     data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Array:
-    """`sqrt(sum(data ** 2))` over `axes`. A norm of 0 has gradient 0."""
+    """`sqrt(sum(data ** 2))` over `axes`. A norm of 0 has gradient 0.
+
+    `axes` is static. None or an empty list means every axis, or with `noop_with_empty_axes` no axis.
+    Reduced axes stay with size 1, unless `keepdims=0`.
+
+    >>> reduce_l2(np.array([3.0, -4.0])).tolist()
+    [5.0]
+    """
     return _reduced(l2_norm, data, axes, keepdims, noop_with_empty_axes)
 
 
@@ -162,7 +216,14 @@ def reduce_l2(
 def reduce_log_sum(
     data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Array:
-    """`log(sum(data))` over `axes`."""
+    """`log(sum(data))` over `axes`.
+
+    `axes` is static. None or an empty list means every axis, or with `noop_with_empty_axes` no axis.
+    Reduced axes stay with size 1, unless `keepdims=0`.
+
+    >>> reduce_log_sum(np.array([0.25, 0.75])).tolist()
+    [0.0]
+    """
     return _reduced(_log_sum, data, axes, keepdims, noop_with_empty_axes)
 
 
@@ -170,5 +231,12 @@ def reduce_log_sum(
 def reduce_log_sum_exp(
     data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Array:
-    """`log(sum(exp(data)))` over `axes`, without overflow. An infinite result has gradient 0."""
+    """`log(sum(exp(data)))` over `axes`, without overflow. An infinite result has gradient 0.
+
+    `axes` is static. None or an empty list means every axis, or with `noop_with_empty_axes` no axis.
+    Reduced axes stay with size 1, unless `keepdims=0`.
+
+    >>> reduce_log_sum_exp(np.array([1000.0, 0.0])).tolist()
+    [1000.0]
+    """
     return _reduced(_log_sum_exp, data, axes, keepdims, noop_with_empty_axes)

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +36,8 @@ from jaxonnx._core import (
 from jaxonnx._kernels.sampler import Sampling, Tap, axis_taps, fold_point, require_countable
 from jaxonnx.ops._gathering import signed
 
+Pooling = Literal["avg", "max"]
+BoxCoordinates = Literal["half_pixel", "output_half_pixel"]
 _LARGEST_RATIO = 2**12
 _MOST_SAMPLES = 2**40
 
@@ -68,21 +70,24 @@ def check_batch_indices(x: Tensor, rois: Tensor, batch_indices: Tensor, **_: Any
 def roi_align(
     x: Tensor,
     rois: Tensor,
-    batch_indices: Tensor,
+    batch_indices: Ints,
     *,
     output_height: int = 1,
     output_width: int = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
-    mode: str = "avg",
-    coordinate_transformation_mode: str = "half_pixel",
+    mode: Pooling = "avg",
+    coordinate_transformation_mode: BoxCoordinates = "half_pixel",
 ) -> Array:
     """Cut each box into bins, and pool bilinear samples in each. The boxes get gradients too.
+
+    A bin's `n` samples along an axis lie at `start + (i + 0.5) * width / n`. The keywords are static.
 
     Args:
         x: (N, C, H, W). Samples more than a pixel outside it are 0.
         rois: (R, 4), as (x1, y1, x2, y2), which `spatial_scale` turns into pixels of `x`.
         batch_indices: (R,), the image of each box.
+        output_height, output_width: The number of bins along each axis.
         sampling_ratio: Samples along each side of a bin; 0 means the bin's size, rounded up.
         mode: "avg", or "max" for the largest weighted tap, as ONNX's test cases define it.
         coordinate_transformation_mode: "half_pixel" moves boxes by -0.5. "output_half_pixel" does not,
@@ -94,24 +99,22 @@ def roi_align(
     >>> roi_align(np.array([[[[0.0, 2.0]]]]), np.array([[0.0, 0, 2, 1]]), np.array([0])).tolist()
     [[[[1.0]]]]
     """
-    one_of(mode, "mode", ("avg", "max"))
-    one_of(
-        coordinate_transformation_mode, "coordinate_transformation_mode", ("half_pixel", "output_half_pixel")
-    )
+    one_of(mode, "mode", get_args(Pooling))
+    one_of(coordinate_transformation_mode, "coordinate_transformation_mode", get_args(BoxCoordinates))
     found = f"sampling_ratio={sampling_ratio}"
     require(0 <= sampling_ratio <= _LARGEST_RATIO, found, f"0 or more, up to {_LARGEST_RATIO}")
     shape = _output_shape(x, rois, 4, (output_height, output_width))
     samples = math.prod(shape) * sampling_ratio**2
     require(samples <= _MOST_SAMPLES, f"{found} for a result of shape {shape}", "at most 2**40 samples")
-    require(batch_indices.shape == shape[:1], f"batch_indices of shape {batch_indices.shape}", f"{shape[:1]}")
-    require_integers(batch_indices, "batch_indices")
+    image = jnp.asarray(batch_indices)
+    require(image.shape == shape[:1], f"batch_indices of shape {image.shape}", f"{shape[:1]}")
+    require_integers(image, "batch_indices")
     if 0 in (*x.shape, *shape):
         return jnp.zeros(shape, x.dtype)
     dtype = working_type(x.dtype, rois.dtype)
-    pixels, boxes, batch_indices = varying_like(
-        (jnp.moveaxis(x, 1, -1).astype(dtype), rois.astype(dtype) * spatial_scale, batch_indices)
-    )
-    image, boxes, valid = _usable(signed(batch_indices), boxes, len(x))
+    pixels, boxes = jnp.moveaxis(x, 1, -1).astype(dtype), jnp.asarray(rois, dtype) * spatial_scale
+    pixels, boxes, image = varying_like((pixels, boxes, image))
+    image, boxes, valid = _usable(signed(image), boxes, len(x))
     shifted = coordinate_transformation_mode == "half_pixel"
     rows, columns = (
         _samples(boxes[:, 1 - i, None], boxes[:, 3 - i, None], shape[2 + i], size, sampling_ratio, shifted)
@@ -123,7 +126,7 @@ def roi_align(
         (ys, *y_flags), (xs, *x_flags) = rows.taps(i // across), columns.taps(i % across)
         exists, inside = (_outer(jnp.logical_and, *pair) for pair in zip(y_flags, x_flags))
         terms = [
-            _read(pixels, image, down.index[:, :, None], right.index[:, None])
+            _read(pixels, image, down.pixel[:, :, None], right.pixel[:, None])
             * _outer(jnp.multiply, down.weight, right.weight)
             for down, right in itertools.product(ys, xs)
         ]
@@ -135,13 +138,11 @@ def roi_align(
     y = jnp.full((shape[0], *shape[2:], shape[1]), 0 if mode == "avg" else -np.inf, dtype)
     y = varying_like(y, pixels)
     if sampling_ratio:
-        y = lax.scan(
-            lambda y, i: (visit(i, y), None), y, jnp.arange(sampling_ratio**2, dtype=np.int32), unroll=4
-        )[0]
+        numbers = jnp.arange(sampling_ratio**2, dtype=np.int32)
+        y = lax.scan(lambda y, i: (visit(i, y), None), y, numbers, unroll=4)[0]
     else:
-        y = bounded_loop(
-            visit, y, rows.visits.max() * across, _most_visits(rows.size) * _most_visits(columns.size)
-        )
+        most = _most_visits(rows.size) * _most_visits(columns.size)
+        y = bounded_loop(visit, y, rows.visits.max() * across, most)
     count = _outer(jnp.multiply, rows.count, columns.count)
     if mode == "avg":
         y = y / jnp.maximum(count, 1)
@@ -170,30 +171,40 @@ def _samples(low: Array, high: Array, bins: int, size: int, ratio: int, shifted:
     density = jnp.where(count > 0, count / length, 0)
     first = jnp.clip(jnp.floor((-1 - origin) * density - 0.5), 0, count)
     stop = jnp.clip(jnp.ceil((size - origin) * density + 0.5), 0, count)
-    return _Samples(
-        size, start, width, count, first, jnp.clip(stop - first, 0, _most_visits(size)).astype(np.int32)
-    )
+    visits = jnp.clip(stop - first, 0, _most_visits(size)).astype(np.int32)
+    return _Samples(size, start, width, count, first, visits)
 
 
 def _check_max_roi_pool(x: Tensor, rois: Tensor, **_: Any) -> None:
     if on_host(rois) and rois.ndim == 2:
-        check_bounds(
-            np.nan_to_num(rois[:, :1].astype(np.float64)).clip(-(2**31), 2**31).astype(np.int64),
-            np.shape(x)[:1],
-        )
+        images = np.nan_to_num(rois[:, :1].astype(np.float64)).clip(-(2**31), 2**31)
+        check_bounds(images.astype(np.int64), np.shape(x)[:1])
 
 
 @operator("MaxRoiPool", check=_check_max_roi_pool, positions="rois")
 def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Array:
     """The maximum of each bin of boxes that are rounded to whole pixels. An empty bin gives 0.
 
-    `x` is (N, C, H, W), and `rois` (R, 5), as (image, x1, y1, x2, y2) with both ends included.
-    The result is (R, C, *pooled_shape). The first of tied maxima takes the gradient.
+    Of `n` bins on a side of `length` pixels, bin `i` runs from `floor(i * length / n)` to before
+    `ceil((i + 1) * length / n)`. The first of tied maxima takes the gradient. The keywords are static.
+
+    Args:
+        x: (N, C, H, W).
+        rois: (R, 5), as (image, x1, y1, x2, y2) with both ends included.
+        pooled_shape: The number of bins, as (height, width).
+        spatial_scale: Turns the corners into pixels of `x`.
+
+    Returns:
+        (R, C, *pooled_shape).
+
+    >>> x = np.array([[[[1.0, 5.0, 2.0, 3.0]]]])
+    >>> max_roi_pool(x, np.array([[0.0, 0, 0, 3, 0]]), pooled_shape=[1, 2]).tolist()
+    [[[[5.0, 3.0]]]]
     """
     shape = _output_shape(x, rois, 5, ints(pooled_shape, "pooled_shape"))
     if 0 in (*x.shape, *shape):
         return jnp.zeros(shape, x.dtype)
-    rois = lax.stop_gradient(rois).astype(working_type(rois.dtype))
+    rois = jnp.asarray(lax.stop_gradient(rois), working_type(rois.dtype))
     image, boxes, valid = _usable(rois[:, 0].astype(np.int32), lax.round(rois[:, 1:] * spatial_scale), len(x))
     (top, height), (left, width) = (
         _whole_bins(boxes[:, 1 - i, None], boxes[:, 3 - i, None], shape[2 + i], size)
@@ -231,7 +242,7 @@ def _whole_bins(low: Array, high: Array, bins: int, size: int) -> tuple[Array, A
     return first, stop - first
 
 
-def _output_shape(x: Array, rois: Array, columns: int, bins: tuple[int, ...]) -> tuple[int, ...]:
+def _output_shape(x: Tensor, rois: Tensor, columns: int, bins: tuple[int, ...]) -> tuple[int, ...]:
     require_rank(x, "x", 4)
     require(rois.shape[1:] == (columns,), f"rois of shape {rois.shape}", f"(R, {columns})")
     require(len(bins) == 2 and min(bins) > 0, f"an output of {bins} bins", "a positive height and width")

@@ -5,7 +5,7 @@ An index out of range is an error where it is known on the host. Where it is dat
 
 import functools
 import math
-from typing import Any
+from typing import Any, Literal, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -32,13 +32,15 @@ from jaxonnx._core import (
     revision_of,
     widened,
 )
-from jaxonnx.ops._gathering import check_elements, reached
+from jaxonnx.ops._gathering import check_elements, reachable_corner
 
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+CacheMode = Literal["linear", "circular"]
 Index = tuple[Tensor, ...]
 _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def _written(data: Tensor, index: Index, updates: Tensor, reduction: str) -> Tensor:
+def _written(data: Any, index: Index, updates: Any, reduction: str) -> Array:
     """Merge row i of `updates` into `data` at `tuple(axis[i] for axis in index)`."""
     if reduction == "mean":
         return _averaged(data, index, updates)
@@ -59,11 +61,11 @@ def _written(data: Tensor, index: Index, updates: Tensor, reduction: str) -> Ten
     return getattr(data.at[index], method)(updates, mode="drop")
 
 
-def _by_row(values: Tensor, rank: int) -> Tensor:
+def _by_row(values: Array, rank: int) -> Array:
     return values.reshape(values.shape + (1,) * (rank - values.ndim))
 
 
-def _averaged(data: Tensor, index: Index, updates: Tensor) -> Tensor:
+def _averaged(data: Any, index: Index, updates: Any) -> Array:
     xp, dtype = namespace(data), data.dtype
     require(is_float(dtype) or is_integer(dtype), f"data of type {dtype}", "numbers for reduction='mean'")
     wide = dtype if dtype.itemsize >= 4 else np.float32 if is_float(dtype) else np.int32
@@ -94,7 +96,9 @@ def _multiplied(data: Array, index: Index, updates: Array) -> Array:
     return data * jnp.ones_like(data).at[kept].set(products, mode="drop")
 
 
-def _operands(data: Tensor, indices: Tensor, updates: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
+def _checked_operands(
+    data: Tensor, indices: Tensor, updates: Tensor, shape: tuple[int, ...]
+) -> tuple[Array, Tensor]:
     require_integers(indices)
     require(updates.shape == shape, f"updates of shape {updates.shape}", f"{shape}")
     if getattr(updates, "weak_type", False):
@@ -104,23 +108,25 @@ def _operands(data: Tensor, indices: Tensor, updates: Tensor, shape: tuple[int, 
     return converted(indices, np.int64), updates
 
 
-_REDUCTIONS = ("none", *_UFUNCS, "mean")
-
-
 @operator("ScatterElements", since=11, folds=True, check=check_elements)
 def scatter_elements(
-    data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+    data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Array:
     """A copy of `data` where, for `axis=1`, `y[i, indices[i, j, k], k] = updates[i, j, k]`.
 
-    A `reduction` of "add", "mul", "max", "min" or "mean" merges all the updates of an element with
-    its old value. Under "none", it is undefined which of several updates wins.
+    A `reduction` of "add", "mul", "max", "min" or "mean" merges all the updates of an element with its old
+    value. Under "none", it is undefined which of several updates wins. `indices` and `updates` have one
+    shape, of the rank of `data` and no longer on any other axis. An index out of range is an error if it is
+    given on the host; in a JAX array its write is dropped.
+
+    >>> scatter_elements(np.array([1, 1, 1]), np.array([2, 2]), np.array([3, 4]), reduction="add").tolist()
+    [1, 1, 8]
     """
-    one_of(reduction, "reduction", _REDUCTIONS)
+    one_of(reduction, "reduction", get_args(Reduction))
     axis = axis_of(axis, data.ndim)
-    indices, updates = _operands(data, indices, updates, indices.shape)
+    indices, updates = _checked_operands(data, indices, updates, indices.shape)
     if updates.size == 0 or data.size == 0:
-        return data
+        return cast(Array, data)
     if on_host(data):
         index = [indices if i == axis else grid for i, grid in enumerate(np.indices(indices.shape))]
         return _written(data, tuple(index), updates, reduction)
@@ -132,8 +138,13 @@ def scatter_elements(
     batched: Any = write
     for other in [1] * (data.ndim - 1 - axis) + [0] * axis:
         batched = jax.vmap(batched, other, other)
-    corner = batched(data[reached(indices, axis)], indices, updates)
+    corner = batched(data[reachable_corner(indices, axis)], indices, updates)
     return corner if corner.shape == data.shape else lax.dynamic_update_slice(data, corner, (0,) * data.ndim)
+
+
+@revision_of(scatter_elements, since=9, op_type="Scatter")
+def scatter(data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0) -> Array:
+    return plain(scatter_elements)(data, indices, updates, axis=axis)
 
 
 def _check_scatter_nd(data: Tensor, indices: Tensor, *_: Tensor, **__: str) -> None:
@@ -144,20 +155,21 @@ def _check_scatter_nd(data: Tensor, indices: Tensor, *_: Tensor, **__: str) -> N
 
 
 @operator("ScatterND", since=11, folds=True, check=_check_scatter_nd)
-def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Array:
+def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none") -> Array:
     """A copy of `data` with `updates` in the slices that the tuples along the last axis of `indices` name.
 
-    `updates` has the shape `indices.shape[:-1] + data.shape[indices.shape[-1]:]`. For `reduction`,
-    see `scatter_elements`.
+    `updates` has the shape `indices.shape[:-1] + data.shape[indices.shape[-1]:]`. For `reduction`, see
+    `scatter_elements`. An index out of range is an error if it is given on the host; in a JAX array its
+    write is dropped.
 
     >>> scatter_nd(np.ones(3), np.array([[0], [0]]), np.array([2.0, 3.0]), reduction="mul").tolist()
     [6.0, 1.0, 1.0]
     """
-    one_of(reduction, "reduction", _REDUCTIONS)
+    one_of(reduction, "reduction", get_args(Reduction))
     depth, count = indices.shape[-1], math.prod(indices.shape[:-1])
-    indices, updates = _operands(data, indices, updates, indices.shape[:-1] + data.shape[depth:])
+    indices, updates = _checked_operands(data, indices, updates, indices.shape[:-1] + data.shape[depth:])
     if updates.size == 0 or data.size == 0:
-        return data
+        return cast(Array, data)
     rows = updates.reshape(count, *data.shape[depth:])
     if depth == 0:
         return _written(data[None], (namespace(data).zeros(count, np.int32),), rows, reduction)[0]
@@ -165,9 +177,14 @@ def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str
 
 
 def _check_cache(
-    past_cache: Tensor, update: Tensor, write_indices: Tensor = None, *, axis: int = -2, mode: str = "linear"
+    past_cache: Tensor,
+    update: Tensor,
+    write_indices: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: CacheMode = "linear",
 ) -> None:
-    one_of(mode, "mode", ("linear", "circular"))
+    one_of(mode, "mode", get_args(CacheMode))
     room, new = np.shape(past_cache), np.shape(update)
     axis = axis_of(axis, len(room))
     require(axis > 0, "the batch axis as axis", "a later one")
@@ -189,11 +206,18 @@ def tensor_scatter(
     write_indices: Tensor | None = None,
     *,
     axis: int = -2,
-    mode: str = "linear",
+    mode: CacheMode = "linear",
 ) -> Array:
     """Write `update` into a key or value cache along `axis`, from each batch item's write index on.
 
-    In the `mode` "circular", positions past the end wrap around.
+    Args:
+        past_cache: (batch, ..., capacity, ...), with the capacity on `axis`. The result has this shape.
+        update: The same shape, but it may be shorter along `axis`.
+        write_indices: (batch,), by default zeros. They may be traced.
+        mode: "linear", or "circular", in which positions past the end wrap around.
+
+    >>> tensor_scatter(np.array([[0, 0, 0]]), np.array([[7, 8]]), np.array([1]), axis=1).tolist()
+    [[0, 7, 8]]
     """
     if write_indices is None or update.size == 0:
         return lax.dynamic_update_slice_in_dim(past_cache, update, 0, axis)
@@ -203,14 +227,9 @@ def tensor_scatter(
         positions %= past_cache.shape[axis]
     before = (slice(None),) * (axis % past_cache.ndim - 1)
 
-    def write(cache: Array, at: Array, values: Array) -> Array:
+    def write(cache: Any, at: Array, values: Tensor) -> Array:
         return cache.at[(*before, at)].set(
             values, mode="drop", unique_indices=True, wrap_negative_indices=False
         )
 
     return jax.vmap(write)(past_cache, positions, update)
-
-
-@revision_of(scatter_elements, since=9, op_type="Scatter")
-def scatter(data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0) -> Array:
-    return plain(scatter_elements)(data, indices, updates, axis=axis)

@@ -3,11 +3,14 @@
 They read those values on the host, so they work under `jax.grad` but not under `jit` or `vmap`.
 """
 
+from typing import Any, cast
+
 import jax
 import numpy as np
 
 from jaxonnx._core import (
     Array,
+    ArrayLike,
     OutOfRangeError,
     Tensor,
     as_data,
@@ -32,17 +35,27 @@ def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
 
 
 @operator("NonZero", since=9, runs="host", best_known=("x",), differentiable=False)
-def non_zero(x: Tensor) -> Tensor:
-    """The indices of the elements that are not zero, in row-major order: (rank, count)."""
+def non_zero(x: Tensor) -> Array:
+    """The indices of the elements that are not zero, in row-major order: (rank, count).
+
+    `x` has any shape. The values of `x` decide the result's shape, so this does not run under `jit` or
+    `vmap`.
+
+    >>> non_zero(np.array([[0, 4], [5, 6]])).tolist()
+    [[0, 1, 1], [1, 0, 1]]
+    """
     values = known(x, "x")
-    return np.argwhere(values != ("" if is_text(values) else 0)).T.astype(np.int64)
+    return cast(Array, np.argwhere(values != ("" if is_text(values) else 0)).T.astype(np.int64))
 
 
 @operator("Compress", since=9, runs="host", best_known=("condition",))
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Array:
     """The slices of `x` along `axis`, or without one its elements, for which `condition` holds.
 
-    `condition` may be shorter than the axis. Only it must be known; `x` may be traced.
+    `condition` is a vector, and may be shorter than the axis. Only it must be known; `x` may be traced.
+
+    >>> compress(np.array([[1, 2], [3, 4]]), np.array([False, True]), axis=1).tolist()
+    [[2], [4]]
     """
     x, axis = _along(x, axis)
     mask = known(condition, "condition")
@@ -55,8 +68,15 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Array:
 @operator("Unique", since=11, runs="host", outputs=4)
 def unique_with_indices(
     x: Tensor, *, axis: int | None = None, sorted: int = 1
-) -> tuple[Array, Tensor, Tensor, Tensor]:
-    """`unique`, where each result first occurs in `x`, which result each item of `x` is, and the counts."""
+) -> tuple[Array, Array, Array, Array]:
+    """`unique`, where each result first occurs in `x`, which result each item of `x` is, and the counts.
+
+    The last three are vectors, with one integer for each result, each item and each result. The values of
+    `x` decide the result's shape, so this does not run under `jit` or `vmap`.
+
+    >>> [y.tolist() for y in unique_with_indices(np.array([7, 4, 7]))]
+    [[4, 7], [1, 0], [1, 0, 1], [1, 2]]
+    """
     x, along = _along(x, axis)
     values = known(x, "x")
     # Ranks stand in for the values, since NumPy cannot compare slices of strings.
@@ -67,19 +87,23 @@ def unique_with_indices(
     if not flag(sorted, "sorted"):
         order = np.argsort(first)
         first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]
-    return namespace(x).take(x, first, along), first, inverse, counts
+    return namespace(x).take(x, first, along), *cast(tuple[Array, Array, Array], (first, inverse, counts))
 
 
 @operator("Unique", since=11, runs="host")
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> Array:
     """The distinct slices along `axis`, or elements: ascending if `sorted`, else as they first occur.
 
-    All NaNs count as one value. The gradient goes to the first occurrence.
+    All NaNs count as one value. The gradient goes to the first occurrence. Without an `axis` the result is
+    a vector. The values of `x` decide the result's shape, so this does not run under `jit` or `vmap`.
+
+    >>> unique(np.array([7, 4, 7]), sorted=0).tolist()
+    [7, 4]
     """
     return plain(unique_with_indices)(x, axis=axis, sorted=sorted)[0]
 
 
-def _setting(value: Tensor | None, name: str, default: float | None) -> Tensor:
+def _optional_scalar(value: ArrayLike | None, name: str, default: float | None) -> Any:
     given = None if value is None else known(value, name)
     return default if given is None or given.size == 0 else scalar(given, name)
 
@@ -101,24 +125,30 @@ def _survivors(low: np.ndarray, high: np.ndarray, ranked: np.ndarray, most: int,
 def non_max_suppression(
     boxes: Tensor,
     scores: Tensor,
-    max_output_boxes_per_class: Tensor | None = None,
-    iou_threshold: Tensor | None = None,
-    score_threshold: Tensor | None = None,
+    max_output_boxes_per_class: ArrayLike | None = None,
+    iou_threshold: ArrayLike | None = None,
+    score_threshold: ArrayLike | None = None,
     *,
     center_point_box: int = 0,
-) -> Tensor:
+) -> Array:
     """Keep the best boxes of each class that overlap no better one by more than `iou_threshold`.
 
-    `boxes` (N, M, 4) are two opposite corners, or with `center_point_box` a centre and a size.
-    `scores` (N, C, M) must exceed `score_threshold`. Each row of the result is (batch, class, box).
+    `boxes` (N, M, 4) are two opposite corners, or with `center_point_box` a centre and a size. `scores`
+    (N, C, M) must exceed `score_threshold`. Each row of the result is (batch, class, box). The overlap is
+    intersection over union. The three limits are one element each, and `max_output_boxes_per_class` is by
+    default 0, which keeps nothing. Every input must be known, so this does not run under `jit` or `vmap`.
+
+    >>> boxes = np.array([[[0.0, 0, 2, 2], [0, 0, 2, 3], [5, 5, 6, 6]]])
+    >>> non_max_suppression(boxes, np.array([[[0.8, 0.9, 0.7]]]), 10, 0.5).tolist()
+    [[0, 0, 1], [0, 0, 2]]
     """
     boxes, scores = (widened(known(*item)) for item in ((boxes, "boxes"), (scores, "scores")))
     require_rank(scores, "scores", 3)
     expected = (scores.shape[0], scores.shape[2], 4)
     require(boxes.shape == expected, f"boxes of shape {boxes.shape}", f"{expected}")
-    most = _setting(max_output_boxes_per_class, "max_output_boxes_per_class", 0)
-    limit = _setting(iou_threshold, "iou_threshold", 0)
-    least = _setting(score_threshold, "score_threshold", None)
+    most = _optional_scalar(max_output_boxes_per_class, "max_output_boxes_per_class", 0)
+    limit = _optional_scalar(iou_threshold, "iou_threshold", 0)
+    least = _optional_scalar(score_threshold, "score_threshold", None)
     require(0 <= limit <= 1, f"iou_threshold={limit}", "0 to 1")
     a, b = boxes[..., :2], boxes[..., 2:]
     rows = []
@@ -131,4 +161,4 @@ def non_max_suppression(
             passed = np.arange(len(row)) if least is None else np.flatnonzero(row > least)
             ranked = passed[np.argsort(-row[passed], kind="stable")]
             rows += [(item, label, box) for box in _survivors(low[item], high[item], ranked, most, limit)]
-    return np.array(rows, np.int64).reshape(-1, 3)
+    return cast(Array, np.array(rows, np.int64).reshape(-1, 3))

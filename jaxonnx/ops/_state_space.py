@@ -1,6 +1,6 @@
 """Sequence layers that carry a state of fixed size: LinearAttention and CausalConvWithState."""
 
-from typing import Any
+from typing import Any, Literal, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,9 @@ from jaxonnx._core import (
 from jaxonnx._kernels import appended, merge_heads, split_heads
 from jaxonnx._kernels.convolution import add_bias, conv_window, convolve
 
+UpdateRule = Literal["linear", "gated", "delta", "gated_delta"]
+ConvActivation = Literal["none", "silu", "swish"]
+
 
 @operator("LinearAttention", since=27, outputs=3)
 def linear_attention_with_states(
@@ -34,46 +37,42 @@ def linear_attention_with_states(
     q_num_heads: int,
     kv_num_heads: int,
     v_num_heads: int = 0,
-    update_rule: str = "gated_delta",
+    update_rule: UpdateRule = "gated_delta",
     scale: float = 0.0,
     chunk_size: int = 64,
 ) -> tuple[Array, Array, Array]:
-    """`linear_attention`, and the state after every token: (batch, length, heads, key width, value width)."""
-    one_of(update_rule, "update_rule", ("linear", "gated", "delta", "gated_delta"))
+    """`linear_attention`, and the state after every token: (batch, length, heads, key width, value width).
+
+    >>> one, v = np.ones((1, 2, 1)), np.array([[[2.0], [3.0]]])
+    >>> options = dict(q_num_heads=1, kv_num_heads=1, update_rule="linear")
+    >>> linear_attention_with_states(one, one, v, **options)[2].ravel().tolist()
+    [2.0, 5.0]
+    """
+    one_of(update_rule, "update_rule", get_args(UpdateRule))
     for name, value, word in (("decay", decay, "gated"), ("beta", beta, "delta")):
         needed = word in update_rule
-        require(
-            (value is not None) == needed,
-            f"update_rule={update_rule!r}",
-            f"{name} {'too' if needed else 'to be omitted'}",
-        )
+        expected = f"{name} {'too' if needed else 'to be omitted'}"
+        require((value is not None) == needed, f"update_rule={update_rule!r}", expected)
     heads, dtype, result_type = v_num_heads or kv_num_heads, working_type(q.dtype), q.dtype
     q, k, v = split_heads(q, q_num_heads, "q"), split_heads(k, kv_num_heads, "k"), split_heads(v, heads, "v")
-    fits = q_num_heads % kv_num_heads == heads % kv_num_heads == 0 and (
-        q_num_heads == kv_num_heads or not v_num_heads
-    )
-    require(
-        fits,
-        f"{q_num_heads}, {kv_num_heads} and {heads} heads",
-        "more query or more value heads, by a whole factor",
-    )
+    divides = q_num_heads % kv_num_heads == heads % kv_num_heads == 0
+    fits = divides and (q_num_heads == kv_num_heads or not v_num_heads)
+    found = f"{q_num_heads}, {kv_num_heads} and {heads} heads"
+    require(fits, found, "more query or more value heads, by a whole factor")
     batch, _, length, width = q.shape
     fits = k.shape[::2] == v.shape[::2] == (batch, length) and k.shape[3] == width > 0
     require(fits, f"heads of shapes {q.shape}, {k.shape} and {v.shape}", "one batch, length and key width")
     q, k = (jnp.repeat(x.astype(dtype), heads // kv_num_heads, 1) for x in (q, k))
     shape = (batch, heads, width, v.shape[3])
-    state = jnp.zeros(shape, result_type) if past_state is None else past_state
+    state = jnp.zeros(shape, result_type) if past_state is None else cast(Array, past_state)
     require(state.shape == shape, f"past_state of shape {state.shape}", f"{shape}")
     state_type = state.dtype
 
-    def gate(x: Array | None, name: str, sizes: tuple[int, int]) -> Array | None:
+    def gate(x: Tensor | None, name: str, sizes: tuple[int, int]) -> Array | None:
         if x is None:
             return None
-        require(
-            x.shape in [(batch, length, n) for n in sizes],
-            f"{name} of shape {x.shape}",
-            f"({batch}, {length}, one of {sizes})",
-        )
+        fits = x.shape in [(batch, length, n) for n in sizes]
+        require(fits, f"{name} of shape {x.shape}", f"({batch}, {length}, one of {sizes})")
         return split_heads(x, min(heads, x.shape[2]), name)
 
     def step(state: Array, token: Any) -> tuple[Array, Any]:
@@ -108,6 +107,10 @@ def linear_attention(*inputs: Tensor, **attributes: Any) -> tuple[Array, Array]:
         beta: (batch, length, heads) or (batch, length, 1).
         scale: 0 means `1 / sqrt(key width)`.
         chunk_size: A hint, which changes nothing here.
+
+    >>> one, v = np.ones((1, 2, 1)), np.array([[[2.0], [3.0]]])
+    >>> linear_attention(one, one, v, q_num_heads=1, kv_num_heads=1, update_rule="linear")[0].tolist()
+    [[[2.0], [5.0]]]
     """
     return plain(linear_attention_with_states)(*inputs, **attributes)[:2]
 
@@ -119,15 +122,20 @@ def causal_conv_with_state(
     bias: Tensor | None = None,
     past_state: Tensor | None = None,
     *,
-    activation: str = "none",
+    activation: ConvActivation = "none",
     dilation: int = 1,
 ) -> tuple[Array, Array]:
     """Filter each channel of `x`, (N, C, L), with its own `weight`, (C, 1, K), looking only back.
 
-    The state is the last `(K - 1) * dilation` samples, by default zeros. Returns the output, after
-    the `activation` "none", "silu" or "swish", and the state for the next call.
+    The state is the last `(K - 1) * dilation` samples, by default zeros. Returns the output, after the
+    `activation` "none", "silu" or "swish", and the state for the next call. These are (N, C, L) and (N, C,
+    (K - 1) * dilation). `bias` is (C,), and the last tap weighs the present sample.
+
+    >>> y, state = causal_conv_with_state(np.array([[[1.0, 2.0, 3.0]]]), np.array([[[10.0, 1.0]]]))
+    >>> y.tolist(), state.tolist()
+    ([[[1.0, 12.0, 23.0]]], [[[3.0]]])
     """
-    one_of(activation, "activation", ("none", "silu", "swish"))
+    one_of(activation, "activation", get_args(ConvActivation))
     require_rank(x, "x", 3)
     fits = weight.ndim == 3 and weight.shape[:2] == (x.shape[1], 1) and weight.shape[2] > 0
     require(fits, f"weight of shape {weight.shape}", f"({x.shape[1]}, 1, K)")
@@ -136,12 +144,10 @@ def causal_conv_with_state(
     shape = (*x.shape[:2], (taps - 1) * dilation)
     past = jnp.zeros(shape, x.dtype) if past_state is None else past_state
     require(past.shape == shape, f"past_state of shape {past.shape}", f"{shape}")
-    history = appended(past, x)
-    window = (
-        conv_window(history.shape, weight.shape, None, None, [dilation], len(weight), "NOTSET", None)
-        if x.size
-        else None
-    )
-    y = convolve(history.astype(dtype), weight, window, len(weight)) if window else x.astype(dtype)
+    history = cast(Array, appended(past, x))
+    y = jnp.astype(x, dtype)
+    if x.size:
+        window = conv_window(history.shape, weight.shape, None, None, [dilation], len(weight), "NOTSET", None)
+        y = convolve(history.astype(dtype), cast(Array, weight), window, len(weight))
     y = add_bias(y, bias)
     return (y if activation == "none" else jax.nn.silu(y)).astype(x.dtype), history[:, :, length:]

@@ -1,12 +1,15 @@
 """The coordinate convention: pixels, 0 at the first pixel's centre, ordered (x, y, z)."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, Ints, Tensor, ints, require, snapped, working_type
+from jaxonnx._core import Array, ArrayLike, Ints, Tensor, ints, require, snapped, working_type
 from jaxonnx._kernels.sampler import require_countable
 
+Numbers = ArrayLike | Sequence[float] | Sequence[Sequence[float]]  # few enough to write out
 # By default GPUs and TPUs round a matmul's operands to fewer bits than a position needs.
 FULL_PRECISION = lax.Precision.HIGHEST
 
@@ -18,7 +21,7 @@ def grid_shape(shape: Ints) -> tuple[int, ...]:
     return sizes
 
 
-def as_coordinates(*values: Tensor) -> list[Array]:
+def as_coordinates(*values: Numbers) -> list[Array]:
     """The values in one float type: float32, unless one is an array of float64."""
     arrays = [jnp.asarray(value) for value in values]
     for array in arrays:
@@ -41,7 +44,7 @@ def with_exact_quarter_turns(matrices: Array, rounding: Array) -> Array:
     return snapped(matrices, jnp.minimum(4 * rounding, 1e-5)[:, None, None], together=(1, 2))
 
 
-def common_batch(**arrays: Array) -> int:
+def common_batch(**arrays: Tensor) -> int:
     """The length of the first axis, to which a length of 1 broadcasts."""
     lengths = {len(array) for array in arrays.values()} - {1}
     found = ", ".join(f"{len(array)} for {name}" for name, array in arrays.items())
@@ -49,7 +52,7 @@ def common_batch(**arrays: Array) -> int:
     return lengths.pop() if lengths else 1
 
 
-def require_field(field: Array, name: str) -> None:
+def require_field(field: Tensor, name: str) -> None:
     fits = field.ndim >= 3 and field.shape[-1] == field.ndim - 2
     require(fits, f"{name} of shape {field.shape}", "(N, H, W, 2) or (N, D, H, W, 3)")
 

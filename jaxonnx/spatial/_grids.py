@@ -4,9 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, Ints, Tensor, compiled, require, working_type
+from jaxonnx._core import Array, ArrayLike, Ints, Tensor, compiled, require, working_type
 from jaxonnx.spatial._coordinates import (
     FULL_PRECISION,
+    Numbers,
     as_coordinates,
     common_batch,
     grid_shape,
@@ -18,7 +19,13 @@ _LARGEST_BASIS = 2**25  # pixels times controls along one axis
 
 
 def identity_grid(shape: Ints) -> Array:
-    """Every pixel's own position, (1, *shape, rank). A grid minus this is a flow.
+    """Every pixel's own position: `grid[0, y, x] = (x, y)`. A grid minus this is a flow.
+
+    Args:
+        shape: (H, W) or (D, H, W). Static.
+
+    Returns:
+        (1, *shape, rank), in float32.
 
     >>> identity_grid((1, 2)).tolist()
     [[[[0.0, 0.0], [1.0, 0.0]]]]
@@ -28,11 +35,11 @@ def identity_grid(shape: Ints) -> Array:
 
 @compiled
 def affine_grid(
-    rotation: Tensor | None = None,
-    scale: Tensor = 1.0,
-    shear: Tensor | None = None,
-    translation: Tensor = 0.0,
-    center: Tensor | None = None,
+    rotation: Numbers | None = None,
+    scale: Numbers = 1.0,
+    shear: Numbers | None = None,
+    translation: Numbers = 0.0,
+    center: Numbers | None = None,
     *,
     shape: Ints,
 ) -> Array:
@@ -52,17 +59,20 @@ def affine_grid(
             y is added to x, of z to x, and of z to y.
         translation: Like `scale`, in pixels.
         center: Like `translation`; by default the middle of `shape`.
-        shape: The output's (H, W) or (D, H, W).
+        shape: The output's (H, W) or (D, H, W). Static.
 
     Returns:
         (N, *shape, rank).
+
+    >>> affine_grid(scale=2.0, translation=[0.0, 3.0], shape=(1, 2)).tolist()
+    [[[[-0.5, 3.0], [1.5, 3.0]]]]
     """
     sizes = grid_shape(shape)
     rank = len(sizes)
     planes = () if rank == 2 else (3,)
     rotation, shear = (np.zeros(planes, np.float32) if v is None else v for v in (rotation, shear))
     center = (np.array(sizes[::-1], np.float32) - 1) / 2 if center is None else center
-    given_type = working_type(jnp.result_type(rotation))
+    given_type = working_type(jnp.asarray(rotation).dtype)
     rotation, scale, shear, translation, center = as_coordinates(rotation, scale, shear, translation, center)
     rotation, shear = _batched(rotation, "rotation", planes), _batched(shear, "shear", planes)
     scale = _batched(scale, "scale", (rank,), spreads=True)
@@ -83,23 +93,25 @@ def affine_grid(
 
 
 @compiled
-def perspective_grid(matrix: Tensor, *, shape: Ints) -> Array:
+def perspective_grid(matrix: Numbers, *, shape: Ints) -> Array:
     """The grid of a homography from output pixels to input pixels: `matrix @ (x, y, 1)`, over its last entry.
 
     Args:
         matrix: (3, 3) or (4, 4), with or without a batch axis. Less its last row it is an affine map.
-        shape: The output's (H, W) or (D, H, W).
+        shape: The output's (H, W) or (D, H, W). Static.
 
     Returns:
         (N, *shape, rank).
+
+    >>> perspective_grid([[1.0, 0, 2], [0, 1, 0], [1, 0, 1]], shape=(1, 2)).tolist()  # (x + 2, y) / (x + 1)
+    [[[[2.0, 0.0], [1.5, 0.0]]]]
     """
     sizes = grid_shape(shape)
     rank = len(sizes)
     (matrix,) = as_coordinates(matrix)
     fits = matrix.ndim in (2, 3) and matrix.shape[-2:] in ((rank + 1, rank + 1), (rank, rank + 1))
-    require(
-        fits, f"matrix of shape {matrix.shape}", f"(N, {rank + 1} or {rank}, {rank + 1}) for shape={sizes}"
-    )
+    expected = f"(N, {rank + 1} or {rank}, {rank + 1}) for shape={sizes}"
+    require(fits, f"matrix of shape {matrix.shape}", expected)
     matrix = matrix if matrix.ndim == 3 else matrix[None]
     mapped = _times(matrix[..., :rank], pixel_centres(sizes, matrix.dtype)) + _spread(matrix[..., rank], rank)
     if matrix.shape[1] == rank:
@@ -110,7 +122,7 @@ def perspective_grid(matrix: Tensor, *, shape: Ints) -> Array:
 
 
 @compiled
-def thin_plate_grid(controls: Tensor, targets: Tensor, smoothing: Tensor = 0.0, *, shape: Ints) -> Array:
+def thin_plate_grid(controls: Numbers, targets: Numbers, smoothing: ArrayLike = 0.0, *, shape: Ints) -> Array:
     """The least bent grid that reads the input at `targets` where the output is at `controls`.
 
     It is an affine map plus a sum of `r**2 log r` in 2-D, or `-r` in 3-D, over distances to the controls.
@@ -120,10 +132,15 @@ def thin_plate_grid(controls: Tensor, targets: Tensor, smoothing: Tensor = 0.0, 
             one line, or one plane in 3-D: otherwise no single spline exists, and the grid is NaN.
         targets: (K, rank) or (N, K, rank), in input pixels.
         smoothing: Added to the kernel matrix's diagonal. Above 0 it trades the fit for less bending.
-        shape: The output's (H, W) or (D, H, W).
+        shape: The output's (H, W) or (D, H, W). Static.
 
     Returns:
         (N, *shape, rank).
+
+    >>> corners = np.array([[0.0, 0], [2, 0], [0, 2], [2, 2]])
+    >>> grid = thin_plate_grid(corners, corners + [[0, 0], [0, 0], [0, 0], [4, 8]], shape=(3, 3))
+    >>> grid[0, 2, 2].round().tolist(), grid[0, 1, 1].round().tolist()  # the middle moves a quarter as far
+    ([6.0, 10.0], [2.0, 3.0])
     """
     sizes = grid_shape(shape)
     rank = len(sizes)
@@ -168,10 +185,14 @@ def bspline_grid(displacements: Tensor, *, shape: Ints) -> Array:
 
     Args:
         displacements: (N, *lattice, rank) in pixels, with at least 4 controls along each axis.
-        shape: The output's (H, W) or (D, H, W).
+        shape: The output's (H, W) or (D, H, W). Static.
 
     Returns:
         (N, *shape, rank).
+
+    >>> displacements = jnp.zeros((1, 4, 4, 2)).at[0, 1, 1].set(9.0)  # the control on the first pixel
+    >>> bspline_grid(displacements, shape=(2, 2))[0, 0].round().tolist()  # weights of 4/9, and of 1/9
+    [[4.0, 4.0], [2.0, 1.0]]
     """
     sizes = grid_shape(shape)
     rank = len(sizes)

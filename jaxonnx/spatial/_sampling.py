@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from typing import Literal, get_args
 
 import jax.numpy as jnp
 
@@ -20,10 +21,12 @@ from jaxonnx._core import (
     widened,
     working_type,
 )
-from jaxonnx._kernels.sampler import Sampling, interpolate
+from jaxonnx._kernels.sampler import Mode, Padding, Sampling, interpolate
 from jaxonnx.spatial._antialiasing import average_footprints
-from jaxonnx.spatial._coordinates import as_coordinates, common_batch, pixel_centres, require_field
+from jaxonnx.spatial._coordinates import Numbers, as_coordinates, common_batch, pixel_centres, require_field
 from jaxonnx.spatial._fill import checking_fill
+
+PaddingMode = Literal[Padding, "constant"]
 
 
 @checking_fill
@@ -31,14 +34,18 @@ from jaxonnx.spatial._fill import checking_fill
 def sample(
     x: Tensor,
     points: Tensor,
-    fill_value: Tensor | None = None,
+    fill_value: Numbers | None = None,
     *,
-    mode: str = "linear",
-    padding_mode: str = "zeros",
+    mode: Mode = "linear",
+    padding_mode: PaddingMode = "zeros",
     antialias: bool = False,
     channels_last: bool = False,
 ) -> Array:
     """Read `x` at positions in pixels. A whole position returns its pixel bit for bit.
+
+    `y[n, c, p] = x[n, c, points[n, p]]`, a weighted sum of the 1, 2 or 4 pixels around the point on each
+    axis. Gradients reach `x`, `fill_value` and, unless the mode is "nearest", `points`. The keywords are
+    static.
 
     Args:
         x: (N, C, *spatial). Integers are interpolated as floats and rounded.
@@ -55,16 +62,14 @@ def sample(
     Returns:
         (N, C, *output), in the type of `x`.
 
-    >>> sample([[[0.0, 10.0]]], [[[0.5], [1.0], [2.0]]], padding_mode="wrap").tolist()
+    >>> sample(np.array([[[0.0, 10.0]]]), np.array([[[0.5], [1.0], [2.0]]]), padding_mode="wrap").tolist()
     [[[5.0, 10.0, 0.0]]]
     """
-    one_of(mode, "mode", ("linear", "nearest", "cubic"))
-    one_of(padding_mode, "padding_mode", ("zeros", "constant", "border", "reflection", "wrap"))
-    require(
-        (padding_mode == "constant") == (fill_value is not None),
-        f"padding_mode={padding_mode!r} with{'out' * (fill_value is None)} a fill_value",
-        "padding_mode='constant' and a fill_value together",
-    )
+    one_of(mode, "mode", get_args(Mode))
+    one_of(padding_mode, "padding_mode", get_args(PaddingMode))
+    found = f"padding_mode={padding_mode!r} with{'out' * (fill_value is None)} a fill_value"
+    fits = (padding_mode == "constant") == (fill_value is not None)
+    require(fits, found, "padding_mode='constant' and a fill_value together")
     require_rank(x, "x", 3, or_more=True)
     require(x.dtype.kind != "c", f"x of type {x.dtype}", "real numbers: sample each part by itself")
     rank = x.ndim - 2
@@ -81,12 +86,13 @@ def sample(
     dtype, x = x.dtype, jnp.broadcast_to(widened(x), (batch, *x.shape[1:]))
     (points,) = as_coordinates(points)
     points = jnp.broadcast_to(points, (batch, *points.shape[1:])).astype(working_type(dtype, points.dtype))
-    if fill_value is not None:
-        fits = fill_value.shape in ((), (1,), x.shape[1:2])
-        require(fits, f"fill_value of shape {fill_value.shape}", f"() or ({x.shape[1]},)")
-        fill_value = widened(fill_value).reshape(-1, *[1] * (points.ndim - 2))
+    fill = None if fill_value is None else widened(fill_value)
+    if fill is not None:
+        fits = fill.shape in ((), (1,), x.shape[1:2])
+        require(fits, f"fill_value of shape {fill.shape}", f"() or ({x.shape[1]},)")
+        fill = fill.reshape(-1, *[1] * (points.ndim - 2))
     how = Sampling(mode, "zeros" if padding_mode == "constant" else padding_mode)
-    y = _resample(x, points, fill_value, how, antialias).astype(dtype)
+    y = _resample(x, points, fill, how, antialias).astype(dtype)
     return jnp.moveaxis(y, 1, -1) if channels_last else y
 
 
@@ -95,33 +101,32 @@ def sample(
 def warp(
     x: Tensor,
     flow: Tensor,
-    fill_value: Tensor | None = None,
+    fill_value: Numbers | None = None,
     *,
-    mode: str = "linear",
-    padding_mode: str = "zeros",
+    mode: Mode = "linear",
+    padding_mode: PaddingMode = "zeros",
     antialias: bool = False,
     channels_last: bool = False,
 ) -> Array:
     """Read `x` at each pixel's own position plus a displacement: `y[p] = x[p + flow[p]]`.
 
-    `flow` is (N, *spatial, rank) in pixels, ordered (x, y, z). The rest is as for `sample`.
+    Args:
+        x: (N, C, *spatial).
+        flow: (N, *spatial, rank), in pixels, ordered (x, y, z).
+        fill_value, mode, padding_mode, antialias, channels_last: As for `sample`. The keywords are static.
 
-    >>> warp([[[1.0, 2.0, 3.0]]], [[[1.0], [1.0], [1.0]]]).tolist()
+    Returns:
+        (N, C, *spatial), in the type of `x`.
+
+    >>> warp(np.array([[[1.0, 2.0, 3.0]]]), np.ones((1, 3, 1))).tolist()
     [[[2.0, 3.0, 0.0]]]
     """
     require_field(flow, "flow")
     shape = x.shape[1:-1] if channels_last else x.shape[2:]
     require(flow.shape[1:-1] == shape, f"flow of shape {flow.shape}", f"the image's spatial shape {shape}")
     flow = as_coordinates(flow)[0].astype(working_type(x.dtype, flow.dtype))
-    return plain(sample)(
-        x,
-        pixel_centres(shape, flow.dtype) + flow,
-        fill_value,
-        mode=mode,
-        padding_mode=padding_mode,
-        antialias=antialias,
-        channels_last=channels_last,
-    )
+    read = functools.partial(plain(sample), x, pixel_centres(shape, flow.dtype) + flow, fill_value)
+    return read(mode=mode, padding_mode=padding_mode, antialias=antialias, channels_last=channels_last)
 
 
 def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antialias: bool) -> Array:
@@ -157,7 +162,7 @@ def _read(x: Array, points: Array, fill: Array | None, how: Sampling) -> Array:
     return jnp.where(finite | (outside == 0), y + outside * jnp.where(finite, fill, 0), fill)
 
 
-def _weight_inside(c: Array, size: int, mode: str) -> Array:
+def _weight_inside(c: Array, size: int, mode: Mode) -> Array:
     """How much of a reading comes from within the image along one axis, as (N, 1, *output)."""
     weight = interpolate(jnp.ones((len(c), 1, size), c.dtype), [c], Sampling(mode))
     # Away from the ends the weights must sum to 1 exactly, not only up to rounding.

@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx._core import Array, one_of, require
+from jaxonnx._kernels.sampler import Padding
 from jaxonnx.spatial._coordinates import FULL_PRECISION, as_coordinates, grid_shape, with_exact_quarter_turns
 from jaxonnx.spatial._grids import bspline_grid, perspective_grid, thin_plate_grid
 from jaxonnx.spatial._sampling import sample
 
+Transform = Literal["affine", "perspective", "thin_plate", "bspline"]
+SmoothMode = Literal["linear", "cubic"]  # "nearest" would pass no gradient to the network
 # A thin-plate spline inverts a matrix with a row for each control.
 _MOST_CONTROLS = {"thin_plate": 2**14, "bspline": 2**24}
 
@@ -23,20 +27,20 @@ class Transformer:
     the image, so that one learning rate suits every transform and size.
     """
 
-    transform: str
+    transform: Transform
     rank: int
     control_points: int
     output_shape: Sequence[int] | None
-    mode: str
-    padding_mode: str
+    mode: SmoothMode
+    padding_mode: Padding
     antialias: bool
     channels_last: bool
 
     def __post_init__(self) -> None:
-        one_of(self.transform, "transform", ("affine", "perspective", "thin_plate", "bspline"))
+        one_of(self.transform, "transform", get_args(Transform))
         one_of(self.rank, "rank", (2, 3))
-        one_of(self.mode, "mode", ("linear", "cubic"))  # "nearest" would pass no gradient to the network
-        one_of(self.padding_mode, "padding_mode", ("zeros", "border", "reflection", "wrap"))
+        one_of(self.mode, "mode", get_args(SmoothMode))
+        one_of(self.padding_mode, "padding_mode", get_args(Padding))
         least = 4 if self.transform == "bspline" else 2
         require(self.control_points >= least, f"control_points={self.control_points}", f"{least} or more")
         if most := _MOST_CONTROLS.get(self.transform):
@@ -83,10 +87,8 @@ class Transformer:
         if self.transform == "bspline":
             return bspline_grid(offsets.reshape(batch, *[count] * rank, rank) * half, shape=shape)
         if self.transform == "thin_plate":
-            lattice = np.linspace(0, 2, count, dtype=half.dtype)[
-                np.indices([count] * rank).reshape(rank, -1).T
-            ]
-            controls = lattice * half - 0.5
+            lattice = np.indices([count] * rank).reshape(rank, -1).T
+            controls = np.linspace(0, 2, count, dtype=half.dtype)[lattice] * half - 0.5
             targets = controls + offsets.reshape(batch, len(controls), rank) * half
             return thin_plate_grid(controls, targets, shape=shape)
 

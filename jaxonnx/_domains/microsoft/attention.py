@@ -11,7 +11,6 @@ from jax import lax
 
 from jaxonnx._core import (
     Array,
-    Tensor,
     UnsupportedError,
     check_bounds,
     listing,
@@ -112,13 +111,13 @@ def _self_attention(
 @microsoft("Attention", outputs=2)
 @with_attributes_of(_self_attention)
 def attention(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    mask_index: Tensor | None = None,
-    past: Tensor | None = None,
-    attention_bias: Tensor | None = None,
-    past_sequence_length: Tensor | None = None,
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    mask_index: Array | None = None,
+    past: Array | None = None,
+    attention_bias: Array | None = None,
+    past_sequence_length: Array | None = None,
     **options: Any,
 ) -> tuple[Array, ...]:
     _refuse(past_sequence_length=past_sequence_length)
@@ -132,15 +131,15 @@ def attention(
 )
 @with_attributes_of(_self_attention)
 def quantized_attention(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor,
-    x_scale: Tensor,
-    weight_scale: Tensor,
-    mask_index: Tensor | None = None,
-    x_zero_point: Tensor | None = None,
-    weight_zero_point: Tensor | None = None,
-    past: Tensor | None = None,
+    x: Array,
+    weights: Array,
+    bias: Array,
+    x_scale: Array,
+    weight_scale: Array,
+    mask_index: Array | None = None,
+    x_zero_point: Array | None = None,
+    weight_zero_point: Array | None = None,
+    past: Array | None = None,
     **options: Any,
 ) -> tuple[Array, ...]:
     """Attention whose projection is a product of 8-bit integers."""
@@ -152,16 +151,16 @@ def quantized_attention(
 
 @microsoft("MultiHeadAttention", outputs=4)
 def multi_head_attention(
-    q: Tensor,
-    k: Tensor = None,
-    v: Tensor = None,
-    bias: Tensor | None = None,
-    key_padding_mask: Tensor | None = None,
-    attention_bias: Tensor | None = None,
-    past_key: Tensor | None = None,
-    past_value: Tensor | None = None,
-    past_sequence_length: Tensor | None = None,
-    cache_indirection: Tensor | None = None,
+    q: Array,
+    k: Any = None,
+    v: Any = None,
+    bias: Array | None = None,
+    key_padding_mask: Array | None = None,
+    attention_bias: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    past_sequence_length: Array | None = None,
+    cache_indirection: Array | None = None,
     *,
     num_heads: int,
     unidirectional: int = 0,
@@ -193,16 +192,16 @@ def multi_head_attention(
     return merge_heads(mix(probabilities(scores), v)).astype(q.dtype), k, v, scores.astype(q.dtype)
 
 
-def _check_positions(x: Tensor, position_ids: Tensor, cos_cache: Tensor, *_: Tensor, **__: Any) -> None:
+def _check_positions(x: Array, position_ids: Array, cos_cache: Array, *_: Array, **__: Any) -> None:
     check_bounds(position_ids, len(cos_cache))
 
 
 @microsoft("RotaryEmbedding", check=_check_positions, fixed=("position_ids", "cos_cache", "sin_cache"))
 def rotary(
-    x: Tensor,
-    position_ids: Tensor,
-    cos_cache: Tensor,
-    sin_cache: Tensor,
+    x: Array,
+    position_ids: Array,
+    cos_cache: Array,
+    sin_cache: Array,
     *,
     interleaved: int = 0,
     num_heads: int = 0,
@@ -243,23 +242,23 @@ def _appended(past: Array | None, new: Array, start: Array, capacity: int) -> Ar
     fixed=("cos_cache", "sin_cache"),
 )
 def group_query_attention(
-    q: Tensor,
-    k: Tensor = None,
-    v: Tensor = None,
-    past_key: Tensor | None = None,
-    past_value: Tensor | None = None,
-    seqlens_k: Tensor = None,
-    total_sequence_length: Tensor = None,
-    cos_cache: Tensor = None,
-    sin_cache: Tensor = None,
-    position_ids: Tensor | None = None,
-    attention_bias: Tensor | None = None,
-    head_sink: Tensor | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
-    q_norm_weight: Tensor | None = None,
-    k_norm_weight: Tensor | None = None,
-    query_seqlens: Tensor | None = None,
+    q: Array,
+    k: Any = None,
+    v: Any = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    seqlens_k: Any = None,
+    total_sequence_length: Any = None,
+    cos_cache: Any = None,
+    sin_cache: Any = None,
+    position_ids: Array | None = None,
+    attention_bias: Array | None = None,
+    head_sink: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    q_norm_weight: Array | None = None,
+    k_norm_weight: Array | None = None,
+    query_seqlens: Array | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,

@@ -14,7 +14,6 @@ from jaxonnx._core import (
     Array,
     ChannelsLast,
     Ints,
-    Tensor,
     UnsupportedError,
     axis_of,
     check_bounds,
@@ -67,17 +66,17 @@ def _sum(x: Array, **others: Array | None) -> Array:
 
 
 @microsoft("BiasGelu")
-def bias_gelu(x: Tensor, bias: Tensor) -> Array:
+def bias_gelu(x: Array, bias: Array) -> Array:
     return plain(gelu)(_sum(x, bias=bias)).astype(x.dtype)
 
 
 @microsoft("FastGelu")
-def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Array:
+def fast_gelu(x: Array, bias: Array | None = None) -> Array:
     return plain(gelu)(_sum(x, bias=bias), approximate="tanh").astype(x.dtype)
 
 
 @microsoft("BiasSplitGelu")
-def bias_split_gelu(x: Tensor, bias: Tensor) -> Array:
+def bias_split_gelu(x: Array, bias: Array) -> Array:
     value, gate = jnp.split(_sum(x, bias=bias), 2, -1)
     return (value * plain(gelu)(gate)).astype(x.dtype)
 
@@ -89,7 +88,7 @@ def _inverse_rms(x: Array, axis: int, epsilon: float) -> Array:
 
 @register("SimplifiedLayerNormalization", outputs=2, learned=("scale",))
 def simplified_layer_normalization(
-    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Array, Array]:
     y = plain(rms_normalization)(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
     return y, _inverse_rms(x, axis, epsilon)
@@ -97,11 +96,11 @@ def simplified_layer_normalization(
 
 @microsoft("SkipLayerNormalization", outputs=4)
 def skip_layer_normalization(
-    x: Tensor,
-    skip: Tensor,
-    gamma: Tensor,
-    beta: Tensor | None = None,
-    bias: Tensor | None = None,
+    x: Array,
+    skip: Array,
+    gamma: Array,
+    beta: Array | None = None,
+    bias: Array | None = None,
     *,
     epsilon: float = 1e-12,
     output_count: int = 4,
@@ -113,10 +112,10 @@ def skip_layer_normalization(
 
 @microsoft("SkipSimplifiedLayerNormalization", outputs=4)
 def skip_simplified_layer_normalization(
-    x: Tensor,
-    skip: Tensor,
-    gamma: Tensor,
-    bias: Tensor | None = None,
+    x: Array,
+    skip: Array,
+    gamma: Array,
+    bias: Array | None = None,
     *,
     epsilon: float = 1e-12,
     output_count: int = 4,
@@ -126,7 +125,7 @@ def skip_simplified_layer_normalization(
     return (y.astype(x.dtype), jnp.zeros_like(inverse), inverse, total.astype(x.dtype))[:output_count]
 
 
-def _check_embedding(*inputs: Tensor, **_: Any) -> None:
+def _check_embedding(*inputs: Array, **_: Any) -> None:
     words, segments, word_table, position_table, segment_table, _gamma, _beta, _mask, positions = (
         *inputs,
         *[None] * 9,
@@ -138,15 +137,15 @@ def _check_embedding(*inputs: Tensor, **_: Any) -> None:
 
 @microsoft("EmbedLayerNormalization", outputs=3, check=_check_embedding)
 def embed_layer_normalization(
-    input_ids: Tensor,
-    segment_ids: Tensor = None,
-    word_embedding: Tensor = None,
-    position_embedding: Tensor = None,
-    segment_embedding: Tensor = None,
-    gamma: Tensor = None,
-    beta: Tensor = None,
-    mask: Tensor = None,
-    position_ids: Tensor = None,
+    input_ids: Array,
+    segment_ids: Any = None,
+    word_embedding: Any = None,
+    position_embedding: Any = None,
+    segment_embedding: Any = None,
+    gamma: Any = None,
+    beta: Any = None,
+    mask: Any = None,
+    position_ids: Any = None,
     *,
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
@@ -223,14 +222,14 @@ def fused_conv(
 @microsoft("ConvTransposeWithDynamicPads", static=("dynamic_pads",), learned=("w", "b"))
 @with_attributes_of(conv_transpose)
 def conv_transpose_with_dynamic_pads(
-    x: Tensor, w: Tensor, dynamic_pads: Ints | None = None, b: Tensor | None = None, **window: Any
+    x: Array, w: Array, dynamic_pads: Ints | None = None, b: Array | None = None, **window: Any
 ) -> Array:
     window["pads"] = dynamic_pads if window.get("auto_pad", "NOTSET") == "NOTSET" else None
     return plain(conv_transpose)(x, w, b, **window)
 
 
 @microsoft("CDist", fixed=("a", "b"))
-def cdist(a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Array:
+def cdist(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Array:
     """The distance from each row of `a` to each of `b`. It takes differences: dot products would cancel."""
     one_of(metric, "metric", ("sqeuclidean", "euclidean"))
     fits = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[1]
@@ -249,9 +248,9 @@ def cdist(a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Array:
 
 @microsoft("FusedGemm")
 def fused_gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
+    a: Array,
+    b: Array,
+    c: Array | None = None,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
@@ -268,8 +267,8 @@ def fused_gemm(
 
 @microsoft("FusedMatMul")
 def fused_matmul(
-    a: Tensor,
-    b: Tensor,
+    a: Array,
+    b: Array,
     *,
     alpha: float = 1.0,
     trans_a: int = 0,

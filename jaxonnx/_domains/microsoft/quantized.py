@@ -248,11 +248,9 @@ def qgemm(
     a, b = a.T if flag(trans_a, "transA") else a, b.T if flag(trans_b, "transB") else b
     total = _biased(plain(matmul_integer)(a, b, a_zero_point, b_zero_point), c)
     scale = product_scale(a, alpha * a_scale, b, b_scale)
-    return (
-        total.astype(np.float32) * scale
-        if y_scale is None
-        else requantized(total, scale, y_scale, y_zero_point)
-    )
+    if y_scale is None or y_zero_point is None:
+        return total.astype(np.float32) * scale
+    return requantized(total, scale, y_scale, y_zero_point)
 
 
 def _binary(combine: Callable[[Array, Array], Array]) -> Callable[..., Array]:

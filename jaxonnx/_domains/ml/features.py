@@ -250,7 +250,7 @@ def _lookup(keys: np.ndarray, values: np.ndarray, default: Any) -> Predictor:
     choices = np.append(values, np.array([default], values.dtype))
     positions = {key: i for i, key in enumerate(keys.tolist())} if is_text(keys) else {}
 
-    def look_up(x: Tensor) -> Tensor:
+    def look_up(x: Any) -> Tensor:
         require(is_text(x) == is_text(keys), describe(x), "strings" if is_text(keys) else "numbers")
         if is_text(x):
             found = np.array([positions.get(text, -1) for text in x.flat], np.int64).reshape(x.shape)
@@ -265,7 +265,7 @@ def _lookup(keys: np.ndarray, values: np.ndarray, default: Any) -> Predictor:
     return look_up
 
 
-def _search(keys: np.ndarray, x: Tensor) -> Tensor:
+def _search(keys: np.ndarray, x: Tensor) -> Any:
     """The position of each element of `x` among `keys`, or -1."""
     with np.errstate(all="ignore"):
         held = keys.astype(x.dtype)

@@ -17,7 +17,7 @@ TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 FloatList = tuple[float, ...]
 IntList = tuple[int, ...]
 StringList = tuple[str, ...]
-Predictor = Callable[[Tensor], Any]
+Predictor = Callable[[Any], Any]
 
 
 def table(what: str, **choices: Any) -> np.ndarray:
