@@ -11,17 +11,16 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import COPY, ON_GPU, ORT, SCIPY, THREADS, TORCH, US
 
-# group, peer, the most for the geometric mean, the most for any row
-TARGETS = [
-    ("Linear sampling", TORCH, 0.8, 2),
-    ("Linear sampling", SCIPY, 0.5, None),
-    ("Cubic and nearest sampling, and Resize", TORCH, 1.0, None),
-    ("Max pooling, forward", ORT, 1.5, None),
-    ("Max pooling with its gradient", TORCH, 0.5, None),
-    ("Depthwise and few-channel convolutions", TORCH, None, None),
-    ("Training step of a spatial transformer", TORCH, 1.0, None),
-    ("Inference", ORT, 1.5, 2.5),
-    ("Training step", TORCH, 1.25, None),
+COMPARISONS = [
+    ("Linear sampling", TORCH),
+    ("Linear sampling", SCIPY),
+    ("Cubic and nearest sampling, and Resize", TORCH),
+    ("Max pooling, forward", ORT),
+    ("Max pooling with its gradient", TORCH),
+    ("Depthwise and few-channel convolutions", TORCH),
+    ("Training step of a spatial transformer", TORCH),
+    ("Inference", ORT),
+    ("Training step", TORCH),
 ]
 PEERS = (TORCH, ORT, SCIPY)
 HEADER = [
@@ -45,25 +44,16 @@ def line(row):
 
 
 def _groups(rows):
-    for group, peer, mean_limit, row_limit in TARGETS:
-        if ratios := [
-            r.seconds[US] / r.seconds[peer] for r in rows if r.group == group and peer in r.seconds
-        ]:
-            yield group, peer, ratios, mean_limit, row_limit
+    for group, peer in COMPARISONS:
+        timed = [row.seconds for row in rows if row.group == group and peer in row.seconds]
+        if timed:
+            yield group, peer, [seconds[US] / seconds[peer] for seconds in timed]
 
 
 def summary(rows):
-    lines = [
-        "| Work | Peer | Geometric mean | Worst row | Target on CPU | Met |",
-        "|---|---|--:|--:|---|---|",
-    ]
-    for group, peer, ratios, mean_limit, row_limit in _groups(rows):
-        mean = statistics.geometric_mean(ratios)
-        target = f"{mean_limit or ''}" + (f", no row over {row_limit}" if row_limit else "")
-        met = mean_limit and (
-            "yes" if mean <= mean_limit and max(ratios) <= (row_limit or max(ratios)) else "no"
-        )
-        lines.append(f"| {group} | {peer} | {mean:.2f} | {max(ratios):.2f} | {target} | {met or ''} |")
+    lines = ["| Work | Peer | Geometric mean | Worst row |", "|---|---|--:|--:|"]
+    for group, peer, ratios in _groups(rows):
+        lines.append(f"| {group} | {peer} | {statistics.geometric_mean(ratios):.2f} | {max(ratios):.2f} |")
     return lines
 
 
@@ -88,7 +78,7 @@ def chart(rows, path):
     groups = list(_groups(rows))
     figure = Figure(figsize=(9, 0.45 * len(groups) + 1), layout="constrained")
     axes = figure.subplots()
-    for height, (_, _, ratios, _, _) in enumerate(groups):
+    for height, (_, _, ratios) in enumerate(groups):
         axes.plot(
             ratios, [height] * len(ratios), "o", color="tab:blue", alpha=0.3, label="one row" * (height == 0)
         )

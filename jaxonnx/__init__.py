@@ -1,7 +1,12 @@
 """ONNX operators and models as differentiable, jit-compiled JAX functions."""
 
-from jaxonnx import backend, ops, spatial
-from jaxonnx._core import Error, ModelWarning
+from jaxonnx import backend, ops, pickles, spatial  # noqa: F401
+from jaxonnx._core import Error, InvalidError, ModelWarning, NotKnownError, UnsupportedError
 from jaxonnx.model import Model, load
 
-__all__ = ["Error", "Model", "ModelWarning", "backend", "load", "ops", "spatial"]
+__version__ = "0.2.0"
+__all__ = ["Error", "InvalidError", "Model", "ModelWarning", "NotKnownError", "UnsupportedError"]
+__all__ += ["__version__", "backend", "load", "ops", "spatial"]
+
+for _public in (Error, InvalidError, ModelWarning, NotKnownError, UnsupportedError):
+    _public.__module__ = __name__  # as tracebacks show it

@@ -7,13 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import onnx
 
 from jaxonnx._convert.files import Source, file_to_write, write_model
 from jaxonnx._convert.graph import unmatched
 from jaxonnx._convert.program import (
     Group,
+    NodeInfo,
     Program,
+    ValueInfo,
     cut_proto,
+    list_nodes,
     load_program,
     owned_weight,
     short_text,
@@ -75,6 +79,23 @@ class Model:
         """The outputs, in order."""
         return self._program.contents.graph.outputs
 
+    @property
+    def inputs(self) -> tuple[ValueInfo, ...]:
+        """The `name`, `dtype` and `shape` of each positional input. A free axis is its name, or None."""
+        types = self._program.contents.input_types
+        return tuple(ValueInfo(name, types[name].dtype, types[name].shape) for name in self.input_names)
+
+    @property
+    def outputs(self) -> tuple[ValueInfo, ...]:
+        """The same for each output. What the file does not declare is None."""
+        types = self._program.contents.graph.output_types
+        return tuple(ValueInfo(name, t.dtype, t.shape) for name, t in zip(self.output_names, types))
+
+    @property
+    def nodes(self) -> tuple[NodeInfo, ...]:
+        """The `name`, `op_type`, `inputs` and `outputs` of each node of the main graph, in running order."""
+        return list_nodes(onnx.load_model_from_string(self._program.skeleton))
+
     def __call__(self, *inputs: Any, key: jax.Array | None = None) -> Any:
         """Run the compiled model on its own weights. Gives the one output, or a tuple of several."""
         return self.apply(self.params, *inputs, key=key)
@@ -124,7 +145,7 @@ class Model:
             raise InvalidError(f"found {describe(inputs)}, expected a dict of inputs by name")
         names = self.output_names if outputs is None else _names(outputs)
         params = self.params if params is None else params
-        plan = plan_for(self._program, tuple(sorted(inputs, key=str)), names)
+        plan = plan_for(self._program, tuple(inputs), names)
         return dict(zip(names, plan.run(params, self.buffers, dict(inputs), key)))
 
     def replace(

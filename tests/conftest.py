@@ -1,4 +1,6 @@
+import inspect
 import os
+import re
 
 # Must come before JAX starts: the sharding tests need four devices, and most of the time goes on compiling.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
@@ -20,6 +22,22 @@ hypothesis.settings.load_profile("seeded")
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--operator", help="run only the tests of one operator, such as GridSample or grid_sample"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test belongs to an operator if its name, its case or its source names it."""
+    if not (name := config.getoption("--operator")):
+        return
+    letters = "_?".join(name.replace("_", "").lower())
+    in_id = re.compile(rf"(?<![a-z]){letters}(?![a-z])", re.I)
+    in_source = re.compile(rf'(ops\.|"|= ){letters}(_with_\w+)?\b', re.I)
+    items[:] = [i for i in items if in_id.search(i.nodeid) or in_source.search(inspect.getsource(i.function))]
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -72,3 +72,10 @@ def test_bad_input_exits_with_2(report, arguments, message):
     code, result = report(*arguments)
     assert code == 2
     assert message in result["error"]
+
+
+def test_inspect_lists_the_nodes(tmp_path, capsys):
+    (tmp_path / "m.onnx").write_bytes(DENSE.SerializeToString())
+    assert cli.main(["inspect", "--nodes", str(tmp_path / "m.onnx")]) == 0
+    listed = capsys.readouterr().out.partition("nodes:\n")[2].splitlines()
+    assert listed == ["  -  h = MatMul(x, w)", "  -  z = Add(h, b)", "  -  y = Relu(z)"]

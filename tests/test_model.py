@@ -11,6 +11,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import jaxonnx
+from jaxonnx._convert.graph import lookup
+from jaxonnx._convert.run import plan
+from jaxonnx._core import REGISTRY, Operator
 from tests.fixtures.inputs import cotangent
 from tests.support import assert_close, count_compilations, node_model, normal, parse, run_onnxruntime
 
@@ -208,3 +211,55 @@ def test_the_summary_is_short_and_names_stay_text():
     proto.graph.output[0].name = proto.graph.node[0].output[0] = "y\x1b[2J"
     text = repr(jaxonnx.load(proto))
     assert all(part in text for part in ("x: float32[N,3]", "y\\x1b[2J", "6 in 1 tensors", "MatMul x1"))
+
+
+def test_inputs_outputs_and_nodes_are_records():
+    text = "g (float[N,3,?] x, int64 n) => (float[] y) { [last] y = Clip(h, , top) [first] h = Neg(x) }"
+    model = jaxonnx.load(parse(text, top=np.float32(1)))
+    assert [(v.name, v.dtype, v.shape) for v in (*model.inputs, *model.outputs)] == [
+        ("x", np.float32, ("N", 3, None)),
+        ("n", np.int64, ()),
+        ("y", np.float32, None),
+    ]
+    assert [(n.name, n.op_type, n.inputs, n.outputs) for n in model.nodes] == [
+        ("first", "Neg", ("x",), ("h",)),
+        ("last", "Clip", ("h", "", "top"), ("y",)),
+    ]
+
+
+def test_unknown_names_get_the_nearest_known_ones():
+    proto = parse("g (float[2] image) => (float[2] logits) { logits = Add(image, head_bias) }", head_bias=B)
+    with pytest.raises(jaxonnx.InvalidError, match="Did you mean 'logits'"):
+        jaxonnx.load(proto).run({"image": B}, outputs=["logit"])
+    with pytest.raises(jaxonnx.InvalidError, match="Did you mean 'head_bias'"):
+        jaxonnx.load(proto, frozen=["head.bias"])
+
+
+def test_calling_and_running_by_name_share_one_compilation():
+    model = jaxonnx.load(parse("g (float[2] z, float[2] a) => (float[2] y) { y = Sub(z, a) }"))
+    model(B, B)
+    with count_compilations() as count:
+        assert_close(model.run({"a": B, "z": 3 * B})["y"], 2 * B)
+    assert count == []
+
+
+def test_only_the_latest_plans_are_kept(monkeypatch):
+    monkeypatch.setattr(plan, "_MAX_PLANS", 2)
+    model = jaxonnx.load(DENSE)
+    for name in "yhyzy":
+        model.run({"x": X}, outputs=[name])
+    assert [outputs for _, outputs, _ in model._program.plans] == [("z",), ("y",)]
+
+
+@pytest.mark.parametrize("slip", [lambda x: x.shpae, lambda x: {}[x.ndim]])
+def test_our_own_bug_is_not_blamed_on_the_user(slip, monkeypatch):
+    monkeypatch.setitem(REGISTRY, ("", "Slip"), [Operator(slip, "Slip")])
+    with pytest.raises((AttributeError, KeyError), match="bug in jaxonnx") as caught:
+        jaxonnx.load(parse("g (float[2] x) => (float[2] y) { y = Slip(x) }"))(B)
+    assert not isinstance(caught.value, jaxonnx.Error)
+    lookup.builtin.cache_clear()
+
+
+def test_a_sequence_in_place_of_a_tensor_is_the_models_fault():
+    with pytest.raises(jaxonnx.InvalidError, match="found a list as its input x, expected a tensor"):
+        jaxonnx.load(parse("g (float[2] x) => (float[2] y) { s = SequenceConstruct(x) y = Relu(s) }"))(B)

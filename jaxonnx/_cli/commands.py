@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+import jaxonnx
 from jaxonnx._cli import comparison
 from jaxonnx._convert.files import file_errors, file_to_write, replacing
 from jaxonnx._convert.program import inspect_file
@@ -51,13 +52,16 @@ def _parser() -> argparse.ArgumentParser:
         description="Inspect, check and run ONNX models with JAX.",
         epilog="Exit codes: 0 success; 1 unsupported operators or different results; 2 bad input or usage.",
     )
+    parser.add_argument("--version", action="version", version=jaxonnx.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (_inspect, _check, _run):
         sub = commands.add_parser(command.__name__[1:], help=command.__doc__, description=command.__doc__)
         sub.set_defaults(command=command, x64=False)
         sub.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
         sub.add_argument("--json", action="store_true", help="print the report as JSON")
-        if command is not _inspect:
+        if command is _inspect:
+            sub.add_argument("--nodes", action="store_true", help="list every node, in running order")
+        else:
             text = "an .npz of inputs by name, .npy files in input order, or NAME=FILE.npy"
             sub.add_argument("inputs", nargs="*", metavar="INPUT", help=text)
             sub.add_argument("--x64", action="store_true", help="compute 64-bit types at full width")
@@ -86,7 +90,7 @@ def _size(text: str) -> tuple[str, int]:
 
 def _inspect(args: argparse.Namespace) -> Outcome:
     """list a model's inputs, outputs, parameters and operators, and anything unsupported"""
-    report = inspect_file(args.model)
+    report = inspect_file(args.model, args.nodes)
     totals = {"parameters": report["parameter_count"], "buffers": report["buffer_count"]}
     lines = [f"producer: {report['producer'] or 'not given'}"]
     for section in ("opsets", "inputs", "outputs", "parameters", "buffers", "operators", "unsupported"):
@@ -95,6 +99,9 @@ def _inspect(args: argparse.Namespace) -> Outcome:
             f"{section}:" + (" none" if not entries else f" {totals[section]:,}" if section in totals else "")
         )
         lines += [f"  {name}  {value}" for name, value in entries.items()]
+    lines += ["nodes:"] * args.nodes
+    for name, op_type, inputs, outputs in map(dict.values, report.get("nodes", ())):
+        lines.append(f"  {name or '-'}  {', '.join(outputs)} = {op_type}({', '.join(inputs)})")
     return report, lines, not report["unsupported"]
 
 

@@ -29,7 +29,6 @@ from jaxonnx._core import (
     Error,
     InvalidError,
     NotKnownError,
-    Tensor,
     index_type,
     is_float,
     is_integer,
@@ -50,9 +49,7 @@ _TRUE = np.array(True)
 
 
 @register("Loop", runs="graph", static=("trip_count",), best_known=("cond",), outputs=None)
-def loop(
-    trip_count: Tensor | None = None, cond: Tensor | None = None, *state: Any, body: Body
-) -> tuple[Any, ...]:
+def loop(trip_count: Any = None, cond: Any = None, *state: Any, body: Body) -> tuple[Any, ...]:
     outputs = len(body.graph.outputs)
     require(outputs > len(state), f"a body with {outputs} outputs", f"at least {len(state) + 1}")
     if on_host(trip_count):

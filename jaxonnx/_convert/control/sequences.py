@@ -30,7 +30,7 @@ def _require_sequence(value: Any) -> None:
     require(isinstance(value, list | Stack), describe(value), "a sequence")
 
 
-def _position(position: Tensor, length: int) -> int:
+def _position(position: Any, length: int) -> int:
     index = scalar(known(position, "the position"), "position")
     check_bounds(index, length)
     return index

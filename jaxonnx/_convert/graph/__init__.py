@@ -1,6 +1,6 @@
 """The immutable graph: sorted nodes with unique names, each with the function that runs it at its opset."""
 
-from jaxonnx._convert.graph.building import Built, build, free_names
+from jaxonnx._convert.graph.building import Built, build, free_names, in_running_order
 from jaxonnx._convert.graph.lookup import (
     REVIEWED,
     Custom,

@@ -124,7 +124,7 @@ class _Builder:
         if scope.depth > MAX_DEPTH:
             raise InvalidError(f"subgraphs and functions are nested more than {MAX_DEPTH} deep")
         nodes: list[Node] = []
-        for proto in _sorted(list(unsorted), set(defined)):
+        for proto in in_running_order(list(unsorted), set(defined)):
             try:
                 nodes += self.node(proto, scope)
             except OPERAND_ERRORS as error:
@@ -255,7 +255,7 @@ def free_names(node: NodeProto) -> set[str]:
     return names
 
 
-def _sorted(nodes: list[NodeProto], defined: set[str]) -> list[NodeProto]:
+def in_running_order(nodes: list[NodeProto], defined: set[str]) -> list[NodeProto]:
     producers: dict[str, int] = {}
     for index, node in enumerate(nodes):
         for name in filter(None, node.output):

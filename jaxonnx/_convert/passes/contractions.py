@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxonnx._convert.graph import Graph, Node
-from jaxonnx._core import Array, Ints, Operator, Tensor, axes_of, flag, in_float32, is_float, on_host, plain
+from jaxonnx._core import Ints, Operator, Tensor, axes_of, flag, in_float32, is_float, on_host, plain
 from jaxonnx.ops import mul, reduce_sum
 
 
-def _sum_of_products(a: Tensor, b: Tensor, axes: Ints | None = None, **attributes: Any) -> Array:
+def _sum_of_products(a: Tensor, b: Tensor, axes: Ints | None = None, **attributes: Any) -> Tensor:
     product = plain(mul)(a, b)
     summed = () if axes is None else axes_of(axes, product.ndim)
     is_outer = product.size > max(a.size, b.size)

@@ -2,8 +2,9 @@
 
 import functools
 import hashlib
+import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import InitVar, dataclass, field, fields, replace
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jaxonnx._convert.program.roles import Group, block_scales, classify, merged
 from jaxonnx._convert.program.weights import check_weights
 from jaxonnx._core import (
     InvalidError,
+    ModelWarning,
     UnsupportedError,
     canonical,
     element_type,
@@ -39,7 +41,7 @@ class Contents:
     weight_types: dict[str, ValueType]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Program:
     """Compares and hashes by content, so that two loads of one file share a user's compiled functions."""
 
@@ -49,15 +51,23 @@ class Program:
     copies: tuple[tuple[str, str], ...]  # a weight that the file stores as an Identity, and its source
     operators: tuple[tuple[str, Any], ...]
     max_loop_iterations: int | None
+    decoded: InitVar[tuple[onnx.ModelProto, Built] | None] = None  # the skeleton, if it is at hand
+
+    def __post_init__(self, decoded: tuple[onnx.ModelProto, Built] | None) -> None:
+        self.fields = tuple(getattr(self, entry.name) for entry in fields(self))
+        self.plans: dict[Any, Any] = {}  # the latest ways to run it, by what is fed and what is asked for
+        self._warned: set[str] = set()
+        if decoded:
+            self.contents = self._decode(*decoded)
 
     @functools.cached_property
     def contents(self) -> Contents:
         return self._decode(*self.rebuild())
 
-    @functools.cached_property
-    def plans(self) -> dict[Any, Any]:
-        """The compiled ways to run this program, by what is fed and what is asked for."""
-        return {}
+    def warn_once(self, cause: str, message: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(message, ModelWarning, stacklevel=2)
 
     @functools.cached_property
     def input_names(self) -> tuple[str, ...]:
@@ -73,11 +83,8 @@ class Program:
 
     def weights(self, params: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
         """Both in one dict, once they are seen to be this program's."""
-        if (
-            isinstance(params, Mapping)
-            and isinstance(buffers, Mapping)
-            and len(params) > len(self.param_names)
-        ):
+        are_dicts = isinstance(params, Mapping) and isinstance(buffers, Mapping)
+        if are_dicts and len(params) > len(self.param_names):
             moved = {name: params[name] for name in self.scale_buffers if name in params}
             params, buffers = {n: params[n] for n in params if n not in moved}, {**buffers, **moved}
         check_weights(params, self.param_names, self.contents.weight_types, "params")
@@ -101,7 +108,7 @@ class Program:
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
-        return (hashlib.sha256(self.skeleton).digest(), *self.__reduce__()[1][1:])
+        return (hashlib.sha256(self.skeleton).digest(), *self.fields[1:])
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -112,9 +119,6 @@ class Program:
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Program) and self._identity == other._identity)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Program, tuple(getattr(self, entry.name) for entry in fields(self))
 
 
 def load_program(
@@ -181,8 +185,8 @@ def _split(
         tuple(copies.items()),
         tuple(sorted(operators.items(), key=lambda item: item[0])),
         limit,
+        (proto, built),
     )
-    vars(program)["contents"] = program._decode(proto, built)  # spares a second build
     return program, {name: array for name, array in arrays.items() if groups[name] != "constant"}
 
 

@@ -3,12 +3,37 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
 
 from jaxonnx._convert.files import Source, ValueType, read_model
-from jaxonnx._convert.graph import build, qualified
+from jaxonnx._convert.graph import build, in_running_order, qualified
 from jaxonnx._convert.program.program import Program, load_program
 from jaxonnx._core import printable
+
+
+class ValueInfo(NamedTuple):
+    """An input or output, as the file declares it. A free axis is its name, or None if it has none."""
+
+    name: str
+    dtype: np.dtype | None
+    shape: tuple[int | str | None, ...] | None
+
+
+class NodeInfo(NamedTuple):
+    """A node of the main graph. An omitted input or output is the empty string."""
+
+    name: str
+    op_type: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+def list_nodes(proto: onnx.ModelProto) -> tuple[NodeInfo, ...]:
+    nodes = in_running_order(list(proto.graph.node), set())
+    return tuple(NodeInfo(node.name, node.op_type, tuple(node.input), tuple(node.output)) for node in nodes)
 
 
 def summarise(program: Program) -> dict[str, Any]:
@@ -35,19 +60,19 @@ def summarise(program: Program) -> dict[str, Any]:
     }
 
 
-def inspect_file(source: Source) -> dict[str, Any]:
+def inspect_file(source: Source, with_nodes: bool = False) -> dict[str, Any]:
     """`summarise`, also for a model that cannot run, with its unsupported operators."""
     proto = read_model(source)
     unsupported = build(proto, {}).unsupported
     # `inspect` never runs the model, so any function lets it load.
     stand_ins = {name.rpartition(" (opset")[0]: print for name in unsupported}
     opsets = {entry.domain or "ai.onnx": entry.version for entry in proto.opset_import}
-    facts = {"producer": f"{proto.producer_name!s} {proto.producer_version!s}".strip(), "opsets": opsets}
-    return (
-        facts
-        | summarise(load_program(proto, (), (), stand_ins, None)[0])
-        | {"unsupported": dict(unsupported)}
-    )
+    facts: dict[str, Any] = {
+        "producer": f"{proto.producer_name!s} {proto.producer_version!s}".strip(),
+        "opsets": opsets,
+    }
+    facts |= summarise(load_program(proto, (), (), stand_ins, None)[0]) | {"unsupported": dict(unsupported)}
+    return facts | ({"nodes": [node._asdict() for node in list_nodes(proto)]} if with_nodes else {})
 
 
 def short_text(summary: Mapping[str, Any], most: int = 6) -> str:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Set
 from dataclasses import replace
@@ -26,9 +25,9 @@ from jaxonnx._convert.run.wide_integers import as_result, as_wide
 from jaxonnx._core import (
     InvalidError,
     Known,
-    ModelWarning,
     as_data,
     canonical,
+    did_you_mean,
     is_readable,
     is_text,
     listing,
@@ -40,6 +39,7 @@ from jaxonnx._core import (
 
 # An input larger than this is data even if a shape depends on it; staging then fetches what is needed.
 MAX_STATIC_INPUT = 64
+_MAX_PLANS = 64  # for each model; each holds its compiled programs
 
 Weights = Mapping[str, Any]
 
@@ -47,10 +47,11 @@ Weights = Mapping[str, Any]
 def plan_for(
     program: Program, fed: tuple[str, ...], outputs: tuple[str, ...], training: bool = False
 ) -> "Plan":
-    key = (fed, outputs, training)
-    if key not in program.plans:
-        program.plans[key] = Plan(program, fed, outputs, training)
-    return program.plans[key]
+    plans, key = program.plans, (frozenset(fed), outputs, training)
+    plans[key] = plan = plans.pop(key, None) or Plan(program, fed, outputs, training)  # now the latest
+    if len(plans) > _MAX_PLANS:
+        plans.pop(next(iter(plans)), None)
+    return plan
 
 
 def require_values(program: Program, names: tuple[str, ...]) -> None:
@@ -60,6 +61,7 @@ def require_values(program: Program, names: tuple[str, ...]) -> None:
         raise InvalidError(
             f"the model has no value {listing(unknown)}. Its inputs are "
             f"{listing(list(program.input_names))} and its outputs {listing(list(graph.outputs))}"
+            + did_you_mean(unknown[0], defined)
         )
 
 
@@ -85,7 +87,7 @@ class Plan:
         stored = contents.constants.keys() | contents.weight_types.keys()
         require_values(program, (*fed, *outputs))
         self._types = {name: _fed_type(program, name) for name in fed}
-        self._program, self._has_warned = program, False
+        self._program = program
         graph = contents.graph.between(fed, outputs)
         missing = [name for name in graph.captures if name not in stored]
         constants: dict[str, Any] = {
@@ -225,14 +227,11 @@ class Plan:
         return list(map(_for_the_user, outputs))
 
     def _warn_of_doubles(self, where: str) -> None:
-        if not any(plan._has_warned for plan in self._program.plans.values()):
-            self._has_warned = True
-            warnings.warn(
-                f"the model computes in float64, first at {where}, but runs in float32 here and may lose "
-                "digits that it needs. Load and run it under `with jax.enable_x64():`",
-                ModelWarning,
-                stacklevel=2,
-            )
+        self._program.warn_once(
+            "doubles",
+            f"the model computes in float64, first at {where}, but runs in float32 here and may lose digits "
+            "that it needs. Load and run it under `with jax.enable_x64():`",
+        )
 
     def _outputs(self, scope: Scope) -> list[Any]:
         def convert(name: str, leaf: Any) -> Any:

@@ -128,3 +128,27 @@ def test_the_log_of_a_sum_of_exponentials_does_not_overflow():
 def test_a_users_own_operator_is_not_rewritten():
     model = jaxonnx.load(after_conv("y = Relu(c)"), operators={"Relu": lambda x: x[:, 0]})
     assert_close(model(X), ops.conv(X, STORED["w"], STORED["v"], pads=[1] * 4)[:, 0])
+
+
+def test_no_internal_name_reaches_a_message():
+    with pytest.raises(jaxonnx.Error, match=r"^node 'y' \(Conv\)") as caught:
+        jaxonnx.load(after_conv("y = Conv(c, single)"))(X)
+    assert str(caught.value).isascii() and "\\ud" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("opset", "nodes"),
+    [
+        (13, "m = BatchNormalization(c, v, v, v, variance)"),
+        (13, 'm = com.microsoft.FusedConv<activation="Relu", pads=[1,1,1,1]>(c, w, v)'),
+        (10, "m = Pad<pads=[0,0,2,0,0,0,1,3], value=0.5>(c)"),
+        (10, 'm = Resize<mode="linear">(c, scales)'),
+        (9, "m = Upsample(c, scales)"),
+    ],
+)
+def test_old_revisions_and_fused_forms_keep_the_channels_last(opset, nodes):
+    proto = after_conv(nodes + " y = Conv(m, w)", opset)
+    model = jaxonnx.load(proto)
+    assert_close([model(X)], run_onnxruntime(proto, {"x": X}), 1e-4, 1e-4)
+    (plan,) = model._program.plans.values()
+    assert [node.outputs[0] for node in plan.graph.nodes if node.builtin_type == "Transpose"] == ["y"]

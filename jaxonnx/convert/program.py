@@ -1,0 +1,1 @@
+from jaxonnx._convert.program import Program as Program
