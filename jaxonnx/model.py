@@ -24,8 +24,8 @@ from jaxonnx._convert.program import (
     summarise,
     to_proto,
 )
-from jaxonnx._convert.run import plan_for, require_values
-from jaxonnx._core import InvalidError, ModelWarning, describe, listing
+from jaxonnx._convert.run import Bucketed, plan_for, require_values
+from jaxonnx._core import RECORDER, InvalidError, ModelWarning, UnsupportedError, describe, listing
 
 
 def load(
@@ -102,9 +102,7 @@ class Model:
 
     def apply(self, params: Mapping[str, Any], *inputs: Any, key: jax.Array | None = None) -> Any:
         """Run the model with `params`. Pure, so it goes inside `jit`, `grad`, `vmap` and the rest."""
-        feeds = self._by_name(params, inputs)
-        plan = plan_for(self._program, tuple(feeds), self.output_names)
-        return _one_or_tuple(plan.run(params, self.buffers, feeds, key))
+        return _one_or_tuple(self._results(params, self._by_name(params, inputs), self.output_names, key))
 
     def apply_training(
         self,
@@ -119,6 +117,11 @@ class Model:
         each step: without one, every step drops the same elements.
         """
         feeds, count = self._by_name(params, inputs), len(self.output_names)
+        if RECORDER.value:
+            raise UnsupportedError(
+                "a model in training mode cannot be exported. Call `apply` in place of `apply_training`; "
+                "for a layer, first call `module.eval()` in Flax or `eqx.nn.inference_mode(module)` in Equinox"
+            )
         plan = plan_for(self._program, tuple(feeds), self.output_names, training=True)
         results = plan.run(params, buffers, feeds, key)
         updates = {name: new.astype(buffers[name].dtype) for name, new in zip(plan.updated, results[count:])}
@@ -145,8 +148,27 @@ class Model:
             raise InvalidError(f"found {describe(inputs)}, expected a dict of inputs by name")
         names = self.output_names if outputs is None else _names(outputs)
         params = self.params if params is None else params
-        plan = plan_for(self._program, tuple(inputs), names)
-        return dict(zip(names, plan.run(params, self.buffers, dict(inputs), key)))
+        return dict(zip(names, self._results(params, dict(inputs), names, key)))
+
+    def bucketed(
+        self,
+        buckets: Mapping[str, Sequence[int]],
+        *,
+        fill: Mapping[str, Any] | None = None,
+        check: bool = True,
+    ) -> Callable[..., Any]:
+        """A function like the model's own call, which compiles once for each bucket, not for each length.
+
+        It pads the ends of free axes up to a bucket, and trims the outputs' axes of the same names.
+
+        Args:
+            buckets: Sizes, by the name of a free axis. An input past the largest is an error.
+            fill: What to pad an input with, by its name. The default is 0.
+            check: Compare the first call that pads an axis with a run at the exact shape. A difference is
+                an error, since padding is only right for a model that masks it.
+        """
+        is_coarse = any(w.dtype.itemsize < 4 for w in (*self.params.values(), *self.buffers.values()))
+        return Bucketed(self, self.inputs, self.outputs, buckets, fill or {}, check, is_coarse)
 
     def replace(
         self, *, params: Mapping[str, Any] | None = None, buffers: Mapping[str, Any] | None = None
@@ -195,6 +217,17 @@ class Model:
 
     def __repr__(self) -> str:
         return f"jaxonnx.Model(\n{short_text(summarise(self._program))}\n)"
+
+    def _results(
+        self,
+        params: Mapping[str, Any],
+        feeds: dict[str, Any],
+        outputs: tuple[str, ...],
+        key: jax.Array | None,
+    ) -> list[Any]:
+        if recorder := RECORDER.value:
+            return recorder.model_call(self, params, feeds, outputs)
+        return plan_for(self._program, tuple(feeds), outputs).run(params, self.buffers, feeds, key)
 
     def _by_name(self, params: Mapping[str, Any], inputs: tuple[Any, ...]) -> dict[str, Any]:
         names = self.input_names

@@ -1,5 +1,6 @@
 """Running a graph: plans, the interpreter, and compiled stretches between shapes that depend on values."""
 
+from jaxonnx._convert.run.buckets import Bucketed
 from jaxonnx._convert.run.inputs import checked_input, unshared
 from jaxonnx._convert.run.interpreter import Body
 from jaxonnx._convert.run.plan import plan_for, require_values

@@ -1,0 +1,129 @@
+"""Padding inputs up to a few fixed sizes, so that a model compiles once for each and not for every length."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx._convert.program import ValueInfo
+from jaxonnx._core import InvalidError, did_you_mean, is_float, is_readable, listing, require, sizes_of
+
+Sizes = dict[str, int]
+# The largest difference that padding may make, as a share of an output's largest magnitude.
+_TOLERANCE = {4: 1e-3, 2: 3e-2}  # by the bytes of the narrowest float in the model
+
+
+class Bucketed:
+    """A model's call, with some free axes padded. `Model.bucketed` makes one."""
+
+    def __init__(
+        self,
+        call: Callable[..., Any],
+        inputs: Sequence[ValueInfo],
+        outputs: Sequence[ValueInfo],
+        buckets: Mapping[str, Sequence[int]],
+        fill: Mapping[str, Any],
+        check: bool,
+        has_coarse_weights: bool,
+    ) -> None:
+        self._call, self._inputs, self._outputs, self._fill = call, inputs, outputs, dict(fill)
+        self._tolerance = _TOLERANCE[2 if has_coarse_weights else 4]
+        require(
+            isinstance(buckets, Mapping) and buckets, f"buckets={buckets!r}", "sizes by the name of an axis"
+        )
+        axes = sorted({n for value in inputs for n in value.shape or () if isinstance(n, str)})
+        _require_known(buckets, axes, "free axis")
+        _require_known(fill, [value.name for value in inputs], "input")
+        self._buckets = {
+            axis: sorted(sizes_of(sizes, f"buckets[{axis!r}]")) for axis, sizes in buckets.items()
+        }
+        require(all(self._buckets.values()), "an empty list of buckets", "at least one size for each axis")
+        self._unchecked = set(buckets) if check else set()
+
+    def __call__(self, *inputs: Any, key: jax.Array | None = None) -> Any:
+        names = [value.name for value in self._inputs]
+        require(len(inputs) == len(names), f"{len(inputs)} inputs", f"{len(names)}: {listing(names)}")
+        exact = self._sizes(inputs)
+        padded = {axis: self._bucket(axis, size) for axis, size in exact.items()}
+        results = self._call(*(self._padded(x, v, padded) for x, v in zip(inputs, self._inputs)), key=key)
+        if padded == exact:
+            return results
+        results = results if isinstance(results, tuple) else (results,)
+        trimmed = tuple(self._trimmed(y, value, exact, padded) for y, value in zip(results, self._outputs))
+        grown = {axis for axis in exact if padded[axis] != exact[axis]}
+        if grown & self._unchecked and is_readable(trimmed):
+            expected = self._call(*inputs, key=key)
+            for case in zip(self._outputs, trimmed, expected if isinstance(expected, tuple) else (expected,)):
+                self._require_same(*case, f"padding {exact} to {padded}")
+            self._unchecked -= grown
+        return trimmed[0] if len(trimmed) == 1 else trimmed
+
+    def _sizes(self, inputs: Sequence[Any]) -> Sizes:
+        sizes: Sizes = {}
+        for x, value in zip(inputs, self._inputs):
+            for axis, size in zip(value.shape or (), np.shape(x) if self._has_bucket(value) else ()):
+                if isinstance(axis, str) and axis in self._buckets:
+                    first = sizes.setdefault(axis, size)
+                    require(
+                        size == first, f"{axis!r} of size {size} in {value.name!r}", f"{first}, as before"
+                    )
+        return sizes
+
+    def _has_bucket(self, value: ValueInfo) -> bool:
+        return any(axis in self._buckets for axis in value.shape or ())
+
+    def _bucket(self, axis: str, size: int) -> int:
+        largest = self._buckets[axis][-1]
+        require(size <= largest, f"{axis!r} of size {size}", f"at most the largest bucket, {largest}")
+        return next(bucket for bucket in self._buckets[axis] if bucket >= size)
+
+    def _padded(self, x: Any, value: ValueInfo, sizes: Sizes) -> Any:
+        if not self._has_bucket(value) or np.ndim(x) != len(value.shape or ()):
+            return x  # the model reports a wrong rank
+        widths = [(0, sizes.get(str(axis), n) - n) for axis, n in zip(value.shape or (), np.shape(x))]
+        # On the host, since JAX would compile a program for each length.
+        xp = jnp if isinstance(x, jax.core.Tracer) else np
+        return xp.pad(xp.asarray(x), widths, constant_values=self._fill.get(value.name, 0))
+
+    def _trimmed(self, y: Any, value: ValueInfo, exact: Sizes, padded: Sizes) -> Any:
+        if not isinstance(y, jax.Array) or y.ndim != len(value.shape or ()):
+            return y
+        part = tuple(
+            slice(exact[str(axis)] if padded.get(str(axis)) == n else n)
+            for axis, n in zip(value.shape or (), y.shape)
+        )
+        return y[part] if isinstance(y, jax.core.Tracer) else jax.device_put(np.asarray(y)[part])
+
+    def _require_same(self, value: ValueInfo, ours: Any, expected: Any, padding: str) -> None:
+        for a, e in zip(
+            *(map(np.asarray, jax.tree.leaves(jax.lax.stop_gradient(y))) for y in (ours, expected))
+        ):
+            if a.shape != e.shape:
+                raise InvalidError(
+                    f"{padding} gives the output {value.name!r} the shape {a.shape}, not {e.shape}. It is trimmed "
+                    f"along the axes that the file names as it does the inputs', and it is declared as {value.shape}"
+                )
+            if not _are_close(a, e, self._tolerance):
+                raise InvalidError(
+                    f"{padding} changes the output {value.name!r}. Padding is only right for a model that masks "
+                    "it: give the mask's value for padding in `fill`. `check=False` accepts the difference"
+                )
+
+
+def _are_close(a: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    if not is_float(expected.dtype):
+        return np.array_equal(a, expected)
+    tolerance = max(tolerance, _TOLERANCE.get(expected.itemsize, 0))
+    a, expected = a.astype(np.float64), expected.astype(np.float64)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(a, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def _require_known(given: Mapping[str, Any], names: list[str], what: str) -> None:
+    for name in given:
+        if name not in names:
+            raise InvalidError(
+                f"the model has no {what} {name!r}, only {listing(names)}{did_you_mean(name, names)}"
+            )
