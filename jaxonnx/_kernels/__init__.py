@@ -58,6 +58,7 @@ from jaxonnx._kernels.recurrence import (
 )
 from jaxonnx._kernels.windows import (
     MOST_UNROLLED_TAPS,
+    AutoPad,
     Window,
     pad_pairs,
     per_axis,

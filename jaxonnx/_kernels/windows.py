@@ -4,12 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import numpy as np
 from jax import lax
 
 from jaxonnx._core import Array, Ints, flag, ints, one_of, require
 
+AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 # One slice for each tap of a larger kernel would make too long a program.
 MOST_UNROLLED_TAPS = 64
 # Padding that makes an image this many times larger is not paid for by any data, so it has limits.
@@ -118,7 +120,7 @@ def sliding_window(
 ) -> Window:
     """Check ONNX's window attributes against the spatial shape `size`, and work out the output's."""
     rank = len(size)
-    one_of(auto_pad, "auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
+    one_of(auto_pad, "auto_pad", get_args(AutoPad))
     require(ints(kernel_shape, "kernel_shape"), "an empty kernel_shape", f"{rank} integers")
     kernel = per_axis(kernel_shape, "kernel_shape", rank)
     steps, spacing = per_axis(strides, "strides", rank), per_axis(dilations, "dilations", rank)
