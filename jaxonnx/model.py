@@ -120,7 +120,7 @@ class Model:
         if RECORDER.value:
             raise UnsupportedError(
                 "a model in training mode cannot be exported. Call `apply` in place of `apply_training`; "
-                "for a layer, first call `module.eval()` in Flax or `eqx.nn.inference_mode(module)` in Equinox"
+                "for a layer, first call `module.eval()` in Flax, or `eqx.nn.inference_mode` in Equinox"
             )
         plan = plan_for(self._program, tuple(feeds), self.output_names, training=True)
         results = plan.run(params, buffers, feeds, key)

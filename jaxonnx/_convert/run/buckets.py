@@ -102,13 +102,14 @@ class Bucketed:
         ):
             if a.shape != e.shape:
                 raise InvalidError(
-                    f"{padding} gives the output {value.name!r} the shape {a.shape}, not {e.shape}. It is trimmed "
-                    f"along the axes that the file names as it does the inputs', and it is declared as {value.shape}"
+                    f"{padding} gives the output {value.name!r} the shape {a.shape}, not {e.shape}. "
+                    "It is trimmed along the axes that the file names as it does the inputs', and it is "
+                    f"declared as {value.shape}"
                 )
             if not _are_close(a, e, self._tolerance):
                 raise InvalidError(
-                    f"{padding} changes the output {value.name!r}. Padding is only right for a model that masks "
-                    "it: give the mask's value for padding in `fill`. `check=False` accepts the difference"
+                    f"{padding} changes the output {value.name!r}. Padding is only right for a model that "
+                    "masks it: give the mask's value for padding in `fill`. `check=False` accepts this"
                 )
 
 
