@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxonnx._core import Array, Ints, Tensor, divided, flag, operator, require, require_rank, working_type
-from jaxonnx._kernels import GLOBAL_MEAN, POOLING, Window, sliding_window
+from jaxonnx._kernels import GLOBAL_MEAN, POOLING, AutoPad, Window, sliding_window
 
 # Longer kernels would make long programs.
 _MOST_SLICES = 8
@@ -22,13 +22,21 @@ def average_pool(
     strides: Ints | None = None,
     pads: Ints | None = None,
     dilations: Ints | None = None,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
 ) -> Array:
-    """The mean of each window of `x`, which is (N, C, *spatial).
+    """The mean of each window of `x`: `y[n, c, i] = mean(x[n, c, i * stride + k * dilation - pad])`.
 
-    Padding counts only with `count_include_pad`. What `ceil_mode` adds beyond it never counts.
+    Half precision is summed in float32. The keywords are static.
+
+    Args:
+        x: (N, C, *spatial), with any number of spatial axes.
+        kernel_shape, strides, pads, dilations, auto_pad, ceil_mode: As for `max_pool`.
+        count_include_pad: The padding counts, as zeros. What `ceil_mode` adds beyond it never counts.
+
+    Returns:
+        (N, C, *output), in the type of `x`.
 
     >>> average_pool(np.array([[[1.0, 3.0, 8.0]]]), kernel_shape=[2], strides=[2], ceil_mode=True).tolist()
     [[[2.0, 8.0]]]
@@ -53,11 +61,25 @@ def lp_pool(
     strides: Ints | None = None,
     pads: Ints | None = None,
     dilations: Ints | None = None,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
     p: int = 2,
 ) -> Array:
-    """`sum(abs(x) ** p) ** (1 / p)` over each window of `x`, (N, C, *spatial). The slope at 0 is 0."""
+    """The `p`-norm of each window of `x`: `sum(abs(x) ** p) ** (1 / p)`.
+
+    Padding adds nothing, and the slope at 0 is 0. The keywords are static.
+
+    Args:
+        x: (N, C, *spatial), with any number of spatial axes.
+        kernel_shape, strides, pads, dilations, auto_pad, ceil_mode: As for `max_pool`.
+        p: Positive.
+
+    Returns:
+        (N, C, *output), in the type of `x`.
+
+    >>> lp_pool(np.array([[[3.0, -4.0, 0.0]]]), kernel_shape=[2]).tolist()
+    [[[5.0, 4.0]]]
+    """
     require_rank(x, "x", 3, or_more=True)
     window = sliding_window(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     return _root(_window_sum(_powers(x, p), window), p).astype(x.dtype)
@@ -65,14 +87,26 @@ def lp_pool(
 
 @operator("GlobalAveragePool", channels_last=GLOBAL_MEAN)
 def global_average_pool(x: Tensor) -> Array:
-    """The mean of each channel of `x`: (N, C, *spatial) becomes (N, C, 1, ..., 1)."""
+    """The mean of each channel of `x`: (N, C, *spatial) becomes (N, C, 1, ..., 1).
+
+    Half precision is summed in float32.
+
+    >>> global_average_pool(np.array([[[1.0, 3.0], [0.0, 8.0]]])).tolist()
+    [[[2.0], [4.0]]]
+    """
     planes = _planes(_floats(x))
     return _pooled(divided(planes.sum(2), float(planes.shape[2])), x)
 
 
 @operator("GlobalLpPool", since=2)
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Array:
-    """The `p`-norm of each channel of `x`: (N, C, *spatial) becomes (N, C, 1, ..., 1)."""
+    """The `p`-norm of each channel of `x`: (N, C, *spatial) becomes (N, C, 1, ..., 1).
+
+    It is `sum(abs(x) ** p) ** (1 / p)`, whose slope at 0 is 0. `p` is positive and static.
+
+    >>> global_lp_pool(np.array([[[3.0, -4.0]]])).tolist()
+    [[[5.0]]]
+    """
     return _pooled(_root(_planes(_powers(x, p)).sum(2), p), x)
 
 
@@ -81,26 +115,29 @@ def global_max_pool(x: Tensor) -> Array:
     """The maximum of each channel of `x`: (N, C, *spatial) becomes (N, C, 1, ..., 1).
 
     The first of tied maxima takes the whole gradient.
+
+    >>> global_max_pool(np.array([[[1.0, 3.0], [8.0, 0.0]]])).tolist()
+    [[[3.0], [8.0]]]
     """
     require(0 not in x.shape[2:], f"x of shape {x.shape}", "at least one pixel")
     planes = _planes(x)
     return _pooled(jnp.take_along_axis(planes, planes.argmax(2, keepdims=True), 2), x)
 
 
-def _floats(x: Array) -> Array:
-    return x.astype(working_type(x.dtype))
+def _floats(x: Tensor) -> Array:
+    return jnp.asarray(x, working_type(x.dtype))
 
 
-def _planes(x: Array) -> Array:
+def _planes(x: Tensor) -> Array:
     require_rank(x, "x", 2, or_more=True)
-    return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    return jnp.reshape(x, (*x.shape[:2], math.prod(x.shape[2:])))
 
 
-def _pooled(y: Array, x: Array) -> Array:
+def _pooled(y: Array, x: Tensor) -> Array:
     return y.reshape(x.shape[:2] + (1,) * (x.ndim - 2)).astype(x.dtype)
 
 
-def _powers(x: Array, p: int) -> Array:
+def _powers(x: Tensor, p: int) -> Array:
     require(p > 0, f"p={p}", "a positive number")
     x = _floats(x)
     return x**p if p % 2 == 0 else (x * jnp.sign(x)) ** p

@@ -1,6 +1,7 @@
 """Operators that add to, or take from, the ends of axes."""
 
 from collections.abc import Sequence
+from typing import Literal, cast, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,7 @@ from jax import lax
 
 from jaxonnx._core import (
     Array,
+    ArrayLike,
     Ints,
     Tensor,
     axes_of,
@@ -27,6 +29,8 @@ from jaxonnx._core import (
 )
 from jaxonnx._kernels import PADDING
 
+PadMode = Literal["constant", "reflect", "edge", "wrap"]
+
 
 def blank(x: Tensor) -> np.ndarray:
     """Zero, False or the empty string, to go with `x`."""
@@ -34,23 +38,26 @@ def blank(x: Tensor) -> np.ndarray:
 
 
 def _cropped(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
-    return x[(*(slice(max(-lo, 0), max(n + min(hi, 0), 0)) for n, (lo, hi) in zip(x.shape, widths)), ...)]
+    kept = [slice(max(-lo, 0), max(n + min(hi, 0), 0)) for n, (lo, hi) in zip(x.shape, widths)]
+    return x[tuple(kept)] if kept else x
 
 
-def _padded(data: Tensor, by_axis: dict[int, tuple[int, int]], mode: str, value: Tensor | None) -> Tensor:
+def _padded(
+    data: Tensor, by_axis: dict[int, tuple[int, int]], mode: PadMode, value: ArrayLike | None
+) -> Array:
     xp = namespace(data, value)
     widths = [by_axis.get(axis, (0, 0)) for axis in range(data.ndim)]
     shape = tuple(n + lo + hi for n, (lo, hi) in zip(data.shape, widths))
     require(min(shape, default=0) >= 0, f"pads {widths}", f"no more cut off than the shape {data.shape} has")
     if shape == data.shape and not np.any(widths):
-        return data
+        return cast(Array, data)
     require_feasible(shape, data.shape)
     added = [(max(lo, 0), max(hi, 0)) for lo, hi in widths]
     if mode == "constant":
         # Some exporters write an empty tensor for an input that they mean to leave out.
-        fill = blank(data) if value is None or value.size == 0 else one_element(value, "constant_value")
+        fill = blank(data) if value is None or np.size(value) == 0 else one_element(value, "constant_value")
         if xp is np:
-            return _cropped(np.pad(data, added, constant_values=fill.astype(data.dtype)), widths)
+            return cast(Array, _cropped(np.pad(data, added, constant_values=fill.astype(data.dtype)), widths))
         # A traced value's cotangent is a sum over all the padding.
         wide = data if on_host(fill) else widened(data)
         return lax.pad(wide, fill.astype(wide.dtype), [(lo, hi, 0) for lo, hi in widths]).astype(data.dtype)
@@ -63,7 +70,7 @@ def _padded(data: Tensor, by_axis: dict[int, tuple[int, int]], mode: str, value:
     return _with_copies(widened(kept), added, mode).astype(data.dtype)
 
 
-def _with_copies(x: Array, widths: Sequence[tuple[int, int]], mode: str) -> Array:
+def _with_copies(x: Array, widths: Sequence[tuple[int, int]], mode: PadMode) -> Array:
     """`jnp.pad` alone would write out every repetition of an axis that is shorter than its pads."""
     narrow = list(widths)
     for axis, (size, (before, after)) in enumerate(zip(x.shape, widths)):
@@ -91,20 +98,26 @@ def _with_copies(x: Array, widths: Sequence[tuple[int, int]], mode: str) -> Arra
 def pad(
     data: Tensor,
     pads: Ints,
-    constant_value: Tensor | None = None,
+    constant_value: ArrayLike | None = None,
     axes: Ints | None = None,
     *,
-    mode: str = "constant",
+    mode: PadMode = "constant",
 ) -> Array:
-    """Pad `axes`, by default all, in the `mode` "constant", "reflect", "edge" or "wrap".
+    """Add to the ends of axes, or cut from them: an axis of `n` elements gets `before + n + after`.
 
-    `pads` lists the widths before each axis and then those after. A negative width crops, and
-    what is cropped is not copied into the padding at the other end.
+    Args:
+        data: Any rank.
+        pads: The widths before each of `axes`, and then those after. A negative width crops, and what is
+            cropped is not copied into the padding at the other end. Static.
+        constant_value: One element, by default 0, for the mode "constant". It has a gradient.
+        axes: By default all. Static.
+        mode: "constant"; "reflect", about the outer elements and as often as needed; "edge", which repeats
+            them; or "wrap". Static.
 
     >>> pad(np.array([1, 2, 3]), [2, -1], mode="wrap").tolist()
     [1, 2, 1, 2]
     """
-    one_of(mode, "mode", ("constant", "reflect", "edge", "wrap"))
+    one_of(mode, "mode", get_args(PadMode))
     chosen, widths = range(data.ndim) if axes is None else axes_of(axes, data.ndim), ints(pads, "pads")
     require(len(widths) == 2 * len(chosen), f"pads={list(widths)}", f"{2 * len(chosen)} integers")
     return _padded(data, dict(zip(chosen, zip(widths, widths[len(chosen) :]))), mode, constant_value)
@@ -112,7 +125,13 @@ def pad(
 
 @operator("CenterCropPad", since=18, static=("shape",), folds=True)
 def center_crop_pad(data: Tensor, shape: Ints, *, axes: Ints | None = None) -> Array:
-    """Crop or zero-pad `axes`, by default all, to `shape`. An odd element comes or goes at the far end."""
+    """Crop or zero-pad `axes`, by default all, to `shape`. An odd element comes or goes at the far end.
+
+    `shape` has one length for each of `axes`. Both are static.
+
+    >>> center_crop_pad(np.array([[1, 2, 3, 4]]), [2, 2]).tolist()
+    [[2, 3], [0, 0]]
+    """
     chosen, sizes = range(data.ndim) if axes is None else axes_of(axes, data.ndim), sizes_of(shape, "shape")
     require(len(sizes) == len(chosen), f"shape={list(sizes)}", f"{len(chosen)} integers")
     changes = {axis: size - data.shape[axis] for axis, size in zip(chosen, sizes)}
@@ -122,5 +141,5 @@ def center_crop_pad(data: Tensor, shape: Ints, *, axes: Ints | None = None) -> A
 
 
 @revision_of(pad, since=2)
-def pad_with_value(data: Tensor, pads: Ints, *, mode: str = "constant", value: float = 0.0) -> Array:
+def pad_with_value(data: Tensor, pads: Ints, *, mode: PadMode = "constant", value: float = 0.0) -> Array:
     return plain(pad)(data, pads, np.array(value).astype(data.dtype), mode=mode)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Literal, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxonnx._core import (
     Array,
+    Floats,
     Ints,
     Tensor,
     axes_of,
@@ -37,14 +39,17 @@ from jaxonnx._kernels import (
     interpolated,
     pixels_at,
 )
-from jaxonnx._kernels.sampler import TAP_COUNT, cubic_far, cubic_near
+from jaxonnx._kernels.sampler import Mode, cubic_far, cubic_near
 
+Transformation = Literal[
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
+    "tf_crop_and_resize", "tf_half_pixel_for_nn",
+]  # fmt: skip
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
+UpsampleMode = Literal["nearest", "linear", "bilinear"]
 _CROP = "tf_crop_and_resize"
-_TRANSFORMATIONS = (
-    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
-    *(_CROP, "tf_half_pixel_for_nn"),
-)
-_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+_ROUNDINGS: dict[Rounding, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda c: namespace(c).ceil(c - 0.5),
     "round_prefer_ceil": lambda c: namespace(c).floor(c + 0.5),
     "floor": lambda c: namespace(c).floor(c),
@@ -65,7 +70,7 @@ class _Stretch:
     start: Fraction
     end: Fraction
 
-    def positions(self, transformation: str) -> np.ndarray:
+    def positions(self, transformation: Transformation) -> np.ndarray:
         """Where each output pixel lies among the input's."""
         half, last = Fraction(1, 2), self.size - 1
         step = 1 / self.scale
@@ -108,21 +113,24 @@ class _Method:
 )
 def resize(
     x: Tensor,
-    roi: Tensor | None = None,
-    scales: Tensor | None = None,
+    roi: Floats | None = None,
+    scales: Floats | None = None,
     sizes: Ints | None = None,
     *,
-    mode: str = "nearest",
-    coordinate_transformation_mode: str = "half_pixel",
-    nearest_mode: str = "round_prefer_floor",
+    mode: Mode = "nearest",
+    coordinate_transformation_mode: Transformation = "half_pixel",
+    nearest_mode: Rounding = "round_prefer_floor",
     cubic_coeff_a: float = -0.75,
     antialias: int = 0,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
     axes: Ints | None = None,
-    keep_aspect_ratio_policy: str = "stretch",
+    keep_aspect_ratio_policy: AspectPolicy = "stretch",
 ) -> Array:
     """Resample `x` along `axes` (by default all), either by `scales` or to `sizes`.
+
+    Output pixel `i` reads the position `(i + 0.5) / scale - 0.5`, or the one that another transformation
+    gives, from the 1, 2 or 4 pixels around it on each axis. All but `x` and `roi` is static.
 
     Args:
         x: Any rank. Integers are interpolated as floats, then rounded and saturated.
@@ -135,15 +143,19 @@ def resize(
         coordinate_transformation_mode: "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel",
             "align_corners", "asymmetric" or "tf_crop_and_resize".
         nearest_mode: "round_prefer_floor", "round_prefer_ceil", "floor" or "ceil".
+        cubic_coeff_a: The cubic filter's slope one pixel out: -0.75 in PyTorch, -0.5 in TensorFlow.
         antialias: Widen the linear or cubic filter where an axis shrinks.
         exclude_outside: Drop the taps outside the image, instead of repeating its edge.
         extrapolation_value: The result where a crop leaves the image.
 
+    Returns:
+        The rank and type of `x`.
+
     >>> resize(np.array([0.0, 4.0]), sizes=[4], mode="linear").tolist()
     [0.0, 1.0, 3.0, 4.0]
     """
-    one_of(mode, "mode", TAP_COUNT)
-    one_of(coordinate_transformation_mode, "coordinate_transformation_mode", _TRANSFORMATIONS)
+    one_of(mode, "mode", get_args(Mode))
+    one_of(coordinate_transformation_mode, "coordinate_transformation_mode", get_args(Transformation))
     one_of(nearest_mode, "nearest_mode", _ROUNDINGS)
     widens, excludes = flag(antialias, "antialias"), flag(exclude_outside, "exclude_outside")
     crops = coordinate_transformation_mode == _CROP
@@ -164,11 +176,11 @@ def resize(
     taps = sum(s.count * (1 if method.rounding else len(filter_for(s).offsets)) for s in changing)
     require(taps <= _MOST_TAPS, f"{taps} taps to resize {x.shape} to {shape}", "at most 2**26 over all axes")
     if isinstance(box, jax.Array):
-        return _by_traced_roi(x, box.ravel(), stretches, method)
-    return _by_tables(x, stretches, coordinate_transformation_mode, method)
+        return _by_traced_roi(jnp.asarray(x), box.ravel(), stretches, method)
+    return _by_tables(jnp.asarray(x), stretches, coordinate_transformation_mode, method)
 
 
-def _by_tables(x: Array, stretches: list[_Stretch], transformation: str, method: _Method) -> Array:
+def _by_tables(x: Array, stretches: list[_Stretch], transformation: Transformation, method: _Method) -> Array:
     maps, beyond = {}, []
     for stretch in sorted(stretches, key=_cheapest_order):
         c, filter_ = stretch.positions(transformation), method.filter_for(stretch)
@@ -187,8 +199,8 @@ def _by_tables(x: Array, stretches: list[_Stretch], transformation: str, method:
             np.arange(len(c))[:, None], columns, weight, (len(c), stretch.size)
         )
     y = _like(apply_maps(method.prepared(x), maps), x.dtype) if maps else x
-    for outside in filter(np.any, beyond):
-        y = jnp.where(outside, _like(jnp.float32(method.extrapolation_value), x.dtype), y)
+    for mask in filter(np.any, beyond):
+        y = jnp.where(mask, _like(jnp.float32(method.extrapolation_value), x.dtype), y)
     return y
 
 
@@ -203,12 +215,12 @@ def _by_traced_roi(x: Array, roi: Array, stretches: list[_Stretch], method: _Met
         c, outside = crop_positions(start, end, stretch.size, stretch.count, dtype)
         beyond.append(_along(outside, stretch.axis, x.ndim))
         if method.rounding:
-            y = pixels_at(y, method.rounding(c), stretch.axis)
+            y = pixels_at(y, jnp.asarray(method.rounding(c)), stretch.axis)
         else:
             y = interpolated(y, c, method.filter_for(stretch), stretch.axis)
     y = _like(y, x.dtype)
-    for outside in beyond:
-        y = jnp.where(outside, _like(jnp.float32(method.extrapolation_value), x.dtype), y)
+    for mask in beyond:
+        y = jnp.where(mask, _like(jnp.float32(method.extrapolation_value), x.dtype), y)
     # A box that is not finite cannot be refused here, but must not pass for a picture.
     return jnp.where(jnp.isfinite(roi).all(), y, _like(jnp.float32(np.nan), x.dtype))
 
@@ -218,16 +230,24 @@ def _along(values: Tensor, axis: int, rank: int) -> Tensor:
 
 
 @operator("Upsample", since=7, static=("scales",), channels_last=BY_SCALES)
-def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Array:
+def upsample(x: Tensor, scales: Floats, *, mode: UpsampleMode = "nearest") -> Array:
     """Enlarge every axis of `x` by its scale: output pixel `i` reads position `i / scale`.
 
     ONNX deprecates this in favour of `resize`.
+
+    Args:
+        x: Any rank. An axis of `n` pixels gets `floor(n * scale)`.
+        scales: One for each axis, none below 1. Static.
+        mode: "nearest", which rounds down, or "linear"; "bilinear" means the same. Static.
+
+    >>> upsample(np.array([0.0, 4.0]), [2.0], mode="linear").tolist()
+    [0.0, 2.0, 4.0, 4.0]
     """
-    one_of(mode, "mode", ("nearest", "linear", "bilinear"))
+    one_of(mode, "mode", get_args(UpsampleMode))
+    scales, how = np.asarray(scales), cast(Mode, mode.removeprefix("bi"))
     require((scales >= 1).all(), f"scales={scales.tolist()}", "none below 1")
-    mode = mode.removeprefix("bi")
     return plain(resize)(
-        x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        x, None, scales, mode=how, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
     )
 
 
@@ -238,9 +258,14 @@ def _cheapest_order(stretch: _Stretch) -> tuple[bool, int]:
 
 
 def _stretches(
-    shape: tuple[int, ...], axes: Ints | None, roi: Tensor, scales: Tensor, sizes: Ints | None, policy: str
+    shape: tuple[int, ...],
+    axes: Ints | None,
+    roi: Floats | None,
+    scales: Floats | None,
+    sizes: Ints | None,
+    policy: AspectPolicy,
 ) -> list[_Stretch]:
-    one_of(policy, "keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"))
+    one_of(policy, "keep_aspect_ratio_policy", get_args(AspectPolicy))
     chosen = tuple(range(len(shape))) if axes is None else axes_of(axes, len(shape))
     lengths, rank = [shape[axis] for axis in chosen], len(chosen)
     # Old revisions have no way to omit an input but to leave it empty.
@@ -248,7 +273,7 @@ def _stretches(
     found = f"{len(factors)} scales and {len(counts)} sizes"
     require(sorted((len(factors), len(counts))) == [0, rank], found, f"{rank} of one and none of the other")
     if factors:
-        require(min(factors) > 0, f"scales={scales.tolist()}", "positive numbers")
+        require(min(factors) > 0, f"scales={np.asarray(scales).tolist()}", "positive numbers")
         # In float32, as ONNX's shape inference has it.
         counts = [int(np.float32(n) * np.float32(f)) if f != 1 else n for n, f in zip(lengths, factors)]
     else:
@@ -264,7 +289,7 @@ def _stretches(
     return [_Stretch(*fields) for fields in zip(chosen, lengths, counts, factors, box[:rank], box[rank:])]
 
 
-def _fractions(values: Tensor | None, name: str) -> list[Fraction]:
+def _fractions(values: Floats | None, name: str) -> list[Fraction]:
     """The ratios that floats stand for: by float32's 0.6, pixel 3 would read 4.9999998, not 5."""
     numbers = np.asarray(() if values is None else values).astype(np.float64).ravel()
     require((np.abs(numbers) < 2**31).all(), f"{name}={numbers.tolist()}", "finite numbers below 2**31")
@@ -293,10 +318,10 @@ def _like(y: Array, dtype: np.dtype) -> Array:
 
 
 @revision_of(resize, since=10, channels_last=BY_SCALES)
-def resize_10(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Array:
+def resize_10(x: Tensor, scales: Tensor, *, mode: Mode = "nearest") -> Array:
     """The nearest pixel is the one after where an axis shrinks, and the one before where it grows."""
     one_of(mode, "mode", ("nearest", "linear"))
-    passes = (
+    passes: dict[Rounding, Tensor] = (
         {"ceil": np.minimum(scales, 1), "floor": np.maximum(scales, 1)}
         if mode == "nearest"
         else {"floor": scales}
@@ -305,4 +330,4 @@ def resize_10(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Array:
         x = plain(resize)(
             x, None, factors, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=rounding
         )
-    return x
+    return jnp.asarray(x)

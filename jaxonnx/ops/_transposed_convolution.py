@@ -1,6 +1,7 @@
 """ConvTranspose."""
 
 import functools
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from jaxonnx._core import (
     widened,
     with_gradients,
 )
-from jaxonnx._kernels import pad_pairs, per_axis, sliding_window, split_padding
+from jaxonnx._kernels import AutoPad, pad_pairs, per_axis, sliding_window, split_padding
 from jaxonnx._kernels.convolution import add_bias, convolve
 
 
@@ -35,15 +36,32 @@ def conv_transpose(
     pads: Ints | None = None,
     dilations: Ints | None = None,
     group: int = 1,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     kernel_shape: Ints | None = None,
     output_padding: Ints | None = None,
     output_shape: Ints | None = None,
 ) -> Array:
-    """The transpose of `conv`: each pixel of `x`, (N, C, *spatial), stamps `w`, (C, M / group, *kernel).
+    """The transpose of `conv`: each pixel of `x` stamps the filters onto the result.
 
-    An axis of `n` pixels gets `stride * (n - 1) + dilation * (kernel - 1) + 1 + output_padding`, less its
-    `pads`. `output_shape`, or `auto_pad="SAME_..."` for `n * stride`, chooses the pads instead.
+    `x[n, c, i] * w[c, m, k]` is added to `y[n, m, i * stride + k * dilation - pad]`. An axis of `n` pixels
+    gets `stride * (n - 1) + dilation * (kernel - 1) + 1 + output_padding`, less its `pads`. The keywords are
+    static.
+
+    Args:
+        x: (N, C, *spatial), with any number of spatial axes.
+        w: (C, M / group, *kernel).
+        b: (M,).
+        strides, dilations: One for each spatial axis; by default 1.
+        pads: What is cut off the result: all the starts, and then all the ends.
+        group: How many equal runs of channels have filters of their own.
+        auto_pad: "SAME_UPPER" and "SAME_LOWER" choose the pads that give `n * stride`, with an odd one at
+            the end or at the start. "VALID" means none.
+        kernel_shape: If given, it must be that of `w`.
+        output_padding: Added to the end of each spatial axis.
+        output_shape: The result's spatial shape, which then chooses the pads.
+
+    Returns:
+        (N, M, *output), in the type of `x`.
 
     >>> conv_transpose(np.array([[[1.0, 10.0]]]), np.array([[[1.0, 2.0, 3.0]]]), strides=[2]).tolist()
     [[[1.0, 2.0, 13.0, 20.0, 30.0]]]
@@ -52,7 +70,7 @@ def conv_transpose(
     require_rank(w, "filters", x.ndim)
     require(len(w) == x.shape[1], f"{x.shape[1]} input channels", f"{len(w)}")
     require(group >= 1 and len(w) % group == 0, f"group={group}", f"a divisor of {len(w)} channels")
-    one_of(auto_pad, "auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
+    one_of(auto_pad, "auto_pad", get_args(AutoPad))
     rank, size, kernel = x.ndim - 2, x.shape[2:], w.shape[2:]
     given = kernel if kernel_shape is None else ints(kernel_shape, "kernel_shape")
     require(given == kernel, f"kernel_shape={list(given)}", f"the filters' {list(kernel)}")
@@ -79,7 +97,7 @@ def conv_transpose(
     require_feasible((len(x), w.shape[1] * group, *map(max, whole, output)), x.shape)
     if 0 in (*x.shape, *w.shape):
         return add_bias(jnp.zeros((len(x), w.shape[1] * group, *output), x.dtype), b)
-    y = _stamp(x, w.astype(x.dtype), steps, spacing, group)
+    y = _stamp(jnp.asarray(x), jnp.asarray(w, x.dtype), steps, spacing, group)
     crop = [(-start, start + n - full, 0) for start, n, full in zip(starts, output, y.shape[2:])]
     return add_bias(lax.pad(y, np.zeros((), y.dtype), [(0, 0, 0), (0, 0, 0), *crop]), b)
 

@@ -37,7 +37,19 @@ def col2im(
     pads: Ints | None = None,
     dilations: Ints | None = None,
 ) -> Array:
-    """Add up sliding blocks, (N, C * prod(block_shape), blocks), into an image, (N, C, *image_shape).
+    """Add up sliding blocks into an image, as PyTorch's `fold` does.
+
+    Tap `k` of block `i` is added to the pixel `i * stride + k * dilation - pad`. All but `x` is static.
+
+    Args:
+        x: (N, C * prod(block_shape), blocks). Taps and blocks are both in row-major order.
+        image_shape: The result's spatial shape.
+        block_shape: The number of taps along each spatial axis.
+        strides, dilations: One for each spatial axis; by default 1.
+        pads: All the starts, and then all the ends. What lands there is dropped.
+
+    Returns:
+        (N, C, *image_shape).
 
     >>> col2im(np.array([[[1.0, 2.0], [10.0, 20.0]]]), [3], [2]).tolist()
     [[[1.0, 12.0, 20.0]]]
@@ -121,7 +133,17 @@ def max_unpool(
 ) -> Array:
     """Put `x` back at the `indices` that `max_pool_with_indices` gave, among zeros.
 
-    The indices count through the whole flattened result. Of several with one index, the last wins.
+    `y.ravel()[indices] = x`. Of several with one index, the last wins. The keywords are static.
+
+    Args:
+        x: (N, C, *spatial).
+        indices: Integers of the same shape, which count through the whole flattened result.
+        output_shape: The result's whole shape. Static.
+        kernel_shape, strides, pads: Those of the pooling. Without `output_shape`, an axis of `n` pixels gets
+            `(n - 1) * stride + kernel`, less its pads.
+
+    Returns:
+        (N, C, *output).
 
     >>> max_unpool(np.array([[[5.0, 7.0]]]), np.array([[[1, 2]]]), kernel_shape=[2], strides=[2]).tolist()
     [[[0.0, 5.0, 7.0, 0.0]]]
@@ -139,4 +161,4 @@ def max_unpool(
         .at[indices.ravel().astype(dtype)]
         .max(jnp.arange(x.size, dtype=dtype), mode="drop")
     )
-    return x.ravel().at[writer].get(mode="fill", fill_value=0, wrap_negative_indices=False).reshape(shape)
+    return jnp.ravel(x).at[writer].get(mode="fill", fill_value=0, wrap_negative_indices=False).reshape(shape)

@@ -28,6 +28,7 @@ from jaxonnx._core import (
     working_type,
 )
 from jaxonnx._kernels import (
+    AutoPad,
     RecurrenceOptions,
     bit_fields,
     centred,
@@ -299,7 +300,7 @@ def qlinear_average_pool(
     x: Array,
     *ranges: Any,
     kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
     channels_last: int = 0,
     count_include_pad: int = 0,
