@@ -4,12 +4,12 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 import jax
 import onnx
 
-from jaxonnx._convert.files import Source, file_to_write, write_model
+from jaxonnx._convert.files import Source, writer_to
 from jaxonnx._convert.graph import unmatched
 from jaxonnx._convert.program import (
     Group,
@@ -185,15 +185,20 @@ class Model:
         ]
         return Model(new[0], new[1], program)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the ONNX file that was loaded, with this model's weights.
+    def to_proto(self) -> onnx.ModelProto:
+        """The ONNX model that was loaded, with this model's weights. Each call gives a copy of its own.
 
-        The file is replaced in one step, so an interrupted save leaves the old one whole. Past 2 GB
-        the weights go in a new data file beside it. A weight that its type in the file cannot hold is
-        an error.
+        A weight that its type in the file cannot hold is an error.
         """
-        destination = file_to_write(path)
-        write_model(to_proto(self._program, self._program.weights(self.params, self.buffers)), destination)
+        return to_proto(self._program, self._program.weights(self.params, self.buffers))
+
+    def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
+        """Write `to_proto()` to a path, or to a file that is open for binary writing and stays open.
+
+        A path is replaced in one step, so an interrupted save leaves the old file whole. Past 2 GB the
+        weights go in a new data file beside it, so such a model needs a path.
+        """
+        writer_to(path)(self.to_proto())
 
     def cut(self, outputs: Sequence[str] | None = None, *, inputs: Sequence[str] = ()) -> "Model":
         """The part of the model that computes `outputs`, as a model with only the weights it needs.

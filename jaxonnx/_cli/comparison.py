@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from onnx import helper
 
-from jaxonnx._convert.files import write_model
+from jaxonnx._convert.files import writer_to
 from jaxonnx._convert.program import Program, to_proto
 from jaxonnx._convert.run import checked_input
 from jaxonnx._core import InvalidError, UnsupportedError, is_float, is_text, listing, located
@@ -114,7 +114,7 @@ def _run_onnxruntime(model: Model, inputs: Mapping[str, Any], names: Sequence[st
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with tempfile.TemporaryDirectory() as folder:
-        write_model(proto, path := Path(folder) / "model.onnx")
+        writer_to(path := Path(folder) / "model.onnx")(proto)
         try:
             session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
             return session.run(list(names), dict(inputs))

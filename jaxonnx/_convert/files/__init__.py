@@ -11,4 +11,4 @@ from jaxonnx._convert.files.protos import (
     decode_type,
 )
 from jaxonnx._convert.files.reading import Source, file_errors, graphs_of, read_model, sparse_tensors_of
-from jaxonnx._convert.files.writing import file_to_write, replacing, write_model
+from jaxonnx._convert.files.writing import file_to_write, replacing, writer_to

@@ -1,10 +1,12 @@
 """Writing an ONNX file, so that an interrupted save loses nothing."""
 
 import contextlib
+import functools
+import io
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -18,7 +20,18 @@ MAX_INLINE_BYTES = 2**31 - 2**27
 _SMALLEST_EXTERNAL = 1024
 
 
-def file_to_write(path: str | os.PathLike[str]) -> Path:
+def writer_to(target: str | os.PathLike[str] | IO[bytes]) -> Callable[[ModelProto], None]:
+    """What writes a model to a path or an open file. A bad target fails here, before the model is built."""
+    if isinstance(target, str | os.PathLike) or not hasattr(target, "write"):
+        return functools.partial(_write_to_path, path=file_to_write(target))
+    if isinstance(target, io.IOBase) and (target.closed or not target.writable()):
+        raise FileError("cannot write the file: it is closed, or not open for writing")
+    if getattr(target, "encoding", None):
+        raise InvalidError("found a file that is open for text, expected one opened with 'wb'")
+    return functools.partial(_write_to_open_file, file=target)
+
+
+def file_to_write(path: object) -> Path:
     """`path`, if a regular file may take its place."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidError(f"found a {type(path).__name__}, expected the path of a file")
@@ -33,14 +46,29 @@ def file_to_write(path: str | os.PathLike[str]) -> Path:
     return place
 
 
-def write_model(proto: ModelProto, path: Path) -> None:
+def _data_size(proto: ModelProto) -> int:
+    return sum(len(tensor.raw_data) or tensor.ByteSize() for tensor in all_tensors(proto))
+
+
+def _write_to_open_file(proto: ModelProto, file: IO[bytes]) -> None:
+    if (size := _data_size(proto)) > MAX_INLINE_BYTES:
+        raise InvalidError(f"the weights take {size:,} bytes, too many for one ONNX file. Save to a path")
+    data = proto.SerializeToString()
+    with file_errors(Path(str(getattr(file, "name", "the file"))), "write"):
+        written = file.write(data)
+        while isinstance(file, io.RawIOBase) and written != len(data):  # it may take only a part
+            if not written:
+                raise OSError("it takes no more data")
+            written = file.write(data := data[written:])
+
+
+def _write_to_path(proto: ModelProto, path: Path) -> None:
     """Write the model so that `path` holds a whole model at every moment: the old one or the new.
 
     Earlier data files stay as they are, since a copy of the old model, kept anywhere, still needs them.
     """
-    size = sum(len(tensor.raw_data) or tensor.ByteSize() for tensor in all_tensors(proto))
     with file_errors(path, "write"), contextlib.ExitStack() as undo:
-        if size > MAX_INLINE_BYTES:
+        if _data_size(proto) > MAX_INLINE_BYTES:
             data_path = _unused_data_path(path)
             with replacing(data_path) as file:
                 _move_data_out(proto, file, data_path.name)

@@ -1,3 +1,4 @@
+import io
 import os
 import shutil
 from pathlib import Path
@@ -163,3 +164,39 @@ def test_only_a_regular_file_is_replaced(name, tmp_path, monkeypatch):
     with pytest.raises(jaxonnx.Error, match=r"cannot write|expected the path"):
         jaxonnx.load(WIDE).save(name)
     assert {p: p.lstat().st_mode for p in tmp_path.iterdir()} == before
+
+
+def test_the_proto_is_the_callers_own():
+    model = nudged(jaxonnx.load(WIDE))
+    model.to_proto().graph.Clear()
+    assert_close(run_onnxruntime(model.to_proto(), {"x": X}), [model(X)], 1e-4)
+
+
+class Trickle(io.RawIOBase):
+    data = b""
+
+    def writable(self):
+        return True
+
+    def write(self, data):
+        self.data += data[:1000]
+        return len(data[:1000])
+
+
+def test_an_open_file_gets_the_whole_model_and_stays_open():
+    model, file, trickle = jaxonnx.load(WIDE), io.BytesIO(), Trickle()
+    file.write(b"head")
+    model.save(file)
+    model.save(trickle)
+    assert file.getvalue() == b"head" + trickle.data == b"head" + WIDE.SerializeToString()
+
+
+def test_an_open_file_that_cannot_take_the_model_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "MAX_INLINE_BYTES", 1000)
+    model, path = jaxonnx.load(WIDE), tmp_path / "m.onnx"
+    for mode, message in {"w": "'wb'", "rb": "not open for writing", "wb": "Save to a path"}.items():
+        with path.open(mode) as file, pytest.raises(jaxonnx.Error, match=message):
+            model.save(file)
+    with pytest.raises(jaxonnx.Error, match="closed"):
+        model.save(file)
+    assert path.read_bytes() == b""
