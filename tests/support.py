@@ -81,6 +81,17 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-5):
             np.testing.assert_allclose(actual.astype(wide), expected.astype(wide), rtol=rtol, atol=atol)
 
 
+def derivatives(function, *inputs):
+    """The value, its slope in one direction, and the gradients for one cotangent."""
+
+    def run(*inputs):
+        y, pull_back = jax.vjp(function, *inputs)
+        slope = jax.jvp(function, inputs, tuple(normal(*x.shape, seed=2) for x in inputs))[1]
+        return [y, slope, *pull_back(normal(*y.shape, seed=1))]
+
+    return jax.jit(run)(*inputs)
+
+
 def assert_matches(oracle, op_type, inputs, *, rtol=1e-5, atol=1e-5, **options):
     """Compare one node with `run_onnxruntime` or `run_reference`."""
     model, feeds = node_model(op_type, inputs, **options)

@@ -41,7 +41,7 @@ def _pool(function: OperatorFunction, x: Array, *, kernel_shape: Ints, **attribu
 
 def _global_pool(function: OperatorFunction, x: Array) -> Array:
     total = widened(x).sum(range(1, x.ndim - 1), keepdims=True)
-    return divided(total, float(math.prod(x.shape[1:-1]))).astype(x.dtype)
+    return divided(total, jnp.asarray(math.prod(x.shape[1:-1]), total.dtype)).astype(x.dtype)
 
 
 def _per_channel(function: OperatorFunction, x: Array, *rest: Any, **attributes: Any) -> Any:

@@ -8,8 +8,9 @@ from typing import Literal, get_args
 
 import numpy as np
 from jax import lax
+from jax.core import max_dim, min_dim
 
-from jaxonnx._core import Array, Ints, flag, ints, one_of, require
+from jaxonnx._core import Array, Ints, flag, ints, is_symbolic, one_of, require, surely
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 # One slice for each tap of a larger kernel would make too long a program.
@@ -22,7 +23,10 @@ _MOST_PADDED_READS = 2**34
 
 @dataclass(frozen=True)
 class Window:
-    """A window over the spatial axes. Every field has one entry for each axis."""
+    """A window over the spatial axes. Every field has one entry for each axis.
+
+    Under `jax.export`, `size`, `pads` and `output` may be symbolic. The NumPy tables need numbers.
+    """
 
     size: tuple[int, ...]
     kernel: tuple[int, ...]
@@ -39,7 +43,9 @@ class Window:
     def reach(self) -> tuple[tuple[int, int], ...]:
         """How far the windows pass each end. With `ceil_mode` that can be further than `pads`."""
         axes = zip(self.size, self.kernel, self.strides, self.dilations, self.pads, self.output)
-        return tuple((lo, max(0, (o - 1) * s + (k - 1) * d + 1 - lo - n)) for n, k, s, d, (lo, _), o in axes)
+        return tuple(
+            (lo, max_dim(0, (o - 1) * s + (k - 1) * d + 1 - lo - n)) for n, k, s, d, (lo, _), o in axes
+        )
 
     @property
     def padded_size(self) -> tuple[int, ...]:
@@ -74,6 +80,14 @@ class Window:
         config[first_axis : first_axis + self.rank] = [(lo, hi, 0) for lo, hi in self.reach]
         return lax.pad(x, np.array(value, x.dtype), config)
 
+    def pad_exactly(self, x: Array, first_axis: int) -> Array:
+        """Pad `x` with zeros, or crop it, to end where the last window does. There is at least one."""
+        axes = zip(self.size, self.kernel, self.strides, self.dilations, self.pads, self.output)
+        config = [(0, 0, 0)] * x.ndim
+        for axis, (n, k, s, d, (lo, _), o) in enumerate(axes, first_axis):
+            config[axis] = (lo, (max_dim(o, 1) - 1) * s + (k - 1) * d + 1 - lo - n, 0)
+        return lax.pad(x, np.zeros((), x.dtype), config)
+
     def shifted(self, padded: Array, axis: int, tap: int, first_axis: int = 2) -> Array:
         """What one tap reads in every window along one spatial axis."""
         start, stride = tap * self.dilations[axis], self.strides[axis]
@@ -92,7 +106,7 @@ class Window:
 def per_axis(values: Ints | None, name: str, rank: int, default: int = 1) -> tuple[int, ...]:
     """An attribute with one entry for each spatial axis, none of them below `default`."""
     result = (() if values is None else ints(values, name)) or (default,) * rank
-    fits = len(result) == rank and all(value >= default for value in result)
+    fits = len(result) == rank and all(is_symbolic(value) or value >= default for value in result)
     require(fits, f"{name}={list(result)}", f"{rank} integers of at least {default}")
     return result
 
@@ -125,21 +139,25 @@ def sliding_window(
     kernel = per_axis(kernel_shape, "kernel_shape", rank)
     steps, spacing = per_axis(strides, "strides", rank), per_axis(dilations, "dilations", rank)
     pairs = list(pad_pairs(pads, rank))
-    require(auto_pad == "NOTSET" or not np.any(pairs), f"pads with auto_pad={auto_pad!r}", "only one of them")
+    require(
+        auto_pad == "NOTSET" or set(pairs) <= {(0, 0)}, f"pads with auto_pad={auto_pad!r}", "only one of them"
+    )
     rounds_up = flag(ceil_mode, "ceil_mode") and auto_pad == "NOTSET"
     output = []
     for axis, (n, k, s, d) in enumerate(zip(size, kernel, steps, spacing)):
         span = (k - 1) * d + 1
         if auto_pad.startswith("SAME"):
-            pairs[axis] = split_padding(max(0, (-(-n // s) - 1) * s + span - n), auto_pad)
+            pairs[axis] = split_padding(max_dim(0, (-(-n // s) - 1) * s + span - n), auto_pad)
         padded = n + sum(pairs[axis])
         count = (padded - span + (s - 1 if rounds_up else 0)) // s + 1
-        if rounds_up and (count - 1) * s >= n + pairs[axis][0]:
-            count -= 1  # that window would start in the padding
-        require(count > 0 or n == 0, f"a window of {span} on spatial axis {axis}", f"at most {padded}")
-        output.append(max(count, 0))
+        if rounds_up:  # less the last window, if it would start in the padding
+            count = max_dim(count - 1, min_dim(count, (n + pairs[axis][0] - 1) // s + 1))
+        fits = n == 0 or not surely(lambda: count <= 0)  # noqa: B023
+        require(fits, f"a window of {span} on spatial axis {axis}", f"at most {padded}")
+        output.append(max_dim(count, 0))
     window = Window(tuple(size), kernel, steps, spacing, tuple(pairs), tuple(output))
-    _check_padding(window)
+    if not is_symbolic(size, kernel, pairs):
+        _check_padding(window)
     return window
 
 

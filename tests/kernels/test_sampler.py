@@ -13,7 +13,7 @@ from jaxonnx._core import fusion
 from jaxonnx._kernels.sampler import Sampling, backward, fold_point, forward
 from jaxonnx._kernels.sampler.definition import sample_plainly
 from jaxonnx._kernels.sampler.interpolation import sample_tuned
-from tests.support import assert_close, normal
+from tests.support import assert_close, derivatives, normal
 
 pytestmark = pytest.mark.tuned
 
@@ -45,17 +45,6 @@ def operands(shape, count, how):
     for c in points:
         c[:, 3::4] = c[:, 3::4].round()
     return normal(*shape), *(fold_point(c, n, how) for c, n in zip(points, shape[2:]))
-
-
-def derivatives(function, *inputs):
-    """The value, its slope in one direction, and the gradients for one cotangent."""
-
-    def run(*inputs):
-        y, pull_back = jax.vjp(function, *inputs)
-        slope = jax.jvp(function, inputs, tuple(normal(*x.shape, seed=2) for x in inputs))[1]
-        return [y, slope, *pull_back(normal(*y.shape, seed=1))]
-
-    return jax.jit(run)(*inputs)
 
 
 @functools.cache

@@ -1,3 +1,4 @@
-"""Convolution and its gradients: XLA's own, and the formulations that a CPU runs faster."""
+"""Convolution and its gradients. Read `definition`, then the tuned `dense` and `depthwise`, then `choice`."""
 
-from jaxonnx._kernels.convolution.choice import add_bias, conv_channels_last, conv_window, convolve
+from jaxonnx._kernels.convolution.choice import conv_channels_last, convolve
+from jaxonnx._kernels.convolution.definition import add_bias, conv_window

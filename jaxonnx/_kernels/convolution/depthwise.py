@@ -1,4 +1,4 @@
-"""Convolving each channel with its own filter. On a CPU, XLA's own convolution takes 50 times as long."""
+"""Convolving each channel with its own filter. On a CPU, `convolve_plainly` takes 50 times as long."""
 
 import functools
 import math
@@ -15,8 +15,15 @@ from jaxonnx._kernels import MOST_UNROLLED_TAPS, Window
 from jaxonnx._kernels.convolution.stamps import tap_by_tap, within_stamps
 
 
-def depthwise(x: Array, w: Array, window: Window, channel_axis: int) -> Array:
-    """`w` is (M, 1, *kernel). The channels of `x` divide M, and lie on axis 1 or on the last."""
+def channel_by_channel(x: Array, w: Array, window: Window, group: int, channel_axis: int) -> Array:
+    """For narrow groups and large blurs: the sum of one depthwise convolution for each channel of a group."""
+    grouped = x.reshape(*x.shape[:channel_axis], group, w.shape[1], *x.shape[channel_axis + 1 :])
+    images = enumerate(jnp.unstack(grouped, axis=channel_axis + 1))
+    return functools.reduce(lax.add, (_depthwise(one, w[:, c], window, channel_axis) for c, one in images))
+
+
+def _depthwise(x: Array, w: Array, window: Window, channel_axis: int) -> Array:
+    """`w` is (M, *kernel). The channels of `x` divide M, and lie on axis 1 or on the last."""
     first_axis = 2 if channel_axis == 1 else 1
 
     def forward(x: Array, filters: Array) -> Array:
@@ -42,7 +49,7 @@ def depthwise(x: Array, w: Array, window: Window, channel_axis: int) -> Array:
     # Fused with its neighbours, a sum of so many shifts runs at about half the speed. The image gradient
     # is in a branch already.
     convolve = with_gradients(functools.partial(unfused, forward), image_gradient, filter_gradient)
-    return convolve(repeated, jnp.moveaxis(w[:, 0], 0, -1))
+    return convolve(repeated, jnp.moveaxis(w, 0, -1))
 
 
 def _weighted(image: Array, weights: Array, channel_axis: int) -> Array:

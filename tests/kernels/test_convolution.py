@@ -1,0 +1,155 @@
+"""Convolution's tuned formulations against its definition, with fixed and with free sizes."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxonnx import ops
+from jaxonnx._kernels import sliding_window
+from jaxonnx._kernels.convolution import convolve, dense, depthwise
+from jaxonnx._kernels.convolution.definition import convolve_plainly
+from tests.support import assert_close, derivatives, normal
+
+pytestmark = pytest.mark.tuned
+
+# The image, the filters, the strides, the dilations and the pads, under the formulations that they take.
+CASES = {
+    "by_patches": {
+        "pointwise": ((2, 5, 6, 7), (4, 5, 1, 1), (2, 1), (1, 1), (1, 0, 0, 2)),
+        "two positions a filter": ((1, 8, 4, 6), (6, 8, 3, 3), (2, 1), (1, 2), (1, 2, 0, 2)),
+    },
+    "by_shifts": {
+        "the most shifts": ((2, 4, 9, 8), (5, 4, 4, 4), (2, 1), (1, 2), (1, 0, 2, 1)),
+        "few channels in 3-D": ((1, 1, 4, 5, 6), (3, 1, 2, 3, 2), (1, 2, 3), (2, 1, 1), (0, 1, 0, 1, 0, 0)),
+    },
+    "by_library": {
+        "more positions a filter": ((1, 8, 4, 6), (5, 8, 3, 3), (2, 1), (1, 2), (1, 2, 0, 2)),
+        "dense": ((2, 9, 12, 9), (3, 9, 3, 3), (3, 2), (1, 2), (4, 1, 0, 0)),
+        "a strided stem": ((2, 3, 14, 13), (5, 3, 7, 5), (2, 3), (1, 1), (3, 0, 2, 1)),
+        "too many shifts": ((2, 1, 90), (5, 1, 65), (4,), (1,), (3, 0)),
+        "whole strides": ((2, 6, 9, 11), (3, 6, 4, 3), (2, 3), (1, 1), (1, 0, 2, 1)),
+        "strides past the kernel": ((2, 3, 20, 19), (5, 3, 5, 5), (7, 6), (1, 1), (1, 0, 0, 2)),
+    },
+    "slice_by_slice by_library": {
+        "dense in 3-D": ((2, 5, 7, 6, 7), (2, 5, 3, 3, 2), (2, 1, 2), (2, 1, 2), (1, 0, 1, 0, 1, 0)),
+        "eight slices": ((1, 5, 10, 3, 3), (5, 5, 8, 2, 1), (2, 1, 1), (1, 1, 1), (1, 0, 0, 0, 0, 1)),
+        "too many slices": ((2, 5, 20, 3, 3), (5, 5, 9, 2, 1), (2, 1, 1), (2, 1, 1), (3, 0, 0, 1, 0, 1)),
+    },
+    "group_by_group by_library": {"wide groups": ((2, 16, 6, 7), (6, 8, 3, 3), (2, 1), (1, 1), (1, 1, 1, 0))},
+    "group_by_group by_shifts": {"groups of five": ((2, 10, 7), (4, 5, 3), (2,), (1,), (1, 0))},
+    "channel_by_channel": {
+        "depthwise": ((2, 3, 9, 10), (3, 1, 3, 2), (2, 3), (2, 1), (5, 0, 1, 1)),
+        "a multiplier": ((2, 2, 4, 5, 4), (6, 1, 2, 2, 3), (1, 2, 1), (1, 1, 1), (0, 1, 1, 0, 0, 1)),
+        "depthwise and large": ((1, 2, 20, 11), (2, 1, 9, 8), (2, 1), (2, 1), (1, 2, 0, 3)),
+        "depthwise and long": ((2, 3, 80), (3, 1, 67), (3,), (1,), (0, 5)),
+        "groups of four": ((2, 8, 6, 7), (4, 4, 3, 2), (1, 2), (1, 1), (1, 1, 1, 0)),
+        "a blur": ((2, 2, 9, 8), (4, 2, 7, 5), (1, 2), (1, 1), (3, 0, 2, 1)),
+    },
+}
+GEOMETRY = {name: case for cases in CASES.values() for name, case in cases.items()}
+
+
+def by_definition(name, x, w):
+    image, filters, strides, dilations, pads = GEOMETRY[name]
+    window = sliding_window(x.shape[2:], filters[2:], strides, pads, dilations)
+    return convolve_plainly(x, w, window, image[1] // filters[1], 1)
+
+
+def tuned(name, x, w):
+    image, filters, strides, dilations, pads = GEOMETRY[name]
+    return ops.conv(x, w, strides=strides, dilations=dilations, pads=pads, group=image[1] // filters[1])
+
+
+@pytest.mark.parametrize(("forms", "name"), [(forms, name) for forms in CASES for name in CASES[forms]])
+def test_each_formulation_matches_the_definition(forms, name, monkeypatch):
+    used = set()
+
+    def recorded(function, *args):
+        used.add(function.__name__)
+        return function(*args)
+
+    for form in {form for forms in CASES for form in forms.split()}:
+        module = dense if hasattr(dense, form) else depthwise
+        monkeypatch.setattr(module, form, functools.partial(recorded, getattr(module, form)))
+    jax.clear_caches()
+    inputs = [normal(*shape) for shape in GEOMETRY[name][:2]]
+    expected = derivatives(functools.partial(by_definition, name), *inputs)
+    assert_close(derivatives(functools.partial(tuned, name), *inputs), expected, 1e-4, 1e-4)
+    assert used == set(forms.split())
+
+
+@pytest.mark.parametrize("formulation", [convolve, convolve_plainly])
+@pytest.mark.parametrize("channel_axis", [1, 3])
+def test_either_layout_matches_a_sum_in_numpy(formulation, channel_axis):
+    x, w = normal(2, 4, 7, 8), normal(6, 2, 3, 2)
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 2), (0, 1)])
+    patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2, :, :, ::2]
+    sums = np.einsum("ngchwij,gmcij->ngmhw", patches.reshape(2, 2, 2, 4, 7, 3, 2), w.reshape(2, 3, 2, 3, 2))
+    window = sliding_window((7, 8), (3, 2), (2, 1), (1, 0, 2, 1), (1, 2))
+    y = formulation(np.moveaxis(x, 1, channel_axis), w, window, 2, channel_axis)
+    assert_close(y, np.moveaxis(sums.reshape(2, 6, 4, 7), 1, channel_axis), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["few channels in 3-D", "dense", "depthwise"])
+def test_a_convolution_gives_per_example_gradients_and_second_derivatives(kind):
+    image, filters, *_ = GEOMETRY[kind]
+    x, w, group = normal(3, *image), normal(*filters) / 4, image[1] // filters[1]
+
+    def through(conv):
+        gradient = jax.grad(lambda w, x: jax.numpy.sin(conv(x, w)).mean())
+        penalty = jax.grad(lambda w: (jax.vmap(gradient, (None, 0))(w, x) ** 2).sum())
+        shared = jax.grad(lambda w: (jax.vmap(conv, (0, None))(x, w) ** 2).mean())
+        return jax.jit(lambda w: [penalty(w), shared(w)])(w)
+
+    window = sliding_window(image[2:], filters[2:])
+    xla = functools.partial(convolve_plainly, window=window, group=group, channel_axis=1)
+    assert_close(through(functools.partial(ops.conv, group=group)), through(xla), 1e-4)
+
+
+def with_gradients(function, *inputs):
+    y, pull_back = jax.vjp(function, *inputs)
+    return [y, *pull_back(lax.sin(y))]
+
+
+def exported(function, spec, x, *weights):
+    """The function and its gradients, serialised with the free axes of `spec`, and read back."""
+    free = jax.ShapeDtypeStruct(jax.export.symbolic_shape(spec, like=x.shape), x.dtype)
+    program = jax.export.export(jax.jit(functools.partial(with_gradients, function)))(free, *weights)
+    return jax.export.deserialize(program.serialize()).call
+
+
+@pytest.mark.parametrize("name", GEOMETRY)
+def test_every_formulation_exports_with_a_free_batch(name):
+    x, w = (normal(*shape) for shape in GEOMETRY[name][:2])
+    call, x = exported(functools.partial(tuned, name), "n, ...", x, w), normal(3, *x.shape[1:])
+    if name in [next(iter(cases)) for cases in CASES.values()]:  # compiling all would take long
+        assert_close(call(x, w), with_gradients(functools.partial(by_definition, name), x, w), 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"strides": [2, 3], "pads": [1, 0, 0, 2], "dilations": [1, 2]},
+        {"strides": [2, 1], "auto_pad": "SAME_LOWER", "group": 4},
+    ],
+    ids=str,
+)
+def test_a_convolution_exports_with_free_image_sizes(options):
+    conv, w = functools.partial(ops.conv, **options), normal(4, 4 // options.get("group", 1), 3, 3)
+    call = exported(conv, "n, 4, h, w", normal(1, 4, 1, 1), w)
+    for x in (normal(1, 4, 3, 5), normal(2, 4, 8, 6), normal(3, 4, 9, 13)):
+        assert_close(call(x, w), jax.jit(functools.partial(with_gradients, conv))(x, w), 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize(("layer", "gates"), [(ops.rnn, 1), (ops.gru, 3), (ops.lstm, 4)])
+def test_recurrent_layers_export_with_a_free_batch_and_length(layer, gates):
+    def run(x, w, r):
+        lengths = x.shape[0] - jax.numpy.arange(x.shape[1]) % 2
+        return layer(x, w, r, None, lengths, direction="bidirectional")[0]
+
+    weights = normal(2, gates * 3, 2), normal(2, gates * 3, 3)
+    call, x = exported(run, "steps, n, 2", normal(1, 1, 2), *weights), normal(4, 3, 2)
+    assert_close(call(x, *weights), jax.jit(functools.partial(with_gradients, run))(x, *weights), 1e-4, 1e-4)
