@@ -1,17 +1,13 @@
 """Pooling by sums, and pooling over the whole image."""
 
-import functools
 import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxonnx._core import Array, Ints, Tensor, divided, flag, operator, require, require_rank, working_type
-from jaxonnx._kernels import GLOBAL_MEAN, POOLING, AutoPad, Window, sliding_window
-
-# Longer kernels would make long programs.
-_MOST_SLICES = 8
+from jaxonnx._kernels import GLOBAL_MEAN, POOLING, AutoPad, sliding_window
+from jaxonnx._kernels.pooling import window_sum
 
 
 @operator("AveragePool", channels_last=POOLING)
@@ -44,7 +40,7 @@ def average_pool(
     require_rank(x, "x", 3, or_more=True)
     window = sliding_window(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     counts_padding = flag(count_include_pad, "count_include_pad")
-    y = _window_sum(_floats(x), window)
+    y = window_sum(_floats(x), window)
     count = jnp.ones((), y.dtype)
     for axis, size in enumerate(window.size):
         before, after = window.pads[axis] if counts_padding else (0, 0)
@@ -82,7 +78,7 @@ def lp_pool(
     """
     require_rank(x, "x", 3, or_more=True)
     window = sliding_window(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
-    return _root(_window_sum(_powers(x, p), window), p).astype(x.dtype)
+    return _root(window_sum(_powers(x, p), window), p).astype(x.dtype)
 
 
 @operator("GlobalAveragePool", channels_last=GLOBAL_MEAN)
@@ -146,33 +142,3 @@ def _powers(x: Tensor, p: int) -> Array:
 def _root(total: Array, p: int) -> Array:
     safe = jnp.where(total == 0, 1, total)
     return jnp.where(total == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
-
-
-def _window_sum(x: Array, window: Window) -> Array:
-    if 0 in (*x.shape, *window.output):
-        return jnp.zeros(x.shape[:2] + window.output, x.dtype)
-    x = window.pad(x, 0)
-    for axis, taps in enumerate(window.kernel):
-        if taps <= _MOST_SLICES:
-            x = functools.reduce(jnp.add, (window.shifted(x, axis, tap) for tap in range(taps)))
-        elif window.dilations[axis] == 1:
-            x = _running_sum(x, 2 + axis, taps, window.strides[axis])
-        else:
-            x = window.shifted(_dilated_sum(x, 2 + axis, taps, window.dilations[axis]), axis, 0)
-    return x
-
-
-def _running_sum(x: Array, axis: int, taps: int, stride: int) -> Array:
-    kernel, strides = [1] * x.ndim, [1] * x.ndim
-    kernel[axis], strides[axis] = taps, stride
-    return lax.reduce_window(x, 0.0, lax.add, kernel, strides, "VALID")
-
-
-def _dilated_sum(x: Array, axis: int, taps: int, dilation: int) -> Array:
-    """reduce_window cannot be differentiated with a dilation. In rows of that length, taps are neighbours."""
-    rows, config = -(-x.shape[axis] // dilation), [(0, 0, 0)] * x.ndim
-    config[axis] = (0, rows * dilation - x.shape[axis], 0)
-    folded = lax.pad(x, np.zeros((), x.dtype), config).reshape(
-        *x.shape[:axis], rows, dilation, *x.shape[axis + 1 :]
-    )
-    return lax.collapse(_running_sum(folded, axis, taps, 1), axis, axis + 2)

@@ -14,37 +14,59 @@ from jax import lax
 from jaxonnx._core import Array, in_parts, is_float, unfused, widened, with_pull_back
 from jaxonnx._kernels import MOST_UNROLLED_TAPS, Window
 
-# Unrolled, each axis needs a table on the host of what every tap of every window reads.
-_LARGEST_TABLE = 2**24
+_LARGEST_TABLE = 2**24  # unrolled, each axis has one on the host, of what every tap of every window reads
 
 
-def window_max(x: Array, window: Window) -> Array:
-    if 0 in (*x.shape, *window.output):
-        return jnp.zeros(x.shape[:2] + window.output, x.dtype)
-
-    def maxima(x: Array) -> Array:
-        return _maxima(x, window)
-
-    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
-        (x,) = arguments
-        tiled = unfused(functools.partial(_collected, window=window), winners(x, maxima(x), window), dy)
-        covered = tiled.reshape(*x.shape[:2], *np.multiply(tiled.shape[2::2], tiled.shape[3::2]))
-        return [lax.slice(covered, [0] * x.ndim, x.shape)]
-
-    return with_pull_back(maxima, pull_back, (0, 0))(x) if _unrolls(window) else maxima(x)
+def max_plainly(x: Array, window: Window, axes: Sequence[int] | None = None) -> Array:
+    """The definition: one reduction over each window, or over its extent along some `axes`."""
+    return _reduce(x, np.array(_lowest(x.dtype), x.dtype), _larger, window, axes or range(window.rank))
 
 
-def winners(x: Array, y: Array, window: Window) -> Array:
-    """Where the maxima `y` lie in their own flattened planes: the first of a tie, or the last NaN."""
-    x, y = lax.stop_gradient((x, y))
-    if not _unrolls(window):
-        return _winners_by_reduction(x, window)
-    return in_parts(functools.partial(_winners_by_comparison, window=window), x, y, axis=1)
+def winners_plainly(x: Array, window: Window) -> Array:
+    """Where the maxima lie in their own flattened planes: the first of a tie, or the last NaN."""
+    count = math.prod(window.size)
+    positions = jnp.broadcast_to(jnp.arange(count, dtype=np.int32).reshape(window.size), x.shape)
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        (u, i), (v, j) = a, b
+        first = jnp.where(u != u, (v == v) | (i > j), (u > v) | ((u == v) & (i < j)))
+        return jnp.where(first, u, v), jnp.where(first, i, j)
+
+    initial = (np.array(_lowest(x.dtype), x.dtype), np.int32(count))
+    return jnp.minimum(_reduce((x, positions), initial, better, window, range(window.rank))[1], count - 1)
 
 
-def _winners_by_comparison(x: Array, y: Array, window: Window) -> Array:
-    steps = [math.prod(window.size[axis + 1 :]) for axis in range(window.rank)]
-    tables = [_inside(window, axis) * np.int32(step) for axis, step in enumerate(steps)]
+def _lowest(dtype: np.dtype) -> float:
+    return -np.inf if is_float(dtype) else jnp.iinfo(dtype).min
+
+
+def _larger(a: Array, b: Array) -> Array:
+    """Given `lax.max`, a CPU may hand the windows, or a sum that follows, to a kernel that skips NaN."""
+    return lax.select((a > b) | (a != a), a, b)
+
+
+def _reduce(operands: Any, initial: Any, combine: Any, window: Window, axes: Any) -> Any:
+    def along(values: tuple[Any, ...], neutral: Any) -> list[Any]:
+        return [neutral, neutral, *(v if axis in axes else neutral for axis, v in enumerate(values))]
+
+    kernel, strides, dilations = (along(v, 1) for v in (window.kernel, window.strides, window.dilations))
+    ends = along(window.reach, (0, 0))
+    return lax.reduce_window(operands, initial, combine, kernel, strides, ends, None, dilations)
+
+
+def max_by_axis(x: Array, window: Window) -> Array:
+    """Tuned: one axis at a time, so a kernel of k by k takes 2k comparisons and not k squared."""
+    return functools.reduce(lambda x, axis: max_plainly(x, window, [axis]), range(window.rank), x)
+
+
+def max_of_tiles(x: Array, window: Window) -> Array:
+    """Tuned: windows that tile the image share no work, so one loop over slices spares a pass."""
+    return functools.reduce(_larger, (view for _, view in window.taps(x)))
+
+
+def winners_by_comparison(x: Array, y: Array, window: Window) -> Array:
+    """Tuned: compare each tap with the maxima `y`, in a loop that carries no pairs and so vectorises."""
+    tables = [_inside(window, i) * np.int32(math.prod(window.size[i + 1 :])) for i in range(window.rank)]
     taps = []
     for tap, view in window.taps(window.pad(x, _lowest(x.dtype))):
         parts = (lax.broadcast_in_dim(tables[i][:, k], y.shape, [2 + i]) for i, k in enumerate(tap))
@@ -57,11 +79,6 @@ def _winners_by_comparison(x: Array, y: Array, window: Window) -> Array:
     return where
 
 
-def _unrolls(window: Window) -> bool:
-    entries = max(count * taps for count, taps in zip(window.output, window.kernel))
-    return math.prod(window.kernel) <= MOST_UNROLLED_TAPS and entries <= _LARGEST_TABLE
-
-
 def _inside(window: Window, axis: int) -> np.ndarray:
     """`window.positions`, where a tap in the padding stands for its window's first tap in the image."""
     positions = window.positions(axis)
@@ -70,11 +87,11 @@ def _inside(window: Window, axis: int) -> np.ndarray:
     return np.clip(np.where(inside, positions, first), 0, window.size[axis] - 1).astype(np.int32)
 
 
-def _collected(where: Array, dy: Array, window: Window) -> Array:
-    """Each pixel adds up `dy` over the windows that it won. A scatter would take several times as long.
+def gradient_by_tile(where: Array, dy: Array, window: Window) -> Array:
+    """Tuned: each pixel adds up `dy` over the windows that it won. A scatter takes several times as long.
 
-    Each spatial axis of the result is split in two: tiles of one stride, and the place in the tile. All
-    pixels of a tile look at the same few windows.
+    Each spatial axis of the result is two: tiles of one stride, whose pixels look at the same few windows,
+    and the place in the tile.
     """
     tiles, shifts, config = [], [], [(0, 0, 0)] * 2
     for axis, (size, stride, count) in enumerate(zip(window.size, window.strides, window.output)):
@@ -82,15 +99,13 @@ def _collected(where: Array, dy: Array, window: Window) -> Array:
         tiles.append(-(-size // stride))
         shifts.append(distances - distances[0])
         config.append((-distances[0], tiles[-1] + distances[-1] - count, 0))
-    where = lax.pad(where, np.int32(-1), config)
-    dy = lax.pad(dy, np.zeros((), dy.dtype), config)
+    where, dy = lax.pad(where, np.int32(-1), config), lax.pad(dy, np.zeros((), dy.dtype), config)
     widths = list(map(min, window.strides, window.size))
     shape = (*dy.shape[:2], *itertools.chain(*zip(tiles, widths)))
-    tile_axes = (0, 1, *range(2, len(shape), 2))
     own = jnp.zeros((), np.int32)
     for size, length in zip(window.size, np.multiply(tiles, widths)):
         own = own[..., None] * size + jnp.arange(length, dtype=np.int32)
-    own = lax.broadcast(own.reshape(shape[2:]), shape[:2])
+    own, tile_axes = lax.broadcast(own.reshape(shape[2:]), shape[:2]), (0, 1, *range(2, len(shape), 2))
 
     def share(shift: tuple[int, ...]) -> Array:
         part = (..., *(slice(start, start + count) for start, count in zip(shift, tiles)))
@@ -100,59 +115,45 @@ def _collected(where: Array, dy: Array, window: Window) -> Array:
     return functools.reduce(lax.add, map(share, itertools.product(*shifts))).astype(dy.dtype)
 
 
-def _lowest(dtype: np.dtype) -> float:
-    return -np.inf if is_float(dtype) else jnp.iinfo(dtype).min
+def window_max(x: Array, window: Window) -> Array:
+    """`max_plainly` and its gradient, each by the formulation that suits the window."""
+    if 0 in (*x.shape, *window.output):
+        return jnp.zeros(x.shape[:2] + window.output, x.dtype)
+    maxima = functools.partial(_maxima, window)
+
+    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
+        where = winners(arguments[0], maxima(*arguments), window)
+        tiled = unfused(functools.partial(gradient_by_tile, window=window), where, dy)
+        covered = tiled.reshape(*dy.shape[:2], *np.multiply(tiled.shape[2::2], tiled.shape[3::2]))
+        return [lax.slice(covered, [0] * dy.ndim, arguments[0].shape)]
+
+    return with_pull_back(maxima, pull_back, (0, 0))(x) if _unrolls(window) else maxima(x)
 
 
-def _larger(a: Array, b: Array) -> Array:
-    """Given `lax.max`, a CPU may hand the windows, or a sum that follows, to a kernel that skips NaN."""
-    return lax.select((a > b) | (a != a), a, b)
+def winners(x: Array, y: Array, window: Window) -> Array:
+    x, y = lax.stop_gradient((x, y))
+    by_comparison = functools.partial(winners_by_comparison, window=window)
+    return in_parts(by_comparison, x, y, axis=1) if _unrolls(window) else winners_plainly(x, window)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _maxima(x: Array, window: Window) -> Array:
-    def at_once(x: Array) -> Array:
-        return _reduce(x, np.array(_lowest(x.dtype), x.dtype), _larger, window, range(window.rank))
+def _unrolls(window: Window) -> bool:
+    entries = max(count * taps for count, taps in zip(window.output, window.kernel))
+    return math.prod(window.kernel) <= MOST_UNROLLED_TAPS and entries <= _LARGEST_TABLE
 
-    def on_cpu(x: Array) -> Array:
-        if _unrolls(window) and window.kernel == window.strides and not np.any(window.reach):
-            return functools.reduce(_larger, (view for _, view in window.taps(x)))
-        for axis in range(window.rank):
-            x = _reduce(x, np.array(_lowest(x.dtype), x.dtype), _larger, window, [axis])
-        return x
 
-    return lax.platform_dependent(x, cpu=on_cpu, default=at_once)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _maxima(window: Window, x: Array) -> Array:
+    tiles = _unrolls(window) and window.kernel == window.strides and not np.any(window.reach)
+    on_cpu = max_of_tiles if tiles else max_by_axis
+    return lax.platform_dependent(
+        x, cpu=lambda x: on_cpu(x, window), default=lambda x: max_plainly(x, window)
+    )
 
 
 @_maxima.defjvp
 def _maxima_jvp(window: Window, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # reduce_window's own rule cannot dilate, and gives a NaN's gradient to another element.
-    (x,), (dx,) = primals, tangents
-    y = _maxima(x, window)
-    where = winners(x, y, window)
-    planes = lax.collapse(widened(dx), 2)  # one pixel may win many windows
+    (x,), (dx,), y = primals, tangents, _maxima(window, *primals)
+    where, planes = winners(x, y, window), lax.collapse(widened(dx), 2)  # one pixel may win many windows
     dy = jnp.take_along_axis(planes, lax.collapse(where, 2), 2, mode="promise_in_bounds")
     return y, dy.reshape(where.shape).astype(dx.dtype)
-
-
-def _reduce(operands: Any, initial: Any, combine: Any, window: Window, axes: Any) -> Any:
-    def along(values: tuple[Any, ...], neutral: Any) -> list[Any]:
-        return [neutral, neutral, *(v if axis in axes else neutral for axis, v in enumerate(values))]
-
-    kernel, strides, dilations = (along(v, 1) for v in (window.kernel, window.strides, window.dilations))
-    return lax.reduce_window(
-        operands, initial, combine, kernel, strides, along(window.reach, (0, 0)), None, dilations
-    )
-
-
-def _winners_by_reduction(x: Array, window: Window) -> Array:
-    count = math.prod(window.size)
-    positions = jnp.broadcast_to(jnp.arange(count, dtype=np.int32).reshape(window.size), x.shape)
-
-    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        (u, i), (v, j) = a, b
-        first = jnp.where(u != u, (v == v) | (i > j), (u > v) | ((u == v) & (i < j)))
-        return jnp.where(first, u, v), jnp.where(first, i, j)
-
-    initial = (np.array(_lowest(x.dtype), x.dtype), np.int32(count))
-    return jnp.minimum(_reduce((x, positions), initial, better, window, range(window.rank))[1], count - 1)
