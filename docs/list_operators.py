@@ -15,6 +15,7 @@ Generated from the registry by `make docs`.
   only inside models.
 - **Compiles**: "yes" runs under `jit` and `vmap`. "host" needs its inputs' values, so it runs between
   compiled stretches. "graph" compiles as far as its contents allow; see [control flow](control-flow.md).
+  A function named `_with_count` always compiles.
 - **Static**: inputs that decide a shape, and so must be known while tracing.
 - **Gradient**: whether one reaches any input, in forward and reverse mode.
 
@@ -26,6 +27,7 @@ supported: use `jax.grad`.
 def row(domain, op_type, registrations):
     functions = {registration.function for registration in registrations}
     public = [name for name in sorted(ops.__all__) if inspect.unwrap(getattr(ops, name)) in functions]
+    public += [f"{name}_with_count" for name in public if f"{name}_with_count" in ops.__all__]
     newest = max(reversed(registrations), key=lambda registration: registration.since)
     first, last = min(r.since for r in registrations), REVIEWED[domain]
     first = next((opset for opset in range(first, last + 1) if schema_of(domain, op_type, opset)), first)

@@ -34,9 +34,9 @@ def operator(op_type: str, **facts: Any) -> Callable[[Function], Function]:
     return decorate
 
 
-def compiled(function: Function) -> Function:
+def compiled(function: Function, **facts: Any) -> Function:
     """Give a function that is no ONNX operator the same treatment: data by position, static keywords."""
-    return cast(Function, _public(Operator(function, function.__name__)))
+    return cast(Function, _public(Operator(function, function.__name__, **facts)))
 
 
 def _public(declared: Operator) -> Callable[..., Any]:

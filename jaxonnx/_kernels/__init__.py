@@ -56,6 +56,7 @@ from jaxonnx._kernels.recurrence import (
     run_lstm,
     run_recurrence,
 )
+from jaxonnx._kernels.suppression import select_boxes, select_boxes_padded
 from jaxonnx._kernels.windows import (
     MOST_UNROLLED_TAPS,
     AutoPad,

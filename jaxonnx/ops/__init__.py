@@ -162,7 +162,15 @@ from jaxonnx.ops._regions import max_roi_pool, roi_align
 from jaxonnx.ops._resize import resize, upsample
 from jaxonnx.ops._rotary import rotary_embedding
 from jaxonnx.ops._scattering import scatter_elements, scatter_nd, tensor_scatter
-from jaxonnx.ops._selecting import compress, non_max_suppression, non_zero, unique, unique_with_indices
+from jaxonnx.ops._selecting import (
+    compress,
+    non_max_suppression,
+    non_max_suppression_with_count,
+    non_zero,
+    non_zero_with_count,
+    unique,
+    unique_with_indices,
+)
 from jaxonnx.ops._shapes import (
     concat,
     expand,
@@ -206,7 +214,8 @@ __all__ = [
     "lp_normalization", "lp_pool", "lrn", "lstm", "matmul", "matmul_integer", "max", "max_pool",
     "max_pool_with_indices", "max_roi_pool", "max_unpool", "mean", "mean_variance_normalization",
     "mel_weight_matrix", "min", "mish", "mod", "mul", "multinomial", "neg", "negative_log_likelihood_loss",
-    "non_max_suppression", "non_zero", "not_", "one_hot", "or_", "pack", "pad", "pow", "prelu",
+    "non_max_suppression", "non_max_suppression_with_count", "non_zero", "non_zero_with_count", "not_",
+    "one_hot", "or_", "pack", "pad", "pow", "prelu",
     "qlinear_conv", "qlinear_matmul", "quantize_linear", "random_normal", "random_normal_like",
     "random_uniform", "random_uniform_like", "range", "reciprocal", "reduce_l1", "reduce_l2",
     "reduce_log_sum", "reduce_log_sum_exp", "reduce_max", "reduce_mean", "reduce_min", "reduce_prod",

@@ -1,12 +1,17 @@
 """Operators whose result has a shape that depends on values.
 
-They read those values on the host, so they work under `jax.grad` but not under `jit` or `vmap`.
+They read those values on the host, so they work under `jax.grad` but not under `jit` or `vmap`. Those named
+`_with_count` pad their result to a fixed size instead, and work everywhere.
 """
 
+import functools
+import math
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxonnx._core import (
     Array,
@@ -15,10 +20,16 @@ from jaxonnx._core import (
     Tensor,
     as_data,
     axis_of,
+    compiled,
+    converted,
     flag,
+    is_float,
+    is_readable,
+    is_symbolic,
     is_text,
     known,
     namespace,
+    on_host,
     operator,
     plain,
     require,
@@ -26,11 +37,17 @@ from jaxonnx._core import (
     scalar,
     widened,
 )
+from jaxonnx._kernels import select_boxes, select_boxes_padded
 
 
 def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
-    """`x` as an array, flattened if there is no axis. A tracer stays one, so that gradients reach it."""
-    x = as_data(x) if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)) else np.asarray(x)
+    """`x` as an array, flattened if there is no axis.
+
+    A tracer stays one, so that gradients reach it. The rest goes to the host, where a result of a new size
+    compiles nothing.
+    """
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
+    x = as_data(x) if is_traced else np.asarray(x)
     return (x.ravel(), 0) if axis is None else (x, axis_of(axis, x.ndim))
 
 
@@ -38,14 +55,39 @@ def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
 def non_zero(x: Tensor) -> Array:
     """The indices of the elements that are not zero, in row-major order: (rank, count).
 
-    `x` has any shape. The values of `x` decide the result's shape, so this does not run under `jit` or
-    `vmap`.
+    `x` has any shape. The values of `x` decide the result's shape, so under `jit` or `vmap` use
+    `non_zero_with_count`.
 
     >>> non_zero(np.array([[0, 4], [5, 6]])).tolist()
     [[0, 1, 1], [1, 0, 1]]
     """
     values = known(x, "x")
     return cast(Array, np.argwhere(values != ("" if is_text(values) else 0)).T.astype(np.int64))
+
+
+@compiled
+def non_zero_with_count(x: Tensor, *, size: int) -> tuple[Array, Array]:
+    """`non_zero` with a result of fixed size, which runs under `jit` and `vmap`.
+
+    Gives the first `size` indices as (rank, size), padded with -1, and how many there are in all.
+
+    >>> [y.tolist() for y in non_zero_with_count(np.array([[0, 4], [5, 0]]), size=3)]
+    [[[0, 1, -1], [1, 0, -1]], 2]
+    """
+    x = jnp.asarray(x)
+    mask, empty = _is_not_zero(x).ravel(), jnp.full((x.ndim, _size(size)), -1, int)
+    if x.ndim == 0 or x.size == 0:
+        return empty, mask.sum(dtype=int)
+    flat = jnp.nonzero(mask, size=size, fill_value=-1)[0]
+    return jnp.where(flat < 0, empty, jnp.stack(jnp.unravel_index(flat, x.shape))), mask.sum(dtype=int)
+
+
+def _is_not_zero(x: Array) -> Array:
+    """Floats are told by their bits, since XLA compares a subnormal one as 0."""
+    if not is_float(x.dtype):
+        return x.astype(bool)
+    x = widened(x)
+    return lax.bitcast_convert_type(x, f"uint{8 * x.itemsize}") << 1 != 0
 
 
 @operator("Compress", since=9, runs="host", best_known=("condition",))
@@ -108,17 +150,21 @@ def _optional_scalar(value: ArrayLike | None, name: str, default: float | None) 
     return default if given is None or given.size == 0 else scalar(given, name)
 
 
-def _survivors(low: np.ndarray, high: np.ndarray, ranked: np.ndarray, most: int, limit: float) -> list[int]:
-    """Go through boxes from the best down, keeping each that overlaps no kept one by more than `limit`."""
-    kept: list[int] = []
-    areas = (high - low).prod(1)
-    while ranked.size and len(kept) < most:
-        best, ranked = ranked[0], ranked[1:]
-        kept.append(best)
-        sides = np.minimum(high[best], high[ranked]) - np.maximum(low[best], low[ranked])
-        shared = np.maximum(sides, 0).prod(1)
-        ranked = ranked[~(shared / (areas[best] + areas[ranked] - shared) > limit)]
-    return kept
+def _corners(boxes: Tensor, scores: Tensor, center_point_box: int) -> Any:
+    """(4, N, M): the two coordinates of each box's low corner, then those of its high one."""
+    require_rank(scores, "scores", 3)
+    expected = (scores.shape[0], scores.shape[2], 4)
+    require(boxes.shape == expected, f"boxes of shape {boxes.shape}", f"{expected}")
+    xp = namespace(boxes)
+    rows = boxes.transpose(2, 0, 1).copy()
+    a, b = rows[:2], rows[2:]
+    if flag(center_point_box, "center_point_box"):
+        a, b = a - b / 2, a + b / 2
+    return xp.concatenate([xp.minimum(a, b), xp.maximum(a, b)])
+
+
+def _as_floats(x: Tensor) -> Any:
+    return widened(x) if is_float(x.dtype) else converted(x, np.float64)
 
 
 @operator("NonMaxSuppression", since=10, runs="host", differentiable=False)
@@ -136,29 +182,82 @@ def non_max_suppression(
     `boxes` (N, M, 4) are two opposite corners, or with `center_point_box` a centre and a size. `scores`
     (N, C, M) must exceed `score_threshold`. Each row of the result is (batch, class, box). The overlap is
     intersection over union. The three limits are one element each, and `max_output_boxes_per_class` is by
-    default 0, which keeps nothing. Every input must be known, so this does not run under `jit` or `vmap`.
+    default 0, which keeps nothing. Every input must be known; under `jit` or `vmap`, use
+    `non_max_suppression_with_count`.
 
     >>> boxes = np.array([[[0.0, 0, 2, 2], [0, 0, 2, 3], [5, 5, 6, 6]]])
     >>> non_max_suppression(boxes, np.array([[[0.8, 0.9, 0.7]]]), 10, 0.5).tolist()
     [[0, 0, 1], [0, 0, 2]]
     """
-    boxes, scores = (widened(known(*item)) for item in ((boxes, "boxes"), (scores, "scores")))
-    require_rank(scores, "scores", 3)
-    expected = (scores.shape[0], scores.shape[2], 4)
-    require(boxes.shape == expected, f"boxes of shape {boxes.shape}", f"{expected}")
+    boxes, scores = _as_floats(known(boxes, "boxes")), _as_floats(known(scores, "scores"))
     most = _optional_scalar(max_output_boxes_per_class, "max_output_boxes_per_class", 0)
-    limit = _optional_scalar(iou_threshold, "iou_threshold", 0)
     least = _optional_scalar(score_threshold, "score_threshold", None)
+    limit = _overlap_limit(iou_threshold)
+    with np.errstate(all="ignore"):
+        corners = _corners(boxes, scores, center_point_box)
+        return cast(Array, select_boxes(corners, scores, _box_limit(most), limit, least))
+
+
+def _overlap_limit(iou_threshold: ArrayLike | None) -> float:
+    limit = _optional_scalar(iou_threshold, "iou_threshold", 0)
     require(0 <= limit <= 1, f"iou_threshold={limit}", "0 to 1")
-    a, b = boxes[..., :2], boxes[..., 2:]
-    rows = []
-    with np.errstate(all="ignore"):  # two empty boxes overlap by 0 / 0, which suppresses nothing
-        if flag(center_point_box, "center_point_box"):
-            a, b = a - b / 2, a + b / 2
-        low, high = np.minimum(a, b), np.maximum(a, b)
-        for item, label in np.ndindex(scores.shape[:2]):
-            row = scores[item, label]
-            passed = np.arange(len(row)) if least is None else np.flatnonzero(row > least)
-            ranked = passed[np.argsort(-row[passed], kind="stable")]
-            rows += [(item, label, box) for box in _survivors(low[item], high[item], ranked, most, limit)]
-    return cast(Array, np.array(rows, np.int64).reshape(-1, 3))
+    return limit
+
+
+def _box_limit(most: float) -> int:
+    """Exporters write INT64_MAX for no limit."""
+    return math.ceil(min(max(most, 0), 2**31 - 1))
+
+
+def _as_scalar(value: ArrayLike | None, name: str, dtype: Any, default: Any) -> Any:
+    """A limit that may be traced, in the type that it is compared in."""
+    if value is None or np.size(value) == 0:
+        return default
+    require(np.size(value) == 1, f"{name} of shape {np.shape(value)}", "one element")
+    return jnp.asarray(value).reshape(()).astype(dtype)
+
+
+def _size(size: int) -> int:
+    is_valid = is_symbolic(size) or (isinstance(size, int) and size >= 0)
+    require(is_valid, f"size={size!r}", "an integer that is not negative")
+    return size
+
+
+def _check_overlap_limit(*inputs: Any, **_: Any) -> None:
+    if inputs[3:] and is_readable(inputs[3]):
+        _overlap_limit(inputs[3])
+
+
+@functools.partial(compiled, best_known=("max_output_boxes_per_class",), check=_check_overlap_limit)
+def non_max_suppression_with_count(
+    boxes: Tensor,
+    scores: Tensor,
+    max_output_boxes_per_class: ArrayLike | None = None,
+    iou_threshold: ArrayLike | None = None,
+    score_threshold: ArrayLike | None = None,
+    *,
+    size: int,
+    center_point_box: int = 0,
+) -> tuple[Array, Array]:
+    """`non_max_suppression` with a result of fixed size, which runs under `jit` and `vmap`.
+
+    Gives the first `size` rows (batch, class, box), padded with -1, and how many rows there are in all. A
+    count past `size` means that the last classes were cut off. The three limits may be traced.
+
+    >>> boxes = np.array([[[0.0, 0, 2, 2], [0, 0, 2, 3], [5, 5, 6, 6]]])
+    >>> scores = np.array([[[0.8, 0.9, 0.7]]])
+    >>> [y.tolist() for y in non_max_suppression_with_count(boxes, scores, 10, 0.5, size=3)]
+    [[[0, 0, 1], [0, 0, 2], [-1, -1, -1]], 2]
+    """
+    boxes, scores = (_as_floats(lax.stop_gradient(jnp.asarray(x))) for x in (boxes, scores))
+    most: Any = max_output_boxes_per_class
+    if on_host(most):
+        most = _box_limit(_optional_scalar(most, "max_output_boxes_per_class", 0))
+    return select_boxes_padded(
+        _corners(boxes, scores, center_point_box),
+        scores,
+        _as_scalar(most, "max_output_boxes_per_class", int, 0),
+        _as_scalar(iou_threshold, "iou_threshold", boxes.dtype, 0),
+        _as_scalar(score_threshold, "score_threshold", scores.dtype, None),
+        _size(size),
+    )

@@ -19,7 +19,7 @@ DIFFERENTIABLE = [case for case in CASES if case.operator.differentiable]
 
 def test_every_compiled_operator_has_a_case():
     kinds = {o.function: o.runs for found in REGISTRY.values() for o in found}
-    names = {name for name in ops.__all__ if kinds[inspect.unwrap(getattr(ops, name))] == "compiled"}
+    names = {name for name in ops.__all__ if kinds.get(inspect.unwrap(getattr(ops, name))) == "compiled"}
     names |= {
         f"{domain}::{op_type}"
         for (domain, op_type), found in REGISTRY.items()
