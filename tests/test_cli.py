@@ -1,10 +1,13 @@
 import json
+from pathlib import Path
 
+import jax
 import numpy as np
 import onnx
 import pytest
 
 import jaxonnx
+from jaxonnx._cli import caching
 from jaxonnx._cli import commands as cli
 from tests.support import assert_close
 from tests.test_model import DENSE, UNKNOWN, X, Y
@@ -13,6 +16,7 @@ from tests.test_model import DENSE, UNKNOWN, X, Y
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     onnx.save(DENSE, "dense.onnx")
     onnx.save(UNKNOWN, "unknown.onnx")
     np.save("x.npy", X.astype(np.float64))
@@ -79,3 +83,40 @@ def test_inspect_lists_the_nodes(tmp_path, capsys):
     assert cli.main(["inspect", "--nodes", str(tmp_path / "m.onnx")]) == 0
     listed = capsys.readouterr().out.partition("nodes:\n")[2].splitlines()
     assert listed == ["  -  h = MatMul(x, w)", "  -  z = Add(h, b)", "  -  y = Relu(z)"]
+
+
+RUN = ["run", "dense.onnx", "x.npy", "-o", "y.npz"]
+
+
+def entries():
+    return sorted(Path("cache").rglob("*-cache"))
+
+
+def test_a_second_run_reads_its_program_from_disk():
+    settings, events = dict(jax.config.values), []
+    assert cli.main(RUN) == 0
+    kept = entries()
+
+    def listen(event, **details):
+        events.append(event.rpartition("/")[2])
+
+    jax.monitoring.register_event_listener(listen)
+    try:
+        assert cli.main(RUN) == 0
+    finally:
+        jax.monitoring.unregister_event_listener(listen)
+    assert "cache_hits" in events and "cache_misses" not in events
+    assert kept and entries() == kept and jax.config.values == settings
+    assert_close(np.load("y.npz")["y"], Y)
+
+
+def test_the_cache_can_be_turned_off_and_is_bounded(monkeypatch):
+    assert (cli.main([*RUN, "--no-cache"]), entries()) == (0, [])
+    monkeypatch.setattr(caching, "MOST_BYTES", 10)
+    assert (cli.main(RUN), entries()) == (0, [])
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time():
+    Path("cache").write_text("not a folder")
+    assert cli.main(RUN) == 0
+    assert_close(np.load("y.npz")["y"], Y)

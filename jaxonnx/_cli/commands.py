@@ -14,6 +14,7 @@ import numpy as np
 
 import jaxonnx
 from jaxonnx._cli import comparison
+from jaxonnx._cli.caching import persistent_cache
 from jaxonnx._convert.files import file_errors, file_to_write, replacing
 from jaxonnx._convert.program import inspect_file
 from jaxonnx._core import (
@@ -35,7 +36,7 @@ Outcome = tuple[dict[str, Any], list[str], bool]  # for --json, for people, and 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        with jax.enable_x64(args.x64):
+        with jax.enable_x64(args.x64), persistent_cache(args.cache):
             report, lines, good = args.command(args)
     except Error as error:
         if args.json:
@@ -56,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (_inspect, _check, _run):
         sub = commands.add_parser(command.__name__[1:], help=command.__doc__, description=command.__doc__)
-        sub.set_defaults(command=command, x64=False)
+        sub.set_defaults(command=command, x64=False, cache=command is not _inspect)
         sub.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
         sub.add_argument("--json", action="store_true", help="print the report as JSON")
         if command is _inspect:
@@ -65,6 +66,8 @@ def _parser() -> argparse.ArgumentParser:
             text = "an .npz of inputs by name, .npy files in input order, or NAME=FILE.npy"
             sub.add_argument("inputs", nargs="*", metavar="INPUT", help=text)
             sub.add_argument("--x64", action="store_true", help="compute 64-bit types at full width")
+            text = "do not read or keep compiled programs on disk"
+            sub.add_argument("--no-cache", dest="cache", action="store_false", help=text)
         if command is _check:
             text = f"size of a named dimension of the random inputs (default {comparison.DEFAULT_SIZE})"
             sub.add_argument("--dim", action="append", default=[], type=_size, metavar="NAME=SIZE", help=text)
