@@ -1,5 +1,6 @@
 """Padding inputs up to a few fixed sizes, so that a model compiles once for each and not for every length."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx._convert.program import ValueInfo
-from jaxonnx._core import InvalidError, did_you_mean, is_float, is_readable, listing, require, sizes_of
+from jaxonnx._core import (
+    InvalidError,
+    NotKnownError,
+    canonical,
+    did_you_mean,
+    is_float,
+    is_readable,
+    listing,
+    require,
+    sizes_of,
+)
 
 Sizes = dict[str, int]
 # The largest difference that padding may make, as a share of an output's largest magnitude.
@@ -40,6 +51,8 @@ class Bucketed:
             axis: sorted(sizes_of(sizes, f"buckets[{axis!r}]")) for axis, sizes in buckets.items()
         }
         require(all(self._buckets.values()), "an empty list of buckets", "at least one size for each axis")
+        self._named = {*axes}
+        self._traced_shapes = functools.lru_cache(maxsize=4096)(self._trace_shapes)
         self._unchecked = set(buckets) if check else set()
 
     def __call__(self, *inputs: Any, key: jax.Array | None = None) -> Any:
@@ -47,15 +60,14 @@ class Bucketed:
         require(len(inputs) == len(names), f"{len(inputs)} inputs", f"{len(names)}: {listing(names)}")
         exact = self._sizes(inputs)
         padded = {axis: self._bucket(axis, size) for axis, size in exact.items()}
-        results = self._call(*(self._padded(x, v, padded) for x, v in zip(inputs, self._inputs)), key=key)
-        if padded == exact:
-            return results
-        results = results if isinstance(results, tuple) else (results,)
-        trimmed = tuple(self._trimmed(y, value, exact, padded) for y, value in zip(results, self._outputs))
         grown = {axis for axis in exact if padded[axis] != exact[axis]}
-        if grown & self._unchecked and is_readable(trimmed):
-            expected = self._call(*inputs, key=key)
-            for case in zip(self._outputs, trimmed, expected if isinstance(expected, tuple) else (expected,)):
+        if not grown or (grown & self._unchecked and not is_readable((inputs, key))):
+            return self._call(*inputs, key=key)  # traced values cannot be compared, so they are not padded
+        longer = (self._padded(x, value, padded) for x, value in zip(inputs, self._inputs))
+        results = _several(self._call(*longer, key=key))
+        trimmed = tuple(map(_trimmed, results, self._exact_shapes(inputs, exact, results)))
+        if grown & self._unchecked:
+            for case in zip(self._outputs, trimmed, _several(self._call(*inputs, key=key))):
                 self._require_same(*case, f"padding {exact} to {padded}")
             self._unchecked -= grown
         return trimmed[0] if len(trimmed) == 1 else trimmed
@@ -87,14 +99,28 @@ class Bucketed:
         xp = jnp if isinstance(x, jax.core.Tracer) else np
         return xp.pad(xp.asarray(x), widths, constant_values=self._fill.get(value.name, 0))
 
-    def _trimmed(self, y: Any, value: ValueInfo, exact: Sizes, padded: Sizes) -> Any:
-        if not isinstance(y, jax.Array) or y.ndim != len(value.shape or ()):
-            return y
-        part = tuple(
-            slice(exact[str(axis)] if padded.get(str(axis)) == n else n)
-            for axis, n in zip(value.shape or (), y.shape)
-        )
-        return y[part] if isinstance(y, jax.core.Tracer) else jax.device_put(np.asarray(y)[part])
+    def _exact_shapes(self, inputs: Sequence[Any], exact: Sizes, results: Sequence[Any]) -> list[Any]:
+        """By the names of the outputs' axes. Where the file's names do not tell, the model is traced."""
+        arrays = [(y, value.shape) for y, value in zip(results, self._outputs) if isinstance(y, jax.Array)]
+        if len(arrays) == len(results) and all(
+            shape is not None
+            and len(shape) == y.ndim
+            and all(isinstance(n, int) or n in self._named for n in shape)
+            for y, shape in arrays
+        ):
+            return [[exact.get(str(axis), n) for axis, n in zip(shape or (), y.shape)] for y, shape in arrays]
+        types = (canonical(value.dtype or np.result_type(x)) for x, value in zip(inputs, self._inputs))
+        return self._traced_shapes(*map(jax.ShapeDtypeStruct, map(np.shape, inputs), types))
+
+    def _trace_shapes(self, *signature: Any) -> list[Any]:
+        try:
+            results = _several(jax.eval_shape(self._call, *signature))
+        except NotKnownError as error:
+            raise InvalidError(
+                "the outputs cannot be trimmed, since their shapes depend on values and the file does not "
+                f"name their axes as it does the inputs'. Name them so, or `cut` the model earlier ({error})"
+            ) from error
+        return [getattr(y, "shape", None) for y in results]
 
     def _require_same(self, value: ValueInfo, ours: Any, expected: Any, padding: str) -> None:
         for a, e in zip(
@@ -103,14 +129,24 @@ class Bucketed:
             if a.shape != e.shape:
                 raise InvalidError(
                     f"{padding} gives the output {value.name!r} the shape {a.shape}, not {e.shape}. "
-                    "It is trimmed along the axes that the file names as it does the inputs', and it is "
-                    f"declared as {value.shape}"
+                    f"The file declares it as {value.shape}"
                 )
             if not _are_close(a, e, self._tolerance):
                 raise InvalidError(
                     f"{padding} changes the output {value.name!r}. Padding is only right for a model that "
                     "masks it: give the mask's value for padding in `fill`. `check=False` accepts this"
                 )
+
+
+def _several(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _trimmed(y: Any, shape: Sequence[int] | None) -> Any:
+    if shape is None or y.shape == tuple(shape):
+        return y
+    part = tuple(map(slice, shape))
+    return y[part] if isinstance(y, jax.core.Tracer) else jax.device_put(np.asarray(y)[part])
 
 
 def _are_close(a: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
