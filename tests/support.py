@@ -112,3 +112,10 @@ def count_compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def called_at_free_sizes(function, shapes, calls, constraints=()):
+    """Serialise `function` once, for inputs of these symbolic `shapes`, and give each call's result."""
+    specs = jax.export.symbolic_args_specs(list(calls[0]), list(shapes), constraints=constraints)
+    restored = jax.export.deserialize(jax.export.export(jax.jit(function))(*specs).serialize())
+    return [jax.jit(restored.call)(*inputs) for inputs in calls]

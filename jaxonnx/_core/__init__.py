@@ -52,7 +52,7 @@ from jaxonnx._core.errors import (
 from jaxonnx._core.exact import divided, opaque, opaque_literal
 from jaxonnx._core.fusion import in_parts, unfused, unfused_squeezed
 from jaxonnx._core.growth import require_feasible
-from jaxonnx._core.loops import bounded_loop
+from jaxonnx._core.loops import bounded_loop, step_by_step
 from jaxonnx._core.named_activations import ACTIVATIONS, Activation, named_activation
 from jaxonnx._core.public import compiled, operator
 from jaxonnx._core.pull_back import with_gradients, with_others_fixed, with_pull_back
@@ -71,7 +71,15 @@ from jaxonnx._core.registry import (
 )
 from jaxonnx._core.sharding import varying_like, with_automatic_axes
 from jaxonnx._core.snapping import corrected, snapped
-from jaxonnx._core.symbolic import is_symbolic, surely
+from jaxonnx._core.symbolic import (
+    as_sizes,
+    constraint_advice,
+    holds_sizes,
+    is_symbolic,
+    same_size,
+    surely,
+    type_of,
+)
 from jaxonnx._core.text import ON_HOST, padded_rows, strings
 from jaxonnx._core.values import (
     Array,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from jaxonnx._core.checks import require
+from jaxonnx._core.symbolic import is_symbolic
 
 _MOST_ELEMENTS = 2**33
 # Data that is itself huge, and spread over many devices, may still grow by this much.
@@ -12,6 +13,8 @@ _MOST_GROWTH = 256
 
 def require_feasible(shape: Sequence[int], source_shape: Sequence[int]) -> None:
     """Refuse a result of `shape` that no machine could make from an input of `source_shape`."""
+    if is_symbolic(tuple(shape), tuple(source_shape)):
+        return
     most = max(_MOST_ELEMENTS, _MOST_GROWTH * math.prod(source_shape))
     require(
         math.prod(shape) <= most,

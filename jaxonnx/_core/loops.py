@@ -1,4 +1,4 @@
-"""A loop whose length is traced, but which reverse mode can still differentiate."""
+"""Loops whose length is traced or symbolic, but which reverse mode can still differentiate."""
 
 import math
 from collections.abc import Callable
@@ -47,3 +47,11 @@ def bounded_loop(step: Callable[[Array, Carry], Carry], state: Carry, counts: Ar
         return lax.scan(branch, state, first + part * jnp.arange(_BRANCHING, dtype=np.int32))[0]
 
     return run(jnp.int32(0), state, _BRANCHING ** math.ceil(math.log(max(bound, 2), _BRANCHING)))
+
+
+def step_by_step(combine: Callable[..., Array], neutral: float, x: Array, axis: int) -> tuple[Array, Array]:
+    """The total along `axis`, and the running totals. JAX's own derivatives need the length as a number."""
+    rows = jnp.moveaxis(x, axis, 0)
+    first = jnp.full(rows.shape[1:], neutral, x.dtype)
+    total, running = lax.scan(lambda total, row: (combine(total, row),) * 2, first, rows)
+    return total, jnp.moveaxis(running, 0, axis)

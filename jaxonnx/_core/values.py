@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxonnx._core.errors import InvalidError, NotKnownError, UnsupportedError
-from jaxonnx._core.symbolic import is_symbolic
+from jaxonnx._core.symbolic import holds_sizes, is_symbolic, type_of
 
 Array: TypeAlias = jax.Array
 Tensor: TypeAlias = jax.Array | np.ndarray  # data, or a value that is known on the host
@@ -28,15 +28,7 @@ def on_host(value: object) -> bool:
 
 
 def is_text(value: object) -> bool:
-    return (
-        isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OSU" and not _holds_sizes(value)
-    )
-
-
-def _holds_sizes(array: Any) -> bool:
-    return (
-        array.dtype == object and array.size > 0 and not isinstance(array.flat[0], str) and is_symbolic(array)
-    )
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OSU" and not holds_sizes(value)
 
 
 def namespace(*values: object) -> Any:
@@ -74,7 +66,8 @@ def as_data(value: Any, what: str = "an input") -> Array:
         return jnp.asarray(value)
     array = np.asarray(value)
     if is_symbolic(array):
-        return jnp.stack([jnp.asarray(size, int) for size in array.flat]).reshape(array.shape)
+        dtype = jax.dtypes.canonicalize_dtype(type_of(array))
+        return jnp.stack([jnp.asarray(size, dtype) for size in array.flat]).reshape(array.shape)
     if is_text(array):
         raise InvalidError(f"{what} holds strings or objects, expected numbers")
     if array.size > 1 and 0 in array.strides:
@@ -132,7 +125,7 @@ def unwrap_known(tree: Any) -> Any:
 def describe(value: object) -> str:
     """Type and shape for a message, such as `float32[2,3]`."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return f"{'string' if is_text(value) else value.dtype}[{','.join(map(str, value.shape))}]"
+        return f"{'string' if is_text(value) else type_of(value)}[{','.join(map(str, value.shape))}]"
     return "None" if value is None else type(value).__name__
 
 

@@ -33,7 +33,7 @@ def split_heads(x: Tensor, heads: int | None, name: str) -> Array:
 
 
 def merge_heads(x: Tensor) -> Array:
-    return jnp.swapaxes(x, 1, 2).reshape(len(x), x.shape[2], x.shape[1] * x.shape[3])
+    return jnp.swapaxes(x, 1, 2).reshape(x.shape[0], x.shape[2], x.shape[1] * x.shape[3])
 
 
 def _per_head(a: Tensor, b: Tensor, spec: str) -> Array:
@@ -49,7 +49,7 @@ def attention_scores(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Ar
     fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3]
     fits = (
         fits
-        and (len(q), q.shape[3]) == (len(k), k.shape[3])
+        and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
         and k.shape[1] > 0
         and q.shape[1] % k.shape[1] == 0
     )

@@ -22,6 +22,7 @@ from jaxonnx._core import (
     require,
     require_broadcast,
     revision_of,
+    type_of,
     widened,
     working_type,
 )
@@ -98,7 +99,7 @@ def elu(x: ArrayLike, *, alpha: float = 1.0) -> Array:
 
     Elementwise: the result has the shape of `x`. The slope at 0 is `alpha`.
     """
-    return _exponential_unit(x, alpha).astype(np.result_type(x))
+    return _exponential_unit(x, alpha).astype(type_of(x))
 
 
 @operator("Selu", since=6, channels_last=ELEMENTWISE)
@@ -107,7 +108,7 @@ def selu(x: ArrayLike, *, alpha: float = 1.6732631921768188, gamma: float = 1.05
 
     Elementwise: the result has the shape of `x`.
     """
-    return (gamma * _exponential_unit(x, alpha)).astype(np.result_type(x))
+    return (gamma * _exponential_unit(x, alpha)).astype(type_of(x))
 
 
 @operator("Celu", since=12, channels_last=ELEMENTWISE)
@@ -117,7 +118,7 @@ def celu(x: ArrayLike, *, alpha: float = 1.0) -> Array:
     Elementwise: the result has the shape of `x`.
     """
     require(alpha != 0, "alpha=0", "any other number")
-    return _exponential_unit(x, alpha, alpha).astype(np.result_type(x))
+    return _exponential_unit(x, alpha, alpha).astype(type_of(x))
 
 
 @operator("Sigmoid", since=6, channels_last=ELEMENTWISE)
@@ -126,7 +127,7 @@ def sigmoid(x: ArrayLike) -> Array:
 
     Elementwise: the result has the shape of `x`.
     """
-    return lax.logistic(widened(x)).astype(np.result_type(x))
+    return lax.logistic(widened(x)).astype(type_of(x))
 
 
 def _ramp(x: Array, alpha: float, beta: float) -> Array:
@@ -140,7 +141,7 @@ def hard_sigmoid(x: ArrayLike, *, alpha: float = 0.2, beta: float = 0.5) -> Arra
 
     Elementwise: the result has the shape of `x`.
     """
-    return _ramp(widened(x), alpha, beta).astype(np.result_type(x))
+    return _ramp(widened(x), alpha, beta).astype(type_of(x))
 
 
 @operator("HardSwish", since=14, channels_last=ELEMENTWISE)
@@ -159,7 +160,7 @@ def softplus(x: ArrayLike) -> Array:
 
     Elementwise: the result has the shape of `x`.
     """
-    return jax.nn.softplus(widened(x)).astype(np.result_type(x))
+    return jax.nn.softplus(widened(x)).astype(type_of(x))
 
 
 @operator("Softsign", channels_last=ELEMENTWISE)
@@ -168,7 +169,7 @@ def softsign(x: ArrayLike) -> Array:
 
     Elementwise: the result has the shape of `x`.
     """
-    return jax.nn.soft_sign(widened(x)).astype(np.result_type(x))
+    return jax.nn.soft_sign(widened(x)).astype(type_of(x))
 
 
 @operator("Mish", since=18, channels_last=ELEMENTWISE)
@@ -181,7 +182,7 @@ def mish(x: ArrayLike) -> Array:
     # With e = exp(x), the tanh is n / (n + 2) for n = e * (e + 2). From 20 on that rounds to 1.
     e = jnp.exp(jnp.where(wide > 20, 20, wide))
     n = e * (e + 2)
-    return (wide * (n / (n + 2))).astype(np.result_type(x))
+    return (wide * (n / (n + 2))).astype(type_of(x))
 
 
 def _swish(x: ArrayLike, alpha: float) -> Array:
@@ -195,7 +196,7 @@ def swish(x: ArrayLike, *, alpha: float = 1.0) -> Array:
 
     Elementwise: the result has the shape of `x`. With `alpha=1` it is SiLU.
     """
-    return _swish(x, alpha).astype(np.result_type(x))
+    return _swish(x, alpha).astype(type_of(x))
 
 
 def _gelu(x: ArrayLike, approximate: Approximation) -> Array:
@@ -214,7 +215,7 @@ def gelu(x: ArrayLike, *, approximate: Approximation = "none") -> Array:
     Elementwise: the result has the shape of `x`. With `approximate="tanh"`,
     `tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3))` stands in for the `erf`.
     """
-    return _gelu(x, approximate).astype(np.result_type(x))
+    return _gelu(x, approximate).astype(type_of(x))
 
 
 def _gated(gate: Array, value: Tensor) -> Array:

@@ -23,6 +23,7 @@ from jaxonnx._core import (
     opaque,
     operator,
     require,
+    type_of,
     widened,
     working_type,
 )
@@ -151,7 +152,7 @@ def abs(x: ArrayLike) -> Array:
 
 def magnitude(x: ArrayLike) -> Array:
     xp = namespace(x)
-    return xp.where(x == 0, xp.zeros((), np.result_type(x)), xp.abs(x))
+    return xp.where(x == 0, xp.zeros((), type_of(x)), xp.abs(x))
 
 
 @operator("Sign", since=9, folds=True)
@@ -199,7 +200,7 @@ def round(x: ArrayLike) -> Array:
     >>> round(np.array([0.5, 1.5, 2.6])).tolist()
     [0.0, 2.0, 3.0]
     """
-    return namespace(x).rint(x) if is_float(np.result_type(x)) else cast(Array, x)
+    return namespace(x).rint(x) if is_float(type_of(x)) else cast(Array, x)
 
 
 def _extreme(name: str, inputs: tuple[ArrayLike, ...]) -> Array:

@@ -81,7 +81,7 @@ def attention_with_scores(
     if nonpad_kv_seqlen is not None:
         require(past_key is None, "nonpad_kv_seqlen with past_key", "only one of them")
         found = nonpad_kv_seqlen.shape
-        require(found == (len(q),), f"nonpad_kv_seqlen of shape {found}", f"({len(q)},)")
+        require(found == (q.shape[0],), f"nonpad_kv_seqlen of shape {found}", f"({q.shape[0]},)")
         require_integers(nonpad_kv_seqlen, "nonpad_kv_seqlen")
         lengths = nonpad_kv_seqlen.astype(np.int32)
         real = jnp.arange(keys, dtype=np.int32)[None] < lengths[:, None]

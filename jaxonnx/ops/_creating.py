@@ -3,6 +3,7 @@
 import math
 from typing import cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,12 +14,14 @@ from jaxonnx._core import (
     ElementType,
     Ints,
     Tensor,
+    as_data,
     axis_of,
     canonical,
     converted,
     element_type,
     in_float32,
     is_integer,
+    is_symbolic,
     namespace,
     one_of,
     operator,
@@ -28,6 +31,7 @@ from jaxonnx._core import (
     revision_of,
     scalar,
     sizes_of,
+    type_of,
     working_type,
 )
 
@@ -45,7 +49,9 @@ def constant_of_shape(shape: Ints, *, value: ArrayLike | None = None) -> Array:
     """
     fill = np.zeros((), np.float32) if value is None else np.asarray(value)
     require(fill.size == 1, f"value of shape {fill.shape}", "one element")
-    return cast(Array, np.broadcast_to(fill.reshape(()), sizes_of(shape, "shape")))
+    if is_symbolic(sizes := sizes_of(shape, "shape")):
+        return jnp.broadcast_to(as_data(fill.reshape(())), sizes)
+    return cast(Array, np.broadcast_to(fill.reshape(()), sizes))
 
 
 def _range_slopes(y: Array, start: ArrayLike, limit: ArrayLike, delta: ArrayLike) -> Array:
@@ -54,7 +60,7 @@ def _range_slopes(y: Array, start: ArrayLike, limit: ArrayLike, delta: ArrayLike
         return y
     dtype = working_type(canonical(y.dtype))
     first, step = (jnp.asarray(x, dtype).reshape(()) for x in (start, delta))
-    moved = first + jnp.arange(len(y), dtype=dtype) * step
+    moved = first + jnp.arange(y.shape[0], dtype=dtype) * step
     return y + (moved - lax.stop_gradient(moved)).astype(canonical(y.dtype))
 
 
@@ -71,12 +77,25 @@ def range(start: ArrayLike, limit: ArrayLike, delta: ArrayLike, *, stash_type: i
     [10, 7, 4]
     """
     one_of(stash_type, "stash_type", (1, 10, 11, 16))
-    dtype = np.result_type(start, limit, delta)
     first, last, step = scalar(start, "start"), scalar(limit, "limit"), scalar(delta, "delta")
+    if is_symbolic(first, last, step):
+        return _range_of_sizes(first, last, step, canonical(type_of(np.asarray(limit))))
+    dtype = np.result_type(start, limit, delta)
     finite = all(map(math.isfinite, (first, last, step)))
     require(finite and step != 0, f"a range from {first} to {last} by {step}", "one that ends")
     count = -((first - last) // step) if is_integer(dtype) else math.ceil((last - first) / step)
     return (first + np.arange(max(count, 0)) * step).astype(dtype)
+
+
+def _range_of_sizes(first: int, last: int, step: int, dtype: np.dtype) -> Array:
+    are_whole = all(is_symbolic(n) or float(n).is_integer() for n in (first, last, step))
+    require(
+        are_whole and step != 0, f"a range from {first} to {last} by {step}", "whole numbers with a free size"
+    )
+    first, last, step = (n if is_symbolic(n) else int(n) for n in (first, last, step))
+    length, stride = (last - first, step) if step > 0 else (first - last, -step)
+    count = jax.core.max_dim((length + stride - 1) // stride, 0)
+    return (jnp.asarray(first) + jnp.arange(count) * jnp.asarray(step)).astype(dtype)
 
 
 @operator("EyeLike", since=9, metadata=("x",), differentiable=False)
@@ -91,7 +110,13 @@ def eye_like(x: Tensor, *, dtype: ElementType | None = None, k: int = 0) -> Arra
     require_rank(x, "x", 2)
     rows, columns = x.shape
     result_type = canonical(x.dtype if dtype is None else element_type(dtype))
-    return jnp.eye(rows, columns, min(max(k, -rows), columns), result_type)
+    return (jnp.arange(columns) - jnp.arange(rows)[:, None] == np.clip(k, -(2**31), 2**31 - 1)).astype(
+        result_type
+    )
+
+
+def _class_count(depth: ArrayLike) -> int:
+    return count if is_symbolic(count := scalar(depth, "depth")) else int(count)
 
 
 @operator("OneHot", since=11, static=("depth",), folds=True, fixed=("values",))
@@ -104,7 +129,7 @@ def one_hot(indices: ArrayLike, depth: ArrayLike, values: Tensor, *, axis: int =
     >>> one_hot(np.array([0, -1]), 3, np.array([0, 5])).tolist()
     [[5, 0, 0], [0, 0, 5]]
     """
-    xp, count = namespace(indices, values), int(scalar(depth, "depth"))
+    xp, count = namespace(indices, values), _class_count(depth)
     axis = axis_of(axis, np.ndim(indices) + 1)
     require(count >= 0, f"depth={count}", "0 or more")
     require(values.shape == (2,), f"values of shape {values.shape}", "(2,): the off and the on value")
@@ -118,5 +143,5 @@ def one_hot(indices: ArrayLike, depth: ArrayLike, values: Tensor, *, axis: int =
 def one_hot_without_wrapping(indices: Tensor, depth: ArrayLike, values: Tensor, *, axis: int = -1) -> Array:
     """Before opset 11, a negative index marks no class."""
     whole = converted(indices, np.int64)
-    outside = namespace(indices).where(whole < 0, int(scalar(depth, "depth")), whole)
+    outside = namespace(indices).where(whole < 0, _class_count(depth), whole)
     return plain(one_hot)(outside, depth, values, axis=axis)

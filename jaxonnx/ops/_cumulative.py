@@ -4,7 +4,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, ArrayLike, Tensor, axis_of, flag, namespace, operator, scalar, widened
+from jaxonnx._core import (
+    Array,
+    ArrayLike,
+    Tensor,
+    axis_of,
+    flag,
+    is_symbolic,
+    namespace,
+    operator,
+    scalar,
+    step_by_step,
+    widened,
+)
 
 
 def _running(name: str, neutral: int, x: Tensor, axis: ArrayLike, exclusive: int, reverse: int) -> Array:
@@ -13,8 +25,11 @@ def _running(name: str, neutral: int, x: Tensor, axis: ArrayLike, exclusive: int
     if flag(exclusive, "exclusive"):
         before = (slice(None),) * along
         y = xp.concatenate([xp.full_like(y[(*before, slice(1))], neutral), y[(*before, slice(-1))]], along)
-    y = getattr(xp, name)(y, along, dtype=y.dtype).astype(x.dtype)
-    return xp.flip(y, along) if reverse else y
+    if name == "cumprod" and is_symbolic(y.shape[along]):
+        y = step_by_step(jnp.multiply, neutral, y, along)[1]
+    else:
+        y = getattr(xp, name)(y, along, dtype=y.dtype)
+    return (xp.flip(y, along) if reverse else y).astype(x.dtype)
 
 
 @operator("CumSum", since=11, static=("axis",), folds=True)
@@ -53,5 +68,7 @@ def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Array:
     axis, wide = axis_of(axis, x.ndim), widened(x)
     # Two -inf that meet have a NaN gradient. The lowest finite number adds just as little.
     present = wide != -np.inf
-    y = lax.cumlogsumexp(jnp.where(present, wide, jnp.finfo(wide.dtype).min), axis)
+    terms = jnp.where(present, wide, lowest := float(jnp.finfo(wide.dtype).min))
+    is_free = is_symbolic(x.shape[axis])
+    y = step_by_step(jnp.logaddexp, lowest, terms, axis)[1] if is_free else lax.cumlogsumexp(terms, axis)
     return jnp.where(jnp.cumsum(present, axis, dtype=np.int32) > 0, y, -np.inf).astype(x.dtype)

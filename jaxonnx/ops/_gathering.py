@@ -21,12 +21,16 @@ from jaxonnx._core import (
     check_bounds,
     in_float32,
     ints,
+    is_symbolic,
     namespace,
     operator,
     require,
     require_integers,
     slice_layout,
+    surely,
 )
+
+_PAST_EVERY_END = 2**31 - 1
 
 
 def _check_gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> None:
@@ -162,7 +166,8 @@ def slice(
     cut, strides = slice_layout(data.ndim, len(first), len(last), axes, steps)
     index = [builtins.slice(None)] * data.ndim
     for axis, start, end, step in zip(cut, first, last, strides):
-        index[axis] = _clamped(data.shape[axis], start, end, step)
+        clamp = _left_to_jax if is_symbolic(data.shape[axis], start, end) else _clamped
+        index[axis] = clamp(data.shape[axis], start, end, step)
     return cast(Array, data[tuple(index)])
 
 
@@ -175,3 +180,19 @@ def _clamped(size: int, start: int, end: int, step: int) -> builtins.slice:
     if count <= 1:
         return builtins.slice(max(start, 0), max(start, 0) + count)  # a huge step must not reach XLA
     return builtins.slice(start, end if end >= 0 else None, step)
+
+
+def _left_to_jax(size: int, start: int, end: int, step: int) -> builtins.slice:
+    """With a symbolic size JAX clamps the bounds, but it cannot know that INT32_MAX is past every end."""
+
+    def bound(given: int, on_the_left: int | None, on_the_right: int | None) -> int | None:
+        if surely(lambda: given >= _PAST_EVERY_END):
+            return on_the_right
+        return on_the_left if surely(lambda: given <= -_PAST_EVERY_END) else given
+
+    if step > 0:
+        return builtins.slice(bound(start, None, size), bound(end, 0, None), step)
+    # Unlike Python's, a slice that runs backwards from before the first element still takes it.
+    first = bound(start, 0, None)
+    first = jax.core.max_dim(first + size, 0) if first is not None and first < 0 else first
+    return builtins.slice(first, bound(end, None, size), step)

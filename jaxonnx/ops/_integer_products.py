@@ -12,7 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, ArrayLike, Ints, Tensor, is_float, operator, plain, require, require_rank
+from jaxonnx._core import (
+    Array,
+    ArrayLike,
+    Ints,
+    Tensor,
+    is_float,
+    is_symbolic,
+    operator,
+    plain,
+    require,
+    require_rank,
+    type_of,
+)
 from jaxonnx._kernels import centred, per_line, product_scale, requantized, single, spread
 from jaxonnx._kernels.convolution import add_bias, conv_window, convolve
 
@@ -43,6 +55,8 @@ def matmul_integer(
         columns = centred(lax.dynamic_slice_in_dim(b, start, count, inner), b_zero)
         return jnp.matmul(rows, columns, precision="highest")
 
+    if is_symbolic(a.shape[-1]):
+        return jnp.matmul(*(centred(*pair).astype(np.int32) for pair in ((a, a_zero), (b, b_zero))))
     return _sum_of_pieces(product, a.shape[-1], _EXACT_TERMS)
 
 
@@ -105,11 +119,11 @@ def conv_integer(
     most_channels = _EXACT_TERMS // math.prod(window.kernel)
     if not most_channels:
         return convolve(centred(x, x_zero, np.int32), centred(w, w_zero, np.int32), window, group)
-    grouped = x.reshape(len(x), group, w.shape[1], *window.size)
+    grouped = x.reshape(x.shape[0], group, w.shape[1], *window.size)
 
     def product(start: Any, count: int) -> Array:
         channels = lax.dynamic_slice_in_dim(grouped, start, count, 2)
-        image = channels.reshape(len(x), group * count, *window.size)
+        image = channels.reshape(x.shape[0], group * count, *window.size)
         filters = lax.dynamic_slice_in_dim(w, start, count, 1)
         # A GPU may convolve through a transform, whose sums are only close to whole.
         return jnp.round(convolve(centred(image, x_zero), centred(filters, w_zero), window, group))
@@ -159,7 +173,7 @@ def _require_bytes(q: Tensor, zero_point: ArrayLike | None, name: str) -> None:
     require_rank(q, name, 1, or_more=True)
     require(q.dtype in (np.int8, np.uint8), f"{name} of type {q.dtype}", "int8 or uint8")
     if zero_point is not None and not getattr(zero_point, "weak_type", False):
-        dtype = np.result_type(zero_point)
+        dtype = type_of(zero_point)
         require(dtype == q.dtype, f"a zero point of type {dtype}", f"{name}'s {q.dtype}")
 
 

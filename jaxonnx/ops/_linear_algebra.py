@@ -15,6 +15,7 @@ from jaxonnx._core import (
     in_float32,
     is_float,
     is_half,
+    is_symbolic,
     operator,
     require,
     require_broadcast,
@@ -136,12 +137,12 @@ def grouped_matmul(
     slots, owners, block = _blocks_by_group(jnp.ravel(group_indices).astype(np.int32), groups)
     # Copies are made in float32, where their cotangents add up; the product keeps the operands' types.
     copies = widened(x).repeat(choices, 0)
-    rows = jnp.zeros((len(owners) * block, depth), copies.dtype).at[slots].set(copies, mode="drop")
-    blocks = rows.reshape(len(owners), block, depth).astype(x.dtype)
+    rows = jnp.zeros((owners.shape[0] * block, depth), copies.dtype).at[slots].set(copies, mode="drop")
+    blocks = rows.reshape(owners.shape[0], block, depth).astype(x.dtype)
     y = jnp.matmul(blocks, widened(weights)[owners].astype(weights.dtype), preferred_element_type=rows.dtype)
     if bias is not None:
         y += widened(bias)[owners, None]
-    y = y.reshape(len(rows), width).at[slots].get(mode="fill")
+    y = y.reshape(rows.shape[0], width).at[slots].get(mode="fill")
     return y.reshape(tokens, choices, width).astype(x.dtype)
 
 
@@ -150,11 +151,11 @@ def _blocks_by_group(chosen: Array, groups: int) -> tuple[Array, Array, int]:
 
     However uneven the groups are, about half of the slots at most stay empty.
     """
-    block = -(-len(chosen) // groups)
-    count = min(len(chosen), groups + len(chosen) // block)
+    block = (chosen.shape[0] + groups - 1) // groups
+    count = 2 * groups if is_symbolic(block) else min(len(chosen), groups + len(chosen) // block)
     arrivals = jnp.cumsum(chosen[:, None] == jnp.arange(groups, dtype=np.int32), 0, dtype=np.int32)
     needed = -(-arrivals[-1] // block)
     ends = jnp.cumsum(needed, dtype=np.int32)
-    slots = (ends - needed)[chosen] * block + arrivals[jnp.arange(len(chosen)), chosen] - 1
+    slots = (ends - needed)[chosen] * block + arrivals[jnp.arange(chosen.shape[0]), chosen] - 1
     owners = jnp.searchsorted(ends[:-1], jnp.arange(count, dtype=np.int32), "right", method="compare_all")
     return jnp.where((chosen >= 0) & (chosen < groups), slots, count * block), owners, block

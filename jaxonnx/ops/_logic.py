@@ -15,6 +15,7 @@ from jaxonnx._core import (
     operator,
     require,
     require_integers,
+    type_of,
     widened,
 )
 
@@ -28,7 +29,7 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Array:
 
     Elementwise; all three broadcast as in NumPy. `condition` must be of type bool.
     """
-    dtype = np.result_type(condition)
+    dtype = type_of(condition)
     require(dtype == np.bool_, f"a condition of type {dtype}", "bool")
     return in_float32(functools.partial(namespace(condition, x, y).where, condition), x, y)
 

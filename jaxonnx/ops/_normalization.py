@@ -196,7 +196,7 @@ def group_normalization(
     """
     size, wide = group_size(x, num_groups), _in_stash_type(x, stash_type)
     scale, bias = _per_channel(wide, scale=scale, bias=bias)
-    groups = wide.reshape(len(x), num_groups, size, *x.shape[2:])
+    groups = wide.reshape(x.shape[0], num_groups, size, *x.shape[2:])
     mean, variance = _moments(groups, tuple(range(2, groups.ndim)))
     standard = (groups - mean) * lax.rsqrt(variance + epsilon)
     return (standard.reshape(x.shape) * scale + bias).astype(x.dtype)

@@ -29,6 +29,7 @@ from jaxonnx._core import (
     require_rank,
     revision_of,
     sizes_of,
+    type_of,
     varying_like,
     widened,
     working_type,
@@ -156,7 +157,7 @@ def bernoulli(
     [0.0, 1.0]
     """
     draws = jax.random.bernoulli(_seeded_key(key, seed), widened(x))
-    return draws.astype(canonical(np.result_type(x) if dtype is None else element_type(dtype)))
+    return draws.astype(canonical(type_of(x) if dtype is None else element_type(dtype)))
 
 
 @operator("Multinomial", since=7, differentiable=False)
@@ -179,7 +180,7 @@ def multinomial(
     require_rank(x, "x", 2)
     require(x.shape[1], f"x of shape {x.shape}", "at least one class")
     one_of(element_type(dtype).name, "dtype", ("int32", "int64"))
-    shape = (len(x), *sizes_of([sample_size], "sample_size"))
+    shape = (x.shape[0], *sizes_of([sample_size], "sample_size"))
     # Inverting the distribution function costs C + sample_size a row, where Gumbel noise costs their product.
     totals = jnp.cumsum(jax.nn.softmax(widened(x)), 1)
     draws = (1 - jax.random.uniform(_seeded_key(key, seed), shape, totals.dtype)) * totals[:, -1:]

@@ -11,7 +11,20 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core import Array, Ints, Tensor, axes_of, canonical, flag, is_float, on_host, operator, widened
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    axes_of,
+    canonical,
+    flag,
+    is_float,
+    is_symbolic,
+    on_host,
+    operator,
+    step_by_step,
+    widened,
+)
 from jaxonnx.ops._activations import below_peak, log_total
 from jaxonnx.ops._arithmetic import magnitude, quotient
 from jaxonnx.ops._elementary import safe_log, safe_sqrt
@@ -40,11 +53,18 @@ def _sum(x: Array, axes: Axes) -> Array:
 
 def _mean(x: Array, axes: Axes) -> Array:
     x = x.astype(np.int32) if x.dtype.itemsize < 4 else x
-    return quotient(_sum(x, axes), np.array(math.prod(x.shape[axis] for axis in axes), x.dtype))
+    count = math.prod(x.shape[axis] for axis in axes)
+    return quotient(
+        _sum(x, axes), jnp.asarray(count, x.dtype) if is_symbolic(count) else np.array(count, x.dtype)
+    )
 
 
 def _product(x: Array, axes: Axes) -> Array:
-    return x.prod(axes, dtype=x.dtype, keepdims=True)
+    if not is_symbolic(x.shape):
+        return x.prod(axes, dtype=x.dtype, keepdims=True)
+    for axis in axes:
+        x = jnp.expand_dims(step_by_step(jnp.multiply, 1, x, axis)[0], axis)
+    return x
 
 
 def _extremes(dtype: np.dtype) -> tuple[Any, Any]:

@@ -84,7 +84,7 @@ def _averaged(data: Any, index: Index, updates: Any) -> Array:
 def _multiplied(data: Array, index: Index, updates: Array) -> Array:
     """JAX has no derivative for a product scattered at repeated indices, so multiply the repeats first."""
     wrapped = [jnp.where(i < 0, i + size, i) for i, size in zip(index, data.shape)]
-    *targets, order = lax.sort([*wrapped, jnp.arange(len(updates))], num_keys=len(index))
+    *targets, order = lax.sort([*wrapped, jnp.arange(updates.shape[0])], num_keys=len(index))
     changes = functools.reduce(jnp.logical_or, [target[1:] != target[:-1] for target in targets])
     first, last = jnp.append(True, changes), jnp.append(changes, True)
 

@@ -3,6 +3,7 @@
 import math
 from typing import cast
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx._core import (
@@ -10,16 +11,20 @@ from jaxonnx._core import (
     ArrayLike,
     Ints,
     Tensor,
+    as_sizes,
     axes_of,
     axis_of,
     flag,
     in_float32,
     ints,
+    is_symbolic,
     namespace,
     operator,
     plain,
     require,
     revision_of,
+    same_size,
+    sizes_of,
 )
 from jaxonnx._kernels import CONCATENATION, ELEMENTWISE
 
@@ -34,7 +39,7 @@ def shape(data: Tensor, *, start: int = 0, end: int | None = None) -> Array:
     >>> shape(np.zeros((2, 3, 4)), start=1).tolist()
     [3, 4]
     """
-    return cast(Array, np.array(data.shape[start:end], np.int64))
+    return cast(Array, as_sizes(data.shape[start:end]))
 
 
 @operator("Size", metadata=("data",), folds=True, differentiable=False)
@@ -47,7 +52,7 @@ def size(data: Tensor) -> Array:
     >>> size(np.zeros((2, 3))).tolist()
     6
     """
-    return cast(Array, np.array(data.size, np.int64))
+    return cast(Array, as_sizes(data.size))
 
 
 @operator("Reshape", since=5, static=("shape",), folds=True, rearranges=True)
@@ -62,6 +67,8 @@ def reshape(data: Tensor, shape: Ints, *, allowzero: int = 0) -> Array:
     given = ints(shape, "shape")
     keeps = not flag(allowzero, "allowzero")
     sizes = [data.shape[i] if n == 0 and keeps and i < data.ndim else n for i, n in enumerate(given)]
+    if is_symbolic(sizes, data.shape):
+        return jnp.reshape(data, sizes)
     if -1 in sizes and (rest := -math.prod(sizes)) > 0:
         sizes[sizes.index(-1)] = data.size // rest
     fits = min(sizes, default=0) >= 0 and math.prod(sizes) == data.size
@@ -91,7 +98,8 @@ def squeeze(data: Tensor, axes: Ints | None = None) -> Array:
     >>> squeeze(np.zeros((1, 3, 1)), [-1]).shape
     (1, 3)
     """
-    return cast(Array, data.squeeze(None if axes is None else axes_of(axes, data.ndim)))
+    ones = [axis for axis, n in enumerate(data.shape) if same_size(n, 1)] if axes is None else axes
+    return cast(Array, data.squeeze(axes_of(ones, data.ndim)))
 
 
 @revision_of(squeeze)
@@ -149,7 +157,7 @@ def expand(x: ArrayLike, shape: Ints) -> Array:
     >>> expand(np.array([[1], [2]]), [1, 3]).tolist()
     [[1, 1, 1], [2, 2, 2]]
     """
-    sizes = np.broadcast_shapes(np.shape(x), ints(shape, "shape"))
+    sizes = jnp.broadcast_shapes(np.shape(x), sizes_of(shape, "shape"))
     return in_float32(lambda x: namespace(x).broadcast_to(x, sizes), x)
 
 

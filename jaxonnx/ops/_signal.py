@@ -107,7 +107,7 @@ def stft(
     require(step > 0, f"frame_step={step}", "1 or more")
     require(0 < length <= x.shape[1], f"frames of length {length}", f"1 to {x.shape[1]}")
     x = x.astype(working_type(x.dtype))
-    require_feasible((len(x), (x.shape[1] - length) // step + 1, length), x.shape)
+    require_feasible((x.shape[0], (x.shape[1] - length) // step + 1, length), x.shape)
     starts = np.arange(0, x.shape[1] - length + 1, step).astype(np.int32)
     frames = jax.vmap(lambda start: lax.dynamic_slice_in_dim(x, start, length, 1), out_axes=1)(starts)
     if window is not None:

@@ -29,9 +29,11 @@ from jaxonnx._core import (
     Error,
     InvalidError,
     NotKnownError,
+    holds_sizes,
     index_type,
     is_float,
     is_integer,
+    is_symbolic,
     known,
     on_host,
     register,
@@ -52,6 +54,8 @@ _TRUE = np.array(True)
 def loop(trip_count: Any = None, cond: Any = None, *state: Any, body: Body) -> tuple[Any, ...]:
     outputs = len(body.graph.outputs)
     require(outputs > len(state), f"a body with {outputs} outputs", f"at least {len(state) + 1}")
+    if holds_sizes(trip_count):
+        return _Loop(body, to_data(trip_count), cond, list(state)).up_to_free_size(trip_count.item())
     if on_host(trip_count):
         trip_count = max(scalar(trip_count, "the trip count"), 0)
         trip_count = None if trip_count >= _UNBOUNDED else trip_count
@@ -114,7 +118,8 @@ class _Loop:
             try:
                 state, parts = self.state, []
                 for first, stop in itertools.pairwise(sorted(borders) if count else (0, 0)):
-                    state, rows = self.scan(range(first, stop), state)
+                    indices = jnp.arange(first, stop, dtype=index_type())
+                    state, rows = self.scan(indices, state, self.iterations(range(first, stop), True))
                     parts.append(rows)
                 return (
                     *state,
@@ -126,9 +131,18 @@ class _Loop:
                 borders.update(request.borders)
         raise NotKnownError("a Slice in the loop keeps changing its length. Call the model outside jit")
 
-    def scan(self, part: range, state: list[Any]) -> tuple[list[Any], list[Any]]:
+    def up_to_free_size(self, size: Any) -> tuple[Any, ...]:
+        """A trip count that is symbolic still gives a scan."""
+        count = jax.core.max_dim(size, 0)
+        if on_host(self.cond) and truth(self.cond):
+            with contextlib.suppress(_MayStopEarly):
+                state, rows = self.scan(jnp.arange(count, dtype=index_type()), self.state, None)
+                return (*state, *rows)
+        return self.until_false(count)
+
+    def scan(self, indices: Any, state: list[Any], loop: Iterations | None) -> tuple[list[Any], list[Any]]:
         """What the body appends to a sequence is a scan output."""
-        growing, loop = _growing_sequences(self.body.graph, len(state)), self.iterations(part, True)
+        growing = _growing_sequences(self.body.graph, len(state))
         start: list[Any] = [[] if i in growing else value for i, value in enumerate(state)]
 
         def step(state: list[Any], index: Any) -> tuple[list[Any], Any]:
@@ -141,7 +155,6 @@ class _Loop:
             kept: list[Any] = [[] if i in growing else value for i, value in enumerate(new)]
             return like(kept, state, self.context), (all_data(rows), appended)
 
-        indices = jnp.arange(part.start, part.stop, dtype=index_type())
         last, (rows, appended) = lax.scan(step, starting_state(start, self.body), indices)
         for i, stack in appended.items():
             last[i] = joined(state[i], Stack(lax.collapse(stack.array, 0, 2)))
@@ -156,7 +169,7 @@ class _Loop:
                 "Call the model outside jit, vmap and scan"
             )
         trips = as_index(self.trip_count)
-        loop = None if bound is None else self.iterations(range(bound), False)
+        loop = None if bound is None or is_symbolic(bound) else self.iterations(range(bound), False)
 
         def running(carry: tuple[Any, Any, list[Any]]) -> Any:
             index, going, _ = carry
@@ -172,9 +185,9 @@ class _Loop:
         if bound is None:
             return tuple(refusing_reverse_mode(lax.while_loop(running, step, carry)[2]))
         carry, _ = lax.scan(
-            lambda c, _: (lax.cond(running(c), step, lambda c: c, c), None), carry, length=bound
+            lambda c, _: (lax.cond(running(c), step, lambda c: c, c), None), carry, jnp.zeros((bound, 0))
         )
-        if isinstance(trips, int):
+        if isinstance(trips, int) or is_symbolic(bound):
             return tuple(carry[2])
         overran = running(carry)
         self.context.alarm(self._overrun_message(), overran)

@@ -15,6 +15,7 @@ from jaxonnx._core import (
     axis_of,
     flag,
     ints,
+    is_symbolic,
     known,
     namespace,
     on_host,
@@ -39,7 +40,8 @@ def scan(
         namespace(x).moveaxis(x, axis_of(axis, x.ndim), 0)[:: -1 if backwards else 1]
         for x, axis, backwards in _layouts(scanned, scan_input_axes, scan_input_directions)
     ]
-    require(len({len(x) for x in xs}) == 1, f"scan inputs of lengths {[len(x) for x in xs]}", "one length")
+    lengths = [x.shape[0] for x in xs]
+    require(len(set(lengths)) == 1, f"scan inputs of lengths {lengths}", "one length")
     state, ys = _iterate(body, state, xs)
     ys = [
         namespace(y).moveaxis(y[:: -1 if backwards else 1], 0, axis_of(axis, y.ndim))
@@ -57,9 +59,10 @@ def _layouts(tensors: Any, axes: Ints | None, directions: Ints | None) -> list[t
 
 
 def _iterate(body: Body, state: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-    context, count, length, names = body.outer.context, len(state), len(xs[0]), body.graph.inputs
+    context, count, length, names = body.outer.context, len(state), xs[0].shape[0], body.graph.inputs
     scanned = {name: x for name, x in zip(names[count:], xs) if on_host(x)}
-    loop = Iterations(range(length), scanned, known_state(names, state, body.graph.outputs))
+    carried = known_state(names, state, body.graph.outputs)
+    loop = None if is_symbolic(length) else Iterations(range(length), scanned, carried)
 
     def step(state: list[Any], item: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
         results = body(*state, *item[1], step=item[0], traced=True, loop=loop)
@@ -69,7 +72,7 @@ def _iterate(body: Body, state: list[Any], xs: list[Any]) -> tuple[list[Any], li
         try:
             return lax.scan(step, starting_state(state, body, xs), (jnp.arange(length), all_data(xs)))
         except Error as error:  # unroll; a body that never runs need not make sense
-            if length and not isinstance(error, NotKnownError):
+            if loop is None or (length and not isinstance(error, NotKnownError)):
                 raise
     rows = []
     for index, items in enumerate(zip(*xs)):

@@ -6,15 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._convert.run import Body, Stack, TensorSequence, as_index, to_data
+from jaxonnx._convert.run import Body, Stack, TensorSequence, as_index, length_of, to_data
 from jaxonnx._core import (
     NotKnownError,
     Tensor,
+    as_sizes,
     axis_of,
     check_bounds,
     describe,
     flag,
     ints,
+    is_symbolic,
     is_text,
     known,
     on_host,
@@ -49,14 +51,15 @@ def sequence_construct(*inputs: Tensor) -> TensorSequence:
 @register("SequenceLength", since=11, runs="graph", metadata=("sequence",), differentiable=False)
 def sequence_length(sequence: TensorSequence) -> np.ndarray:
     _require_sequence(sequence)
-    return np.array(len(sequence), np.int64)
+    return as_sizes(length_of(sequence))
 
 
 @register("SequenceAt", since=11, runs="graph", best_known=("position",))
 def sequence_at(sequence: TensorSequence, position: Tensor) -> Tensor:
     _require_sequence(sequence)
-    if isinstance(position, jax.Array) and (stack := Stack.of(sequence)):
-        return plain(gather)(stack.array, as_index(position).reshape(()))
+    is_open = isinstance(position, jax.Array) or is_symbolic(position, length_of(sequence))
+    if is_open and (stack := Stack.of(sequence)):
+        return plain(gather)(stack.array, as_index(to_data(position)).reshape(()))
     return sequence[_position(position, len(sequence))]
 
 
@@ -86,6 +89,9 @@ def split_to_sequence(
     axis = axis_of(axis, x.ndim)
     length = x.shape[axis]
     given = np.array(1) if split is None else known(split, "split")
+    if split is None and is_symbolic(length):
+        rows = jnp.moveaxis(x, axis, 0)
+        return Stack(jnp.expand_dims(rows, axis + 1) if flag(keepdims, "keepdims") else rows)
     if given.ndim == 0:
         require(given > 0, f"split={given}", "a positive size")
         sizes = (int(given),) * (length // int(given)) + ((length % int(given),) if length % given else ())
@@ -104,7 +110,7 @@ def split_to_sequence(
 @register("ConcatFromSequence", since=11, runs="graph")
 def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Tensor:
     _require_sequence(sequence)
-    require(len(sequence), "an empty sequence", "at least one tensor")
+    require(sequence, "an empty sequence", "at least one tensor")
     stacks = flag(new_axis, "new_axis")
     if isinstance(sequence, Stack):
         axis = axis_of(axis, sequence.array.ndim - (not stacks))

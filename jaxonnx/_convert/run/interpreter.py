@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxonnx._convert.graph import Graph, Node, as_in_file, derived, role_of
+from jaxonnx._convert.run.free_sizes import folded_sizes, rounded_fraction
 from jaxonnx._convert.run.precision import harmonised
 from jaxonnx._convert.run.scope import Context, Iterations, Scope
 from jaxonnx._convert.run.wide_integers import (
@@ -27,8 +28,10 @@ from jaxonnx._core import (
     UnsupportedError,
     as_data,
     canonical,
+    constraint_advice,
     describe,
     element_type,
+    holds_sizes,
     is_float,
     is_half,
     is_readable,
@@ -37,6 +40,8 @@ from jaxonnx._core import (
     located,
     on_host,
     opaque_literal,
+    surely,
+    type_of,
     varying_like,
 )
 
@@ -104,7 +109,7 @@ def evaluate(node: Node, scope: Scope) -> None:
             raise InvalidError(f"found {len(node.outputs)} outputs, but the operator gives {len(results)}")
         indices = int64_outputs(node.operator.domain, node.operator.op_type)
         for position, (name, value) in enumerate(zip(node.outputs, results)):
-            if hasattr(value, "shape") and math.prod(value.shape) > MAX_ELEMENTS:
+            if hasattr(value, "shape") and _is_too_large(value.shape):
                 raise InvalidError(f"the result would have the shape {value.shape}, past 2**40 elements")
             if name:
                 value = as_wide(value) if position in indices else value
@@ -118,9 +123,17 @@ def evaluate(node: Node, scope: Scope) -> None:
         raise located(error, f"{node} on ({', '.join(seen)})") from error
 
 
+def _is_too_large(shape: tuple[int, ...]) -> bool:
+    return surely(lambda: math.prod(shape) > MAX_ELEMENTS)
+
+
 def _is_our_bug(error: Exception, node: Node) -> bool:
     """Operands that do not fit raise inside JAX or NumPy, or when a shape is indexed. Little else does."""
-    if node.custom or not isinstance(error, AttributeError | KeyError | TypeError):
+    if (
+        node.custom
+        or constraint_advice(str(error))
+        or not isinstance(error, AttributeError | KeyError | TypeError)
+    ):
         return False
     *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
     return not isinstance(error, TypeError) or innermost.f_globals["__name__"].startswith("jaxonnx.")
@@ -176,9 +189,17 @@ def _call_compiled(node: Node, inputs: list[Any], keywords: dict[str, Any], scop
                 inputs[position], f"{as_in_file(node.inputs[position])}, which meets strings,"
             )
         return node.call(*inputs, **keywords)
-    result = None
+    if any(map(holds_sizes, inputs)):
+        if (result := folded_sizes(node, inputs, keywords, scope)) is not None:
+            return result
+        inputs = [to_data(x) if i in data else x for i, x in enumerate(inputs)]
+        result = _trace(node, inputs, data, keywords, scope.context)
+        # Without data, only a shape was read, and JAX has made the result in its own width.
+        return result if data else as_wide(result, type_of(node.attributes.get("value", inputs[0])))
     if all(on_host(inputs[i]) for i in data) and "key" not in keywords:
         result = _fold(node, inputs, data, keywords, scope.context)
+    else:
+        result = rounded_fraction(node, scope)
     if result is None:
         result = _trace(node, inputs, data, keywords, scope.context)
     has_slopes = declared.static_slopes and not all(map(on_host, given))
@@ -210,8 +231,8 @@ def _fold(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, An
     if declared.folds and (wanted or all(inputs[i].size <= FOLD_LIMIT for i in data)):
         with np.errstate(all="ignore"):
             result = node.call(*inputs, **keywords)
-        small = all(np.size(value) <= FOLD_LIMIT for value in jax.tree.leaves(result))
-        return result if wanted or small or not data else None
+        is_kept = wanted or not data or all(np.size(y) <= FOLD_LIMIT for y in jax.tree.leaves(result))
+        return result if is_kept else None
     if not wanted:
         return None
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):

@@ -13,7 +13,7 @@ from jaxonnx._convert.graph import Node
 from jaxonnx._convert.run.interpreter import evaluate
 from jaxonnx._convert.run.scope import Iterations, Scope
 from jaxonnx._convert.run.wide_integers import to_data
-from jaxonnx._core import on_host
+from jaxonnx._core import holds_sizes, on_host
 
 MAX_REHEARSED = 2**24  # iterations, of all the enclosing loops together
 
@@ -58,7 +58,9 @@ def _sources(names: Sequence[str], scope: Scope) -> tuple[dict[str, Any], list[I
         if (name := pending.pop()) in seen:
             continue
         seen.add(name)
-        if on_host(value := scope.find(name)):
+        if holds_sizes(value := scope.find(name)):
+            return None
+        if on_host(value):
             given[name] = value
         elif name in carried:
             pending.append(carried[name])

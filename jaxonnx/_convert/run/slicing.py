@@ -25,6 +25,7 @@ from jaxonnx._core import (
     WindowNotKnownError,
     is_integer,
     is_readable,
+    is_symbolic,
     is_text,
     known,
     on_host,
@@ -57,6 +58,8 @@ def _slice_of_fixed_length(node: Node, scope: Scope) -> Any:
     if is_text(data) or not all(value is None or on_host(value) for value in (axes, steps)):
         return None
     cut, strides = slice_layout(data.ndim, starts.size, ends.size, axes, steps)
+    if is_symbolic([data.shape[axis] for axis in cut], starts, ends):
+        return _unchecked_slice(node, scope, cut, strides)
     sizes = np.array([data.shape[axis] for axis in cut], np.int64)
     counts = None
     if scope.context.run_stepwise and is_readable((starts, ends)):
@@ -115,7 +118,7 @@ def _unchecked_slice(node: Node, scope: Scope, cut: tuple[int, ...], strides: tu
             continue
         length = _combined(last, first, -1)
         count = len(range(0, length.get(None, 0), step))
-        if length.keys() - {None} or count > y.shape[axis]:
+        if length.keys() - {None} or (not is_symbolic(y.shape[axis]) and count > y.shape[axis]):
             return None
         positions = start + step * jnp.arange(count, dtype=start.dtype)
         # Counting from the end does not wrap past it, nor the other way round.
@@ -130,7 +133,7 @@ def _unchecked_slice(node: Node, scope: Scope, cut: tuple[int, ...], strides: tu
 def _sums(name: str, scope: Scope, budget: Any) -> list[_Sum]:
     """Each element of an integer value, as a sum of traced elements and a constant."""
     value, node = scope.find(name), scope.context.producers.get(name)
-    if on_host(value):
+    if on_host(value) and not is_symbolic(value):
         return [{None: int(item)} for item in value.flat]
     if node and next(budget, None) is not None:
         sources = node.inputs[:1] if node.builtin_type in _RESHAPES else node.inputs

@@ -25,6 +25,9 @@ class Stack:
             return None
         return Stack(jnp.stack([to_data(x) for x in sequence]))
 
+    def __bool__(self) -> bool:
+        return self.array.shape[0] != 0
+
     def __len__(self) -> int:
         return len(self.array)
 
@@ -38,8 +41,13 @@ class Stack:
 TensorSequence: TypeAlias = list[Any] | Stack
 
 
+def length_of(sequence: TensorSequence) -> int:
+    """Unlike `len`, it may be symbolic."""
+    return sequence.array.shape[0] if isinstance(sequence, Stack) else len(sequence)
+
+
 def joined(head: TensorSequence, tail: Stack) -> TensorSequence:
-    if not len(head):
+    if not head:
         return tail
     first = Stack.of(head)
     if first and first.array.shape[1:] == tail.array.shape[1:]:

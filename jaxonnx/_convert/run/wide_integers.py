@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 from onnx import defs
 
-from jaxonnx._core import Array, as_data, canonical, compact, narrowed, on_host
+from jaxonnx._core import Array, as_data, canonical, compact, holds_sizes, narrowed, on_host, type_of
 
 _LARGEST = 2**63 - 1
 
@@ -45,7 +46,7 @@ def int64_outputs(domain: str, op_type: str) -> tuple[int, ...]:
 def to_data(value: Any, what: str = "a value") -> Array:
     """Bring a known value into JAX. A 64-bit integer keeps its width."""
     if not is_wide(value):
-        return as_data(value, what)
+        return as_wide(as_data(value), type_of(value)) if holds_sizes(value) else as_data(value, what)
     with jax.enable_x64(True):
         return as_data(value, what)
 
@@ -109,6 +110,13 @@ def _evaluate(*operands: Array, traced: Any) -> list[Array]:
 
 
 def _lower(context: Any, *operands: Any, traced: Any) -> Any:
+    if context.dim_var_values and is_wide_type(np.int64):
+        # `jax.export` passes free sizes to every function in the mode's width, so the two modes share none.
+        wide = mlir.ir.RankedTensorType.get((), mlir.dtype_to_ir_type(np.dtype(np.int64)))
+        context = context.replace(
+            module_context=context.module_context.replace(lowering_cache={}, cached_primitive_lowerings={}),
+            dim_var_values=[stablehlo.convert(wide, size) for size in context.dim_var_values],
+        )
     with jax.enable_x64(True):
         return mlir.lower_fun(jaxpr_as_fun(traced))(context, *operands)
 

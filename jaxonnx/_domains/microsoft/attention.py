@@ -54,10 +54,10 @@ def _visible(mask: Array, shape: tuple[int, ...]) -> Array:
         return mask[:, None, None] > 0 if mask.ndim == 2 else mask[:, None] > 0
     # The ends; the ends and then the starts; or the ends and then offsets that only a GPU kernel needs.
     forms = (batch, 2 * batch, 3 * batch + 2)
-    require(len(mask) in forms, f"a mask of length {len(mask)}", f"one of {forms}")
+    require(mask.shape[0] in forms, f"a mask of length {mask.shape[0]}", f"one of {forms}")
     position = jnp.arange(keys, dtype=mask.dtype).reshape(1, 1, 1, keys)
     visible = position < mask[:batch, None, None, None]
-    return visible & (position >= mask[batch:, None, None, None]) if len(mask) == 2 * batch else visible
+    return visible & (position >= mask[batch:, None, None, None]) if mask.shape[0] == 2 * batch else visible
 
 
 def _padded_scores(

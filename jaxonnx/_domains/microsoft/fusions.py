@@ -17,6 +17,7 @@ from jaxonnx._core import (
     UnsupportedError,
     axis_of,
     check_bounds,
+    is_symbolic,
     named_activation,
     one_of,
     plain,
@@ -165,7 +166,7 @@ def embed_layer_normalization(
     segments = None if segment_ids is None else plain(gather)(segment_embedding, segment_ids)
     total = _sum(plain(gather)(word_embedding, input_ids), positions=positions, segments=segments)
     y = plain(layer_normalization)(total, gamma, beta, epsilon=epsilon)
-    counts = jnp.zeros(len(input_ids), np.int32) if mask is None else (mask == 1).sum(1, dtype=np.int32)
+    counts = jnp.zeros(input_ids.shape[0], np.int32) if mask is None else (mask == 1).sum(1, dtype=np.int32)
     return y.astype(word_embedding.dtype), counts, total.astype(word_embedding.dtype)
 
 
@@ -239,7 +240,7 @@ def cdist(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Array:
     def squares(row: Array) -> Array:
         return jnp.square(row[None] - others).sum(1)
 
-    if len(a) * b.size <= _MOST_DIFFERENCES:
+    if is_symbolic(a.shape, b.shape) or len(a) * b.size <= _MOST_DIFFERENCES:
         total = jax.vmap(squares)(rows)
     else:
         total = lax.map(jax.checkpoint(squares), rows, batch_size=max(_MOST_DIFFERENCES // b.size, 1))

@@ -144,7 +144,7 @@ def gather_block_quantized(
     values = plain(dequantize_linear)(
         codes, jnp.broadcast_to(steps, blocks), zeros, axis=blocked, block_size=block
     )
-    values = jnp.where(inside.reshape(len(flat), *[1] * (data.ndim - 1 - axis)), values, 0)
+    values = jnp.where(inside.reshape(flat.shape[0], *[1] * (data.ndim - 1 - axis)), values, 0)
     values = values.astype(scales.dtype) if scales.dtype.itemsize > 1 else values
     return values.reshape(values.shape[:axis] + indices.shape + values.shape[axis + 1 :])
 

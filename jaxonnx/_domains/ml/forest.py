@@ -70,7 +70,7 @@ class Forest:
             child = _read(self.children.astype(np.int32).ravel(), 2 * node + is_true.astype(np.int32))
             return jnp.where(at < count, child, at)
 
-        start = jnp.broadcast_to(self.roots.astype(np.int32)[:, None], (len(self.roots), len(x)))
+        start = jnp.broadcast_to(self.roots.astype(np.int32)[:, None], (len(self.roots), x.shape[0]))
         return (lax.fori_loop(0, self.depth(), descend, start) if count else start) - count
 
     def _is_member(self, node: Array, value: Array) -> Array:
@@ -104,13 +104,13 @@ def scorer(
         given = _read(votes.astype(total.dtype), leaf)
         if not sparse:
             return getattr(jnp, name)(total, given), None
-        places = total.at[jnp.arange(len(leaf), dtype=np.int32)[:, None], _read(columns, leaf)]
+        places = total.at[jnp.arange(leaf.shape[0], dtype=np.int32)[:, None], _read(columns, leaf)]
         return getattr(places, name[:3])(given), None
 
     def score(x: Array) -> Array:
         x = lax.stop_gradient(samples(x))
         # One tree after another, as other runtimes add them: classes with equal votes then tie exactly.
-        total = lax.scan(add_tree, jnp.full((len(x), width), neutral, x.dtype), forest.leaves(x))[0]
+        total = lax.scan(add_tree, jnp.full((x.shape[0], width), neutral, x.dtype), forest.leaves(x))[0]
         total = jnp.where(total == neutral, 0, total)
         return total / len(forest.roots) if aggregate == "AVERAGE" else total
 

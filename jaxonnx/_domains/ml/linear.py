@@ -157,7 +157,7 @@ def _coupled(pairwise: Array, count: int) -> Array:
     The steps and the loose stopping rule are LIBSVM's, since the exact minimum differs in the third digit.
     """
     first, second = np.triu_indices(count, 1)
-    beats = jnp.zeros((len(pairwise), count, count), pairwise.dtype)
+    beats = jnp.zeros((pairwise.shape[0], count, count), pairwise.dtype)
     beats = beats.at[:, first, second].set(pairwise).at[:, second, first].set(1 - pairwise)
     q = jnp.square(beats).sum(1)[:, None] * np.eye(count, dtype=beats.dtype) - beats * beats.swapaxes(1, 2)
 
@@ -175,4 +175,4 @@ def _coupled(pairwise: Array, count: int) -> Array:
             unsettled.any(), lambda: jnp.where(unsettled, lax.fori_loop(0, count, improve, p), p), lambda: p
         )
 
-    return lax.fori_loop(0, 100, jax.checkpoint(sweep), jnp.full((len(q), count), 1 / count, q.dtype))
+    return lax.fori_loop(0, 100, jax.checkpoint(sweep), jnp.full((q.shape[0], count), 1 / count, q.dtype))
