@@ -32,7 +32,7 @@ GRAPHS = {
     "floor of a half": "f = Cast<to=1>(n)  h = Mul(f, half)  r = Floor(h)  k = Cast<to=7>(r)" + LIKE_K,
     "ceiling of a third": "f = Cast<to=1>(n)  h = Div(f, f3)  r = Ceil(h)  k = Cast<to=7>(r)" + LIKE_K,
     "truncated third": "f = Cast<to=1>(n)  h = Div(f, f3)  k = Cast<to=7>(h)" + LIKE_K,
-    "edited shape": "i = Unsqueeze(zero, zero)  s = ScatterND(shape, i, n)  k = Slice(s, zero, one)" + LIKE_K,
+    "edited shape": "i = Unsqueeze(zero, zero)  e = ScatterND(shape, i, n)  k = Slice(e, zero, one)" + LIKE_K,
     "split shape": "p, k = Split<num_outputs=2>(shape)" + LIKE_K,
     "pytorch's expand": """
         s = Concat<axis=0>(b, minus, n)  is_kept = Equal(s, minus)  t = Where(is_kept, one, s)
