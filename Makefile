@@ -17,7 +17,7 @@ QUICK := tests/test_{layering,model,cli}.py tests/released tests/core/test_publi
 	tests/domains/test_training.py tests/convert/{graph/test_coverage,files/test_saving}.py \
 	tests/convert/{passes/test_rewrites,run/test_value_dependent_shapes,control/test_control_flow}.py
 test-quick: $(VENV)/.test
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -n auto --maxprocesses 4 -q $(QUICK) $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -q $(QUICK) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

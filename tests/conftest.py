@@ -2,9 +2,8 @@ import inspect
 import os
 import re
 
-# Must come before JAX starts: the sharding tests need four devices, and most of the time goes on compiling.
+# Must come before JAX starts: the sharding tests need four devices.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
-os.environ["XLA_FLAGS"] += " --xla_llvm_disable_expensive_passes=true"
 
 import hypothesis
 import jax
@@ -38,6 +37,15 @@ def pytest_collection_modifyitems(config, items):
     in_id = re.compile(rf"(?<![a-z]){letters}(?![a-z])", re.I)
     in_source = re.compile(rf'(ops\.|"|= ){letters}(_with_\w+)?\b', re.I)
     items[:] = [i for i in items if in_id.search(i.nodeid) or in_source.search(inspect.getsource(i.function))]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """LLVM's optimiser takes a third of the tests' time, so only those marked `tuned` run it, as users do."""
+    is_plain = item.get_closest_marker("tuned") is None
+    if jax.config.read("jax_disable_most_optimizations") != is_plain:
+        jax.config.update("jax_disable_most_optimizations", is_plain)
+        jax.clear_caches()
 
 
 @pytest.fixture(autouse=True, scope="module")

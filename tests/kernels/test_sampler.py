@@ -39,18 +39,23 @@ CASES = {
 }
 
 
-def operands(shape, count, how):
+def operands(shape, count):
     """An image, and points in and around it, of which every fourth is on a whole pixel."""
     points = [(normal(shape[0], count, seed=i) * 0.4 + 0.5) * n - 0.5 for i, n in enumerate(shape[2:])]
     for c in points:
         c[:, 3::4] = c[:, 3::4].round()
-    return normal(*shape), *(fold_point(c, n, how) for c, n in zip(points, shape[2:]))
+    return normal(*shape), *points
+
+
+def after_folding(sample, how):
+    """Both take folded points. On the last pixel their slopes may differ, but the fold's own is 0 there."""
+    return lambda x, *points: sample(how, x, *(fold_point(c, n, how) for c, n in zip(points, x.shape[2:])))
 
 
 @functools.cache
 def by_definition(name):
     shape, count, how, *_ = CASES[name]
-    return derivatives(functools.partial(sample_plainly, how), *operands(shape, count, how))
+    return derivatives(after_folding(sample_plainly, how), *operands(shape, count))
 
 
 @pytest.fixture
@@ -75,7 +80,7 @@ def test_each_formulation_matches_the_definition(name, platform, used, monkeypat
     monkeypatch.setattr(lax, "platform_dependent", lambda *args, **branches: branches[platform](*args))
     monkeypatch.setattr(backward, "_TILE", 50)
     monkeypatch.setattr(fusion, "_MOST_AT_ONCE", 200)
-    actual = derivatives(functools.partial(sample_tuned, how), *operands(shape, count, how))
+    actual = derivatives(after_folding(sample_tuned, how), *operands(shape, count))
     assert_close(actual, by_definition(name), 1e-4, 1e-4)
     slopes = "at_once" if (slopes, platform) == ("by_platform", "default") else "in_steps"
     assert used == {f"slopes_{slopes}", f"scatter_{scatter}", *["in_parts"] * (name == "points in parts")}
@@ -86,7 +91,7 @@ def test_the_definition_matches_map_coordinates(shape):
     def one_image(image, *points):
         return jax.vmap(lambda plane: map_coordinates(plane, points, order=1))(image)
 
-    inputs = operands(shape, 35, LINEAR)
+    inputs = operands(shape, 35)
     actual = derivatives(functools.partial(sample_plainly, LINEAR), *inputs)
     assert_close(actual, derivatives(jax.vmap(one_image), *inputs), 1e-4, 1e-4)
 

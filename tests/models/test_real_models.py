@@ -11,9 +11,10 @@ from jaxonnx._cli.comparison import relative_error
 from tests.models.zoo import ZOO, path_of
 from tests.support import normal, run_onnxruntime
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::FutureWarning"
-)
+pytestmark = [
+    pytest.mark.tuned,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning", "ignore::FutureWarning"),
+]
 
 # As a share of the output's largest magnitude. docs/models.md gives the reasons for the looser ones.
 TOLERANCE = dict.fromkeys(ZOO, 1e-3) | {"minilm-int8": 3e-2}
