@@ -181,7 +181,7 @@ def _call_compiled(node: Node, inputs: list[Any], keywords: dict[str, Any], scop
         raise InvalidError(f"found an empty optional as its input {missing[0]}, expected a tensor")
     if declared.check:
         declared.check(*inputs, **node.attributes)
-    if any(is_text(inputs[i]) for i in data):
+    if any(is_text(inputs[i]) for i in data) or _cast_target(node, inputs) == np.dtype(object):
         if not declared.folds:
             raise UnsupportedError("found strings, which this operator does not take")
         for position in data:
@@ -267,7 +267,7 @@ def _trace(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, A
 
 def _cast_target(node: Node, inputs: list[Any]) -> np.dtype | None:
     if node.builtin_type == "CastLike":
-        return inputs[1].dtype
+        return type_of(inputs[1])
     return element_type(node.attributes["to"]) if node.builtin_type == "Cast" else None
 
 
