@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxonnx._core.sharding import varying_like
+from jaxonnx._core.symbolic import is_symbolic
 
 _MOST_AT_ONCE = 2**20  # elements
 
@@ -34,10 +35,14 @@ def unfused_squeezed(function: Callable[..., Any], *operands: Any) -> Any:
     function = jax.jit(function)
 
     def on_squeezed(*squeezed: Any) -> Any:
-        return jax.tree.map(jnp.squeeze, function(*(x.reshape(o.shape) for x, o in zip(squeezed, operands))))
+        return jax.tree.map(_squeezed, function(*(x.reshape(o.shape) for x, o in zip(squeezed, operands))))
 
-    results = unfused(on_squeezed, *map(jnp.squeeze, operands))
+    results = unfused(on_squeezed, *map(_squeezed, operands))
     return jax.tree.map(lambda y, like: y.reshape(like.shape), results, jax.eval_shape(function, *operands))
+
+
+def _squeezed(x: Any) -> Any:
+    return jnp.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])  # no symbolic size is 1
 
 
 def in_parts(function: Callable[..., Any], *operands: Any, axis: int, cost: int = 1) -> Any:
@@ -46,8 +51,8 @@ def in_parts(function: Callable[..., Any], *operands: Any, axis: int, cost: int 
     Large temporaries are fresh memory at every call, and their page faults can cost more than the work.
     `cost` is how many of them the function needs for each element of the first operand.
     """
-    count = operands[0].shape[axis]
-    parts = min(-(-operands[0].size * cost // _MOST_AT_ONCE), count)
+    count, size = operands[0].shape[axis], operands[0].size
+    parts = 1 if is_symbolic(size) else min(-(-size * cost // _MOST_AT_ONCE), count)
     if parts <= 1:
         return unfused(function, *operands)
     step = -(-count // parts)

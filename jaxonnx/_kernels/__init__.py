@@ -17,7 +17,7 @@ from jaxonnx._kernels.attention import (
     split_heads,
     with_past,
 )
-from jaxonnx._kernels.axis_maps import AxisMap, apply_maps
+from jaxonnx._kernels.axis_maps import AxisMap, apply_maps, read_beyond
 from jaxonnx._kernels.gguf import decode_blocks
 from jaxonnx._kernels.layouts import (
     BY_SCALES,

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import max_dim
 
 from jaxonnx._core import Array, Tensor, unfused, with_pull_back
 
@@ -87,6 +88,16 @@ def read_along(x: Array, index: Tensor, axis: int) -> Array:
     for _ in range(axis):
         take = jax.vmap(take)
     return take(x, jnp.broadcast_to(index, x.shape[:axis] + index.shape))
+
+
+def read_beyond(x: Array, index: Array, mode: str, axis: int) -> Array:
+    """`jnp.take` from an axis that goes on as in a `mode` of `jnp.pad`, which takes no symbolic sizes."""
+    size = x.shape[axis]
+    if mode in ("reflect", "symmetric"):
+        doubled = int(mode == "symmetric")  # whether the outer elements come twice
+        period = max_dim(2 * (size - 1 + doubled), 1)
+        index = jnp.minimum(index % period, period - doubled - index % period)
+    return read_along(x, index % size if mode == "wrap" else jnp.clip(index, 0, size - 1), axis)
 
 
 def _weighted(x: Array, index: np.ndarray, weight: np.ndarray, axis: int) -> Array:

@@ -1,17 +1,17 @@
-"""Resize's crop along one axis when its box is traced, so that the taps are worked out on the device."""
+"""Resize's taps along one axis, worked out on the device: for a traced box, or a symbolic size."""
 
 import functools
-import math
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import max_dim
 
-from jaxonnx._core import Array, unfused, working_type
+from jaxonnx._core import Array, is_symbolic, unfused, working_type
 from jaxonnx._kernels.axis_maps import read_along
-from jaxonnx._kernels.sampler import TAP_COUNT, cubic_far, cubic_near
+from jaxonnx._kernels.sampler import cubic_far, cubic_near
 
 # With more taps than this, as in antialiasing, one read and one sum make a shorter program.
 _MOST_UNROLLED = 4
@@ -24,15 +24,18 @@ def crop_positions(start: Array, end: Array, size: int, count: int, dtype: np.dt
     """
     last, tolerance = size - 1, 3 * float(jnp.finfo(working_type(start.dtype)).eps)
     start, end, steps = start.astype(dtype), end.astype(dtype), jnp.arange(count, dtype=dtype)
-    shares = steps * (last / (count - 1)) if count > 1 else steps + last / 2
+    shares = steps * (last / max_dim(count - 1, 1)) if count != 1 else steps + last / 2
+    if is_symbolic(count):
+        shares = jnp.where(jnp.asarray(count) == 1, last / 2, shares)
     from_start, from_end = start * shares[::-1], end * shares
     moving = from_start + from_end
     fixed, error = lax.stop_gradient((moving, tolerance * (jnp.abs(from_start) + jnp.abs(from_end))))
     mark = jnp.round(2 * fixed) / 2
     position = jnp.where(jnp.abs(fixed - mark) <= error, mark + (moving - fixed), moving)
     outside = (position < 0) | (position > last)
-    if count > 1 and last:  # the box's own ends need no allowance for rounding
-        outside |= ((steps == 0) & (start > 1)) | ((steps == count - 1) & (end > 1))
+    if count != 1 and last != 0:  # the box's own ends need no allowance for rounding
+        past = ((steps == 0) & (start > 1)) | ((steps == count - 1) & (end > 1))
+        outside |= past & (jnp.minimum(count, size) > 1) if is_symbolic(count, size) else past
     return jnp.where(outside, 0, position), outside
 
 
@@ -41,15 +44,10 @@ class Filter:
     """A linear or cubic filter, which antialiasing widens by `1 / squeeze`."""
 
     mode: str
-    squeeze: float
+    squeeze: float | Array
+    radius: int  # the taps on each side of a position
     cubic_coeff_a: float
     excludes_outside: bool
-
-    @property
-    def offsets(self) -> range:
-        """The taps, counted from the pixel at or before a position."""
-        radius = math.ceil(TAP_COUNT[self.mode] / 2 / self.squeeze)
-        return range(1 - radius, radius + 1)
 
 
 def pixels_at(x: Array, index: Array, axis: int) -> Array:
@@ -57,9 +55,11 @@ def pixels_at(x: Array, index: Array, axis: int) -> Array:
     return read_along(x, jnp.clip(index.astype(np.int32), 0, x.shape[axis] - 1), axis)
 
 
-def interpolated(x: Array, positions: Array, filter_: Filter, axis: int) -> Array:
-    """Read `positions` along `axis`."""
-    index, weight = _taps(positions, filter_, x.shape[axis])
+def interpolated(
+    x: Array, positions: Array, filter_: Filter, axis: int, origins: Array | None = None
+) -> Array:
+    """Read `positions` along `axis`. They count from whole `origins`, where a float could not hold both."""
+    index, weight = _taps(positions, origins, filter_, x.shape[axis])
 
     def weighted(x: Array, index: Array, weight: Array) -> Array:
         values = pixels_at(x, index, axis)
@@ -67,7 +67,7 @@ def interpolated(x: Array, positions: Array, filter_: Filter, axis: int) -> Arra
         return _times_weight(values, placed)
 
     def blend(x: Array, index: Array, weight: Array) -> Array:
-        if len(index) > _MOST_UNROLLED:
+        if is_symbolic(filter_.radius) or len(index) > _MOST_UNROLLED:
             return weighted(x, index, weight).sum(axis)
         return functools.reduce(lax.add, (weighted(x, *tap) for tap in zip(index, weight)))
 
@@ -75,9 +75,9 @@ def interpolated(x: Array, positions: Array, filter_: Filter, axis: int) -> Arra
     return unfused(blend, x, index, weight)
 
 
-def _taps(positions: Array, filter_: Filter, size: int) -> tuple[Array, Array]:
+def _taps(positions: Array, origins: Array | None, filter_: Filter, size: int) -> tuple[Array, Array]:
     """Pixels and weights, (taps, positions). On a kink, the slope is that towards higher positions."""
-    offsets = jnp.arange(filter_.offsets.start, filter_.offsets.stop, dtype=np.int32)[:, None]
+    offsets = jnp.arange(1 - filter_.radius, filter_.radius + 1, dtype=np.int32)[:, None]
     cell = jnp.floor(positions)[None]
     signed = (offsets.astype(cell.dtype) - (positions[None] - cell)) * filter_.squeeze
     distance = jnp.where(offsets > 0, signed, -signed)
@@ -91,6 +91,7 @@ def _taps(positions: Array, filter_: Filter, size: int) -> tuple[Array, Array]:
         near, far = (part(distance, filter_.cubic_coeff_a) for part in (cubic_near, cubic_far))
         weight = jnp.where(within(1), near, jnp.where(within(2), far, 0))
     index = cell.astype(np.int32) + offsets
+    index = index if origins is None else index + origins[None]
     if filter_.excludes_outside:
         weight = jnp.where((index >= 0) & (index < size), weight, 0)
     total = weight.sum(0, keepdims=True)

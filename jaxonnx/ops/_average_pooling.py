@@ -1,12 +1,24 @@
 """Pooling by sums, and pooling over the whole image."""
 
 import math
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core import Array, Ints, Tensor, divided, flag, operator, require, require_rank, working_type
-from jaxonnx._kernels import GLOBAL_MEAN, POOLING, AutoPad, sliding_window
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    divided,
+    flag,
+    is_symbolic,
+    operator,
+    require,
+    require_rank,
+    working_type,
+)
+from jaxonnx._kernels import GLOBAL_MEAN, POOLING, AutoPad, Window, sliding_window
 from jaxonnx._kernels.pooling import window_sum
 
 
@@ -41,12 +53,20 @@ def average_pool(
     window = sliding_window(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     counts_padding = flag(count_include_pad, "count_include_pad")
     y = window_sum(_floats(x), window)
-    count = jnp.ones((), y.dtype)
-    for axis, size in enumerate(window.size):
-        before, after = window.pads[axis] if counts_padding else (0, 0)
-        counted = window.taps_between(axis, -before, size + after)
-        count = count[..., None] * np.maximum(counted, 1).astype(y.dtype)
-    return divided(y, count[None, None]).astype(x.dtype)
+    return divided(y, _tap_counts(window, counts_padding, y.dtype)).astype(x.dtype)
+
+
+def _tap_counts(window: Window, counts_padding: bool, dtype: np.dtype) -> Array:
+    """What each window's sum is divided by, (1, 1, *output)."""
+    margins = window.pads if counts_padding else ((0, 0),) * window.rank
+    if is_symbolic(window.size):
+        size = tuple(n + sum(ends) for n, ends in zip(window.size, margins))
+        counted = replace(window, size=size, pads=((0, 0),) * window.rank) if counts_padding else window
+        return jnp.maximum(window_sum(jnp.ones((1, 1, *size), dtype), counted), 1)
+    count = jnp.ones((), dtype)
+    for axis, (n, (before, after)) in enumerate(zip(window.size, margins)):
+        count = count[..., None] * np.maximum(window.taps_between(axis, -before, n + after), 1).astype(dtype)
+    return count[None, None]
 
 
 @operator("LpPool", since=2)
@@ -90,8 +110,7 @@ def global_average_pool(x: Tensor) -> Array:
     >>> global_average_pool(np.array([[[1.0, 3.0], [0.0, 8.0]]])).tolist()
     [[[2.0], [4.0]]]
     """
-    planes = _planes(_floats(x))
-    return _pooled(divided(planes.sum(2), float(planes.shape[2])), x)
+    return _pooled(divided(_plane_sums(_floats(x)), 1.0 * math.prod(x.shape[2:])), x)
 
 
 @operator("GlobalLpPool", since=2)
@@ -103,7 +122,7 @@ def global_lp_pool(x: Tensor, *, p: int = 2) -> Array:
     >>> global_lp_pool(np.array([[[3.0, -4.0]]])).tolist()
     [[[5.0]]]
     """
-    return _pooled(_root(_planes(_powers(x, p)).sum(2), p), x)
+    return _pooled(_root(_plane_sums(_powers(x, p)), p), x)
 
 
 @operator("GlobalMaxPool")
@@ -116,8 +135,10 @@ def global_max_pool(x: Tensor) -> Array:
     [[[3.0], [8.0]]]
     """
     require(0 not in x.shape[2:], f"x of shape {x.shape}", "at least one pixel")
-    planes = _planes(x)
-    return _pooled(jnp.take_along_axis(planes, planes.argmax(2, keepdims=True), 2), x)
+    y = _planes(x)
+    for axis in reversed(range(2, y.ndim)):
+        y = jnp.take_along_axis(y, y.argmax(axis, keepdims=True), axis)
+    return _pooled(y, x)
 
 
 def _floats(x: Tensor) -> Array:
@@ -125,8 +146,14 @@ def _floats(x: Tensor) -> Array:
 
 
 def _planes(x: Tensor) -> Array:
+    """The spatial axes as one, unless they are symbolic: JAX refuses to flatten such as (h - 2, w - 2)."""
     require_rank(x, "x", 2, or_more=True)
-    return jnp.reshape(x, (*x.shape[:2], math.prod(x.shape[2:])))
+    return jnp.reshape(x, x.shape if is_symbolic(x.shape[2:]) else (*x.shape[:2], math.prod(x.shape[2:])))
+
+
+def _plane_sums(x: Array) -> Array:
+    planes = _planes(x)
+    return planes.sum(range(2, planes.ndim))
 
 
 def _pooled(y: Array, x: Tensor) -> Array:

@@ -4,6 +4,7 @@ from typing import Literal, cast, get_args
 
 import jax.numpy as jnp
 import numpy as np
+from jax.core import max_dim
 
 from jaxonnx._core import (
     Array,
@@ -13,6 +14,7 @@ from jaxonnx._core import (
     flag,
     ints,
     is_float,
+    is_symbolic,
     one_of,
     operator,
     require,
@@ -61,8 +63,8 @@ def grid_sample(
     aligned = flag(align_corners, "align_corners")
     require_rank(x, "x", 3, or_more=True)
     rank = x.ndim - 2
-    fits = grid.ndim == x.ndim and grid.shape[0] == len(x) and grid.shape[-1] == rank
-    expected = f"({len(x)}, {'*, ' * rank}{rank}) for x of shape {x.shape}"
+    fits = grid.ndim == x.ndim and grid.shape[0] == x.shape[0] and grid.shape[-1] == rank
+    expected = f"({x.shape[0]}, {'*, ' * rank}{rank}) for x of shape {x.shape}"
     require(fits, f"a grid of shape {grid.shape}", expected)
     require(is_float(grid.dtype), f"a grid of type {grid.dtype}", "floats")
     axes = jnp.unstack(grid.astype(working_type(x.dtype, grid.dtype)), axis=-1)[::-1]
@@ -74,7 +76,9 @@ def _to_pixels(c: Array, size: int, aligned: bool) -> Array:
     if not aligned:
         return (c + 1) * (size / 2) - 0.5
     # On an axis of one pixel every position is that pixel; infinity times 0 would be NaN.
-    return (c + 1) * ((size - 1) / 2) if size > 1 else jnp.where(jnp.isnan(c), c, 0)
+    if is_symbolic(size):
+        c = jnp.where((jnp.asarray(size) > 1) | jnp.isnan(c), c, 0)
+    return (c + 1) * ((size - 1) / 2) if size not in (0, 1) else jnp.where(jnp.isnan(c), c, 0)
 
 
 @operator("AffineGrid", since=20, static=("size",))
@@ -88,7 +92,7 @@ def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
         theta: (N, 2, 3) or (N, 3, 4), mapping output positions to input positions. Pass it as float32
             for pixel accuracy, whatever the image's type: a bfloat16 grid tells only 256 positions
             apart in the outer half of an axis.
-        size: The output image's shape, (N, C, H, W) or (N, C, D, H, W). Static.
+        size: The output image's shape, (N, C, H, W) or (N, C, D, H, W). Static; its sizes may be symbolic.
         align_corners: As for `grid_sample`; give both the same. Static.
 
     Returns:
@@ -98,7 +102,7 @@ def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
     [[[[-0.5, 0.0], [0.5, 0.0]]]]
     """
     shape = ints(size, "size")
-    fits = len(shape) in (4, 5) and min(shape) >= 0
+    fits = len(shape) in (4, 5) and all(is_symbolic(n) or n >= 0 for n in shape)
     require(fits, f"size={list(shape)}", "(N, C, H, W) or (N, C, D, H, W)")
     require_countable((shape[0], *shape[2:]), "a grid")
     rank = len(shape) - 2
@@ -106,7 +110,7 @@ def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
     require(theta.shape == expected, f"theta of shape {theta.shape}", f"{expected} for size={list(shape)}")
     require(is_float(theta.dtype), f"theta of type {theta.dtype}", "floats")
     aligned = flag(align_corners, "align_corners")
-    matrix = theta.astype(working_type(theta.dtype)).reshape(len(theta), *[1] * rank, rank, rank + 1)
+    matrix = theta.astype(working_type(theta.dtype)).reshape(theta.shape[0], *[1] * rank, rank, rank + 1)
     # Products and sums, not a matmul, which GPUs and TPUs round to fewer bits than a pixel needs.
     # Each coordinate is built by itself, so that XLA can hand it to the sampler without interleaving.
     coordinates = []
@@ -120,7 +124,7 @@ def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
 
 
 def _centres(count: int, aligned: bool, dtype: np.dtype) -> Tensor:
-    span = max(count - aligned, 1)
-    if count <= _LONGEST_TABLE:
+    span = max_dim(count - int(aligned), 1)
+    if not is_symbolic(count) and count <= _LONGEST_TABLE:
         return ((2 * np.arange(count) - (count - 1)) / span).astype(dtype)
     return divided((2 * jnp.arange(count, dtype=np.int32) - (count - 1)).astype(dtype), span)

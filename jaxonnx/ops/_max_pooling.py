@@ -5,7 +5,18 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core import Array, Ints, Tensor, flag, index_type, operator, require, require_rank
+from jaxonnx._core import (
+    Array,
+    Ints,
+    Tensor,
+    flag,
+    index_type,
+    is_symbolic,
+    operator,
+    require,
+    require_rank,
+    surely,
+)
 from jaxonnx._kernels import POOLING, AutoPad, sliding_window
 from jaxonnx._kernels.pooling import window_max, winners
 
@@ -71,14 +82,21 @@ def max_pool_with_indices(
     ([[[3.0], [2.0]]], [[[1], [2]]])
     """
     require_rank(x, "x", 3, or_more=True)
-    require(x.size <= np.iinfo(index_type()).max, f"{x.size} elements", "fewer than 2**31 without x64")
+    fits = not surely(lambda: x.size > np.iinfo(index_type()).max)
+    require(fits, f"{x.size} elements", "fewer than 2**31 without x64")
     window = sliding_window(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     y = window_max(jnp.asarray(x), window)
     if y.size == 0:
         return y, jnp.zeros(y.shape, index_type())
     where = winners(jnp.asarray(x), y, window).astype(index_type())
     if flag(storage_order, "storage_order"):
-        position = jnp.unravel_index(where, window.size)
-        where = jnp.ravel_multi_index(position, window.size, mode="clip", order="F")
+        where = _column_major(where, window.size)
     planes = jnp.arange(x.shape[0] * x.shape[1], dtype=where.dtype).reshape(x.shape[:2] + (1,) * window.rank)
     return y, where + planes * math.prod(window.size)
+
+
+def _column_major(where: Array, size: tuple[int, ...]) -> Array:
+    position = jnp.unravel_index(where, size)
+    if is_symbolic(size):  # which `ravel_multi_index` refuses
+        return jnp.asarray(sum(i * math.prod(size[:axis]) for axis, i in enumerate(position)))
+    return jnp.ravel_multi_index(position, size, mode="clip", order="F")

@@ -6,14 +6,17 @@ from typing import Literal, cast, get_args
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import max_dim
 
 from jaxonnx._core import (
     Array,
     ArrayLike,
     Ints,
     Tensor,
+    as_data,
     axes_of,
     ints,
+    is_symbolic,
     is_text,
     namespace,
     on_host,
@@ -27,7 +30,7 @@ from jaxonnx._core import (
     sizes_of,
     widened,
 )
-from jaxonnx._kernels import PADDING
+from jaxonnx._kernels import PADDING, read_beyond
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
 
@@ -38,21 +41,23 @@ def blank(x: Tensor) -> np.ndarray:
 
 
 def _cropped(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
-    kept = [slice(max(-lo, 0), max(n + min(hi, 0), 0)) for n, (lo, hi) in zip(x.shape, widths)]
+    kept = [slice(max_dim(-lo, 0), max_dim(n - max_dim(-hi, 0), 0)) for n, (lo, hi) in zip(x.shape, widths)]
     return x[tuple(kept)] if kept else x
 
 
 def _padded(
     data: Tensor, by_axis: dict[int, tuple[int, int]], mode: PadMode, value: ArrayLike | None
 ) -> Array:
-    xp = namespace(data, value)
     widths = [by_axis.get(axis, (0, 0)) for axis in range(data.ndim)]
+    data = as_data(data, "data") if is_symbolic(widths) else data
+    xp = namespace(data, value)
     shape = tuple(n + lo + hi for n, (lo, hi) in zip(data.shape, widths))
-    require(min(shape, default=0) >= 0, f"pads {widths}", f"no more cut off than the shape {data.shape} has")
-    if shape == data.shape and not np.any(widths):
+    fits = all(size >= 0 for size in shape)
+    require(fits, f"pads {widths}", f"no more cut off than the shape {data.shape} has")
+    if set(widths) <= {(0, 0)}:
         return cast(Array, data)
     require_feasible(shape, data.shape)
-    added = [(max(lo, 0), max(hi, 0)) for lo, hi in widths]
+    added = [(max_dim(lo, 0), max_dim(hi, 0)) for lo, hi in widths]
     if mode == "constant":
         # Some exporters write an empty tensor for an input that they mean to leave out.
         fill = blank(data) if value is None or np.size(value) == 0 else one_element(value, "constant_value")
@@ -64,7 +69,8 @@ def _padded(
     if 0 in shape:
         return xp.zeros(shape, data.dtype)
     kept = _cropped(data, widths)
-    require(kept.size, f"mode={mode!r} with {kept.shape} left to pad", "an element to copy")
+    has_element = all(size > 0 for size in kept.shape)
+    require(has_element, f"mode={mode!r} with {kept.shape} left to pad", "an element to copy")
     if xp is np:
         return xp.pad(kept, added, mode)
     return _with_copies(widened(kept), added, mode).astype(data.dtype)
@@ -72,6 +78,11 @@ def _padded(
 
 def _with_copies(x: Array, widths: Sequence[tuple[int, int]], mode: PadMode) -> Array:
     """`jnp.pad` alone would write out every repetition of an axis that is shorter than its pads."""
+    if is_symbolic(x.shape, widths):
+        for axis, (before, after) in enumerate(widths):
+            if (before, after) != (0, 0):
+                x = read_beyond(x, jnp.arange(before + x.shape[axis] + after) - before, mode, axis)
+        return x
     narrow = list(widths)
     for axis, (size, (before, after)) in enumerate(zip(x.shape, widths)):
         if mode == "edge" or max(before, after) < size:
@@ -135,8 +146,9 @@ def center_crop_pad(data: Tensor, shape: Ints, *, axes: Ints | None = None) -> A
     chosen, sizes = range(data.ndim) if axes is None else axes_of(axes, data.ndim), sizes_of(shape, "shape")
     require(len(sizes) == len(chosen), f"shape={list(sizes)}", f"{len(chosen)} integers")
     changes = {axis: size - data.shape[axis] for axis, size in zip(chosen, sizes)}
+    halves = {axis: max_dim(n, 0) // 2 - max_dim(-n, 0) // 2 for axis, n in changes.items()}
     return _padded(
-        data, {axis: (int(n / 2), n - int(n / 2)) for axis, n in changes.items()}, "constant", None
+        data, {axis: (half, changes[axis] - half) for axis, half in halves.items()}, "constant", None
     )
 
 

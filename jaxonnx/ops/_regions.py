@@ -21,6 +21,7 @@ from jaxonnx._core import (
     check_bounds,
     divided,
     ints,
+    is_symbolic,
     on_host,
     one_of,
     operator,
@@ -29,6 +30,7 @@ from jaxonnx._core import (
     require_integers,
     require_rank,
     revision_of,
+    surely,
     varying_like,
     widened,
     working_type,
@@ -40,6 +42,7 @@ Pooling = Literal["avg", "max"]
 BoxCoordinates = Literal["half_pixel", "output_half_pixel"]
 _LARGEST_RATIO = 2**12
 _MOST_SAMPLES = 2**40
+_MOST_STEPS = 2**30  # what a loop can count to, in an image whose size is symbolic
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,8 @@ def roi_align(
     require(0 <= sampling_ratio <= _LARGEST_RATIO, found, f"0 or more, up to {_LARGEST_RATIO}")
     shape = _output_shape(x, rois, 4, (output_height, output_width))
     samples = math.prod(shape) * sampling_ratio**2
-    require(samples <= _MOST_SAMPLES, f"{found} for a result of shape {shape}", "at most 2**40 samples")
+    fits = not surely(lambda: samples > _MOST_SAMPLES)
+    require(fits, f"{found} for a result of shape {shape}", "at most 2**40 samples")
     image = jnp.asarray(batch_indices)
     require(image.shape == shape[:1], f"batch_indices of shape {image.shape}", f"{shape[:1]}")
     require_integers(image, "batch_indices")
@@ -114,7 +118,7 @@ def roi_align(
     dtype = working_type(x.dtype, rois.dtype)
     pixels, boxes = jnp.moveaxis(x, 1, -1).astype(dtype), jnp.asarray(rois, dtype) * spatial_scale
     pixels, boxes, image = varying_like((pixels, boxes, image))
-    image, boxes, valid = _usable(signed(image), boxes, len(x))
+    image, boxes, valid = _usable(signed(image), boxes, x.shape[0])
     shifted = coordinate_transformation_mode == "half_pixel"
     rows, columns = (
         _samples(boxes[:, 1 - i, None], boxes[:, 3 - i, None], shape[2 + i], size, sampling_ratio, shifted)
@@ -142,7 +146,7 @@ def roi_align(
         y = lax.scan(lambda y, i: (visit(i, y), None), y, numbers, unroll=4)[0]
     else:
         most = _most_visits(rows.size) * _most_visits(columns.size)
-        y = bounded_loop(visit, y, rows.visits.max() * across, most)
+        y = bounded_loop(visit, y, rows.visits.max() * across, _MOST_STEPS if is_symbolic(most) else most)
     count = _outer(jnp.multiply, rows.count, columns.count)
     if mode == "avg":
         y = y / jnp.maximum(count, 1)
@@ -205,7 +209,9 @@ def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Ints, spatial_scale: 
     if 0 in (*x.shape, *shape):
         return jnp.zeros(shape, x.dtype)
     rois = jnp.asarray(lax.stop_gradient(rois), working_type(rois.dtype))
-    image, boxes, valid = _usable(rois[:, 0].astype(np.int32), lax.round(rois[:, 1:] * spatial_scale), len(x))
+    image, boxes, valid = _usable(
+        rois[:, 0].astype(np.int32), lax.round(rois[:, 1:] * spatial_scale), x.shape[0]
+    )
     (top, height), (left, width) = (
         _whole_bins(boxes[:, 1 - i, None], boxes[:, 3 - i, None], shape[2 + i], size)
         for i, size in enumerate(x.shape[2:])
@@ -246,7 +252,7 @@ def _output_shape(x: Tensor, rois: Tensor, columns: int, bins: tuple[int, ...]) 
     require_rank(x, "x", 4)
     require(rois.shape[1:] == (columns,), f"rois of shape {rois.shape}", f"(R, {columns})")
     require(len(bins) == 2 and min(bins) > 0, f"an output of {bins} bins", "a positive height and width")
-    shape = (len(rois), x.shape[1], *bins)
+    shape = (rois.shape[0], x.shape[1], *bins)
     require_countable(shape, "a result")
     return shape
 

@@ -9,15 +9,15 @@ from typing import Literal, cast, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import max_dim
 
 from jaxonnx._core import (
     Array,
     Floats,
     Ints,
     Tensor,
-    axes_of,
+    divided,
     flag,
-    ints,
     is_integer,
     namespace,
     one_of,
@@ -26,6 +26,7 @@ from jaxonnx._core import (
     require,
     require_feasible,
     revision_of,
+    surely,
     widened,
     working_type,
 )
@@ -39,60 +40,25 @@ from jaxonnx._kernels import (
     interpolated,
     pixels_at,
 )
-from jaxonnx._kernels.sampler import Mode, cubic_far, cubic_near
+from jaxonnx._kernels.sampler import TAP_COUNT, Mode, cubic_far, cubic_near
+from jaxonnx.ops._stretches import CROP, AspectPolicy, Stretch, Transformation, stretches_of
 
-Transformation = Literal[
-    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
-    "tf_crop_and_resize", "tf_half_pixel_for_nn",
-]  # fmt: skip
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
-AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
 UpsampleMode = Literal["nearest", "linear", "bilinear"]
-_CROP = "tf_crop_and_resize"
 _ROUNDINGS: dict[Rounding, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda c: namespace(c).ceil(c - 0.5),
     "round_prefer_ceil": lambda c: namespace(c).floor(c + 0.5),
     "floor": lambda c: namespace(c).floor(c),
     "ceil": lambda c: namespace(c).ceil(c),
 }
-_LONGEST_AXIS = 2**26
 _MOST_TAPS = 2**26  # in the tables of all axes together
-
-
-@dataclass(frozen=True)
-class _Stretch:
-    """What happens to one axis. Fractions keep a position that lies on a tie exactly there."""
-
-    axis: int
-    size: int
-    count: int
-    scale: Fraction
-    start: Fraction
-    end: Fraction
-
-    def positions(self, transformation: Transformation) -> np.ndarray:
-        """Where each output pixel lies among the input's."""
-        half, last = Fraction(1, 2), self.size - 1
-        step = 1 / self.scale
-        first = (step - 1) * half
-        if transformation == "asymmetric" or (transformation == "pytorch_half_pixel" and self.count == 1):
-            first = Fraction(0)
-        elif transformation == "tf_half_pixel_for_nn":
-            first += half
-        elif transformation == "half_pixel_symmetric":
-            first += (self.size - self.count * step) * half
-        elif transformation in ("align_corners", _CROP):
-            step = (self.end - self.start) * last / max(self.count - 1, 1)
-            first = self.start * last + (step * half if transformation == _CROP and self.count == 1 else 0)
-        unit = math.lcm(first.denominator, step.denominator)
-        return (float(first * unit) + np.arange(self.count) * float(step * unit)) / float(unit)
 
 
 @dataclass(frozen=True)
 class _Method:
     """How positions become values: by `rounding` to the nearest pixel if that is given, else by a filter."""
 
-    filter_for: Callable[[_Stretch], Filter]
+    filter_for: Callable[[Stretch], Filter]
     rounding: Callable[[Tensor], Tensor] | None
     extrapolation_value: float
 
@@ -158,35 +124,58 @@ def resize(
     one_of(coordinate_transformation_mode, "coordinate_transformation_mode", get_args(Transformation))
     one_of(nearest_mode, "nearest_mode", _ROUNDINGS)
     widens, excludes = flag(antialias, "antialias"), flag(exclude_outside, "exclude_outside")
-    crops = coordinate_transformation_mode == _CROP
+    crops = coordinate_transformation_mode == CROP
     box = roi if crops and roi is not None and np.size(roi) else None
     known_box = None if isinstance(box, jax.Array) else box
-    stretches = _stretches(x.shape, axes, known_box, scales, sizes, keep_aspect_ratio_policy)
+    stretches = stretches_of(x.shape, axes, known_box, scales, sizes, keep_aspect_ratio_policy)
     counts = {stretch.axis: stretch.count for stretch in stretches}
     shape = tuple(counts.get(axis, size) for axis, size in enumerate(x.shape))
     if 0 in shape:
         return jnp.zeros(shape, x.dtype)
     require_feasible(shape, x.shape)
 
-    def filter_for(stretch: _Stretch) -> Filter:
-        return Filter(mode, min(float(stretch.scale), 1.0) if widens else 1.0, cubic_coeff_a, excludes)
+    def filter_for(stretch: Stretch) -> Filter:
+        return Filter(mode, *_widening(stretch, TAP_COUNT[mode], widens), cubic_coeff_a, excludes)
 
     method = _Method(filter_for, _ROUNDINGS[nearest_mode] if mode == "nearest" else None, extrapolation_value)
-    changing = [s for s in stretches if (s.count, s.scale, s.start, s.end) != (s.size, 1, 0, 1)]
-    taps = sum(s.count * (1 if method.rounding else len(filter_for(s).offsets)) for s in changing)
+    changing = [s for s in stretches if not (s.is_idle or s.is_symbolic)]
+    taps = sum(s.count * (1 if method.rounding else 2 * filter_for(s).radius) for s in changing)
     require(taps <= _MOST_TAPS, f"{taps} taps to resize {x.shape} to {shape}", "at most 2**26 over all axes")
     if isinstance(box, jax.Array):
         return _by_traced_roi(jnp.asarray(x), box.ravel(), stretches, method)
-    return _by_tables(jnp.asarray(x), stretches, coordinate_transformation_mode, method)
+    # Only one transformation moves the pixels of an axis that keeps its size.
+    moving = [
+        s for s in stretches if not s.is_idle or coordinate_transformation_mode == "tf_half_pixel_for_nn"
+    ]
+    if crops and any(s.is_symbolic for s in moving):
+        ends = jnp.array(
+            [float(s.start) for s in moving] + [float(s.end) for s in moving], working_type(x.real.dtype)
+        )
+        return _by_traced_roi(jnp.asarray(x), ends, moving, method)
+    return _by_tables(jnp.asarray(x), moving, coordinate_transformation_mode, method)
 
 
-def _by_tables(x: Array, stretches: list[_Stretch], transformation: Transformation, method: _Method) -> Array:
-    maps, beyond = {}, []
+def _widening(stretch: Stretch, taps: int, antialias: bool) -> tuple[float | Array, int]:
+    """A filter's squeeze and radius."""
+    if not antialias or isinstance(stretch.scale, Fraction):
+        squeeze = min(stretch.scale.numerator / stretch.scale.denominator, 1.0) if antialias else 1.0
+        return squeeze, math.ceil(taps / 2 / squeeze)
+    new, old = stretch.scale
+    return jnp.where(jnp.asarray(new) < old, 1.0 * new / old, 1.0), max_dim(
+        -(-(taps // 2) * old // new), taps // 2
+    )
+
+
+def _by_tables(x: Array, stretches: list[Stretch], transformation: Transformation, method: _Method) -> Array:
+    maps, beyond, y = {}, [], x
     for stretch in sorted(stretches, key=_cheapest_order):
+        if stretch.is_symbolic:
+            y = _without_table(method.prepared(y), stretch, transformation, method)
+            continue
         c, filter_ = stretch.positions(transformation), method.filter_for(stretch)
         if len(c) == stretch.size and np.array_equal(c, np.arange(len(c))) and filter_.squeeze == 1:
             continue
-        if transformation == _CROP:
+        if transformation == CROP:
             outside = (c < 0) | (c > stretch.size - 1)
             beyond.append(_along(outside, stretch.axis, x.ndim))
             c = np.clip(c, 0, stretch.size - 1)
@@ -198,18 +187,30 @@ def _by_tables(x: Array, stretches: list[_Stretch], transformation: Transformati
         maps[stretch.axis] = AxisMap.of_entries(
             np.arange(len(c))[:, None], columns, weight, (len(c), stretch.size)
         )
-    y = _like(apply_maps(method.prepared(x), maps), x.dtype) if maps else x
+    y = _like(apply_maps(method.prepared(y), maps) if maps else y, x.dtype)
     for mask in filter(np.any, beyond):
         y = jnp.where(mask, _like(jnp.float32(method.extrapolation_value), x.dtype), y)
     return y
 
 
-def _by_traced_roi(x: Array, roi: Array, stretches: list[_Stretch], method: _Method) -> Array:
+def _without_table(x: Array, stretch: Stretch, transformation: Transformation, method: _Method) -> Array:
+    whole, rest, unit = stretch.symbolic_positions(transformation)
+    if method.rounding:
+        # All that rounding asks is where the rest lies: on 0, on a half, or to which side of that.
+        quarters = 1 + jnp.sign(rest) + jnp.sign(2 * rest - unit)
+        return pixels_at(x, whole + method.rounding(quarters / 4).astype(np.int32), stretch.axis)
+    fraction = divided(*(n.astype(x.real.dtype) for n in (rest, unit)))
+    return interpolated(x, fraction, method.filter_for(stretch), stretch.axis, whole)
+
+
+def _by_traced_roi(x: Array, roi: Array, stretches: list[Stretch], method: _Method) -> Array:
     require(len(roi) == 2 * len(stretches), f"a roi of length {len(roi)}", f"{2 * len(stretches)}")
     boxes = zip(stretches, roi[: len(stretches)], roi[len(stretches) :])
     y, dtype, beyond = method.prepared(x), working_type(x.real.dtype, roi.dtype), []
     # What shrinks most goes first, since even the batch and the channels have to be read.
-    for stretch, start, end in sorted(boxes, key=lambda box: box[0].count / box[0].size):
+    for stretch, start, end in sorted(
+        boxes, key=lambda box: 1 if box[0].is_symbolic else box[0].count / box[0].size
+    ):
         if stretch.size == stretch.count == 1:
             continue
         c, outside = crop_positions(start, end, stretch.size, stretch.count, dtype)
@@ -226,7 +227,7 @@ def _by_traced_roi(x: Array, roi: Array, stretches: list[_Stretch], method: _Met
 
 
 def _along(values: Tensor, axis: int, rank: int) -> Tensor:
-    return values.reshape([len(values) if other == axis else 1 for other in range(rank)])
+    return values.reshape([values.shape[0] if other == axis else 1 for other in range(rank)])
 
 
 @operator("Upsample", since=7, static=("scales",), channels_last=BY_SCALES)
@@ -251,56 +252,15 @@ def upsample(x: Tensor, scales: Floats, *, mode: UpsampleMode = "nearest") -> Ar
     )
 
 
-def _cheapest_order(stretch: _Stretch) -> tuple[bool, int]:
+def _cheapest_order(stretch: Stretch) -> tuple[bool, int]:
     """Reading along the last axis is slowest, so do that while the image is smallest."""
-    grows = stretch.count > stretch.size
+    grows = surely(lambda: stretch.count > stretch.size)
     return grows, -stretch.axis if grows else stretch.axis
-
-
-def _stretches(
-    shape: tuple[int, ...],
-    axes: Ints | None,
-    roi: Floats | None,
-    scales: Floats | None,
-    sizes: Ints | None,
-    policy: AspectPolicy,
-) -> list[_Stretch]:
-    one_of(policy, "keep_aspect_ratio_policy", get_args(AspectPolicy))
-    chosen = tuple(range(len(shape))) if axes is None else axes_of(axes, len(shape))
-    lengths, rank = [shape[axis] for axis in chosen], len(chosen)
-    # Old revisions have no way to omit an input but to leave it empty.
-    factors, counts = _fractions(scales, "scales"), list(() if sizes is None else ints(sizes, "sizes"))
-    found = f"{len(factors)} scales and {len(counts)} sizes"
-    require(sorted((len(factors), len(counts))) == [0, rank], found, f"{rank} of one and none of the other")
-    if factors:
-        require(min(factors) > 0, f"scales={np.asarray(scales).tolist()}", "positive numbers")
-        # In float32, as ONNX's shape inference has it.
-        counts = [int(np.float32(n) * np.float32(f)) if f != 1 else n for n, f in zip(lengths, factors)]
-    else:
-        fits = all(count >= 0 and (n or not count) for n, count in zip(lengths, counts))
-        require(fits, f"sizes={counts} for the lengths {lengths}", "none negative, and 0 for an empty axis")
-        factors = [Fraction(count, n) if n else Fraction(1) for n, count in zip(lengths, counts)]
-        if policy != "stretch" and rank:
-            factors = [min(factors) if policy == "not_larger" else max(factors)] * rank
-            counts = [int(n * factors[0] + Fraction(1, 2)) for n in lengths]
-    require(max(counts, default=0) <= _LONGEST_AXIS, f"the new lengths {counts}", "at most 2**26")
-    box = _fractions(roi, "roi") or [Fraction(0)] * rank + [Fraction(1)] * rank
-    require(len(box) == 2 * rank, f"a roi of length {len(box)}", f"{2 * rank}")
-    return [_Stretch(*fields) for fields in zip(chosen, lengths, counts, factors, box[:rank], box[rank:])]
-
-
-def _fractions(values: Floats | None, name: str) -> list[Fraction]:
-    """The ratios that floats stand for: by float32's 0.6, pixel 3 would read 4.9999998, not 5."""
-    numbers = np.asarray(() if values is None else values).astype(np.float64).ravel()
-    require((np.abs(numbers) < 2**31).all(), f"{name}={numbers.tolist()}", "finite numbers below 2**31")
-    exact = [Fraction(number) for number in numbers.tolist()]
-    simple = [number.limit_denominator(4096) for number in exact]
-    return [s if np.float32(s) == np.float32(e) else e for s, e in zip(simple, exact)]
 
 
 def _taps(c: np.ndarray, filter_: Filter, size: int) -> tuple[np.ndarray, np.ndarray]:
     """The pixels around each position, and their weights."""
-    index = np.floor(c)[:, None] + np.arange(filter_.offsets.start, filter_.offsets.stop)
+    index = np.floor(c)[:, None] + np.arange(1 - filter_.radius, filter_.radius + 1)
     distance, a = np.abs(index - c[:, None]) * filter_.squeeze, filter_.cubic_coeff_a
     if filter_.mode == "linear":
         weight = np.maximum(1 - distance, 0)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import max_dim
 
 from jaxonnx._core import (
     Array,
@@ -68,8 +69,8 @@ def conv_transpose(
     """
     require_rank(x, "x", 3, or_more=True)
     require_rank(w, "filters", x.ndim)
-    require(len(w) == x.shape[1], f"{x.shape[1]} input channels", f"{len(w)}")
-    require(group >= 1 and len(w) % group == 0, f"group={group}", f"a divisor of {len(w)} channels")
+    require(w.shape[0] == x.shape[1], f"{x.shape[1]} input channels", f"{w.shape[0]}")
+    require(group >= 1 and w.shape[0] % group == 0, f"group={group}", f"a divisor of {w.shape[0]} channels")
     one_of(auto_pad, "auto_pad", get_args(AutoPad))
     rank, size, kernel = x.ndim - 2, x.shape[2:], w.shape[2:]
     given = kernel if kernel_shape is None else ints(kernel_shape, "kernel_shape")
@@ -88,15 +89,15 @@ def conv_transpose(
     if output:
         output = per_axis(output, "output_shape", rank, 0)
         # An output that is longer than the stamps reach grows at its end.
-        starts = [split_padding(max(full - n, 0), auto_pad)[0] for full, n in zip(whole, output)]
+        starts = [split_padding(max_dim(full - n, 0), auto_pad)[0] for full, n in zip(whole, output)]
     else:
         starts = [before for before, _ in pairs]
         output = tuple(full - sum(pair) for full, pair in zip(whole, pairs))
-        require(min(output) >= 0, f"pads that leave the shape {output}", "no negative size")
+        require(all(n >= 0 for n in output), f"pads that leave the shape {output}", "no negative size")
 
-    require_feasible((len(x), w.shape[1] * group, *map(max, whole, output)), x.shape)
+    require_feasible((x.shape[0], w.shape[1] * group, *map(max_dim, whole, output)), x.shape)
     if 0 in (*x.shape, *w.shape):
-        return add_bias(jnp.zeros((len(x), w.shape[1] * group, *output), x.dtype), b)
+        return add_bias(jnp.zeros((x.shape[0], w.shape[1] * group, *output), x.dtype), b)
     y = _stamp(jnp.asarray(x), jnp.asarray(w, x.dtype), steps, spacing, group)
     crop = [(-start, start + n - full, 0) for start, n, full in zip(starts, output, y.shape[2:])]
     return add_bias(lax.pad(y, np.zeros((), y.dtype), [(0, 0, 0), (0, 0, 0), *crop]), b)
@@ -112,7 +113,7 @@ def _stamp(x: Array, w: Array, strides: tuple[int, ...], dilations: tuple[int, .
     )
 
     def forward(x: Array, w: Array) -> Array:
-        blank = jnp.zeros_like(x, shape=(len(x), w.shape[1] * group, *size))
+        blank = jnp.zeros_like(x, shape=(x.shape[0], w.shape[1] * group, *size))
         return jax.vjp(lambda y: back(y, w), blank)[1](x)[0]
 
     def image_gradient(x: Array, w: Array, dy: Array) -> Array:

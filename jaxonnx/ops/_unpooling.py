@@ -13,12 +13,14 @@ from jaxonnx._core import (
     check_bounds,
     index_type,
     ints,
+    is_symbolic,
     known,
     operator,
     require,
     require_feasible,
     require_integers,
     require_rank,
+    surely,
     widened,
 )
 from jaxonnx._kernels import AxisMap, Window, apply_maps, pad_pairs, per_axis, sliding_window
@@ -61,9 +63,10 @@ def col2im(
     require(
         x.shape[1] % taps == 0 and x.shape[2] == blocks, f"x of shape {x.shape}", f"(N, C * {taps}, {blocks})"
     )
-    planes = (len(x), x.shape[1] // taps)
+    planes = (x.shape[0], x.shape[1] // taps)
     require_feasible(planes + size, x.shape)
-    require(max(window.padded_size) < 2**31, f"an image of {size}", "sides below 2**31")
+    fits = all(is_symbolic(side) or side < 2**31 for side in window.padded_size)
+    require(fits, f"an image of {size}", "sides below 2**31")
     if 0 in (*x.shape, *size):
         return jnp.zeros(planes + size, x.dtype)
     y = widened(x).reshape(planes + window.kernel + window.output)
@@ -77,8 +80,8 @@ def col2im(
 def _overlap_added(y: Array, window: Window, axis: int) -> Array:
     """Add each (tap, block) on one spatial axis to its pixel."""
     length, taps, blocks = window.size[axis], window.kernel[axis], window.output[axis]
-    overlap = min(blocks, taps, (taps - 1) * window.dilations[axis] // window.strides[axis] + 1)
-    if max(taps * blocks, length * overlap) <= _LARGEST_TABLE:
+    overlap = min(taps, (taps - 1) * window.dilations[axis] // window.strides[axis] + 1)
+    if not is_symbolic(length) and max(taps * blocks, length * min(blocks, overlap)) <= _LARGEST_TABLE:
         target = window.positions(axis).T.ravel()
         inside = (target >= 0) & (target < length)
         reads = AxisMap.of_entries(target, np.arange(len(target)), inside, (length, len(target)))
@@ -109,9 +112,8 @@ def _unpooled_shape(
     result = shape[:2] + tuple((n - 1) * s + k - sum(pair) for n, k, s, pair in axes)
     if output_shape is not None:
         result = ints(known(output_shape, "output_shape"), "output_shape")
-    require(
-        len(result) == len(shape) and min(result) >= 0, f"the output shape {result}", f"{len(shape)} sizes"
-    )
+    fits = len(result) == len(shape) and all(size >= 0 for size in result)
+    require(fits, f"the output shape {result}", f"{len(shape)} sizes")
     return result
 
 
@@ -152,7 +154,9 @@ def max_unpool(
     require_integers(indices)
     shape = _unpooled_shape(x.shape, output_shape, kernel_shape, strides, pads)
     count, dtype = math.prod(shape), index_type()
-    require(count <= np.iinfo(dtype).max, f"{count} elements", "fewer than 2**31 without x64")
+    require(
+        not surely(lambda: count > np.iinfo(dtype).max), f"{count} elements", "fewer than 2**31 without x64"
+    )
     if 0 in (x.size, count):
         return jnp.zeros(shape, x.dtype)
     # A plain scatter leaves it to the device which of several writes wins.

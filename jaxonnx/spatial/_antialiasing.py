@@ -13,13 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import max_dim, min_dim
 
-from jaxonnx._core import Array, varying_like
-from jaxonnx.spatial._coordinates import slopes
+from jaxonnx._core import Array, is_symbolic, varying_like
+from jaxonnx._kernels import read_beyond
+from jaxonnx.spatial._coordinates import extents, slopes
 
 # The size and generator of a rank-1 lattice. Unlike a square grid of probes, it has all of them at
 # distinct positions along each axis, so a long thin footprint needs no blur across it.
 _LATTICES = {1: (16, (1,)), 2: (34, (1, 13)), 3: (59, (1, 9, 13))}
+_MOST_LEVELS = 26
 
 
 def average_footprints(
@@ -37,8 +40,9 @@ def average_footprints(
     octaves = [jnp.log2(square) / 2 for square in squares]
     faces = (face for n in range(len(sides)) for face in itertools.combinations(octaves, n + 1))
     spacing = functools.reduce(jnp.maximum, ((sum(face) - math.log2(count)) / len(face) for face in faces))
-    stack = _blurred_copies(x, math.ceil(math.log2(max(x.shape[2:]) / count ** (1 / len(sides)))), padding)
-    level = jnp.clip(spacing, 0, stack.shape[2] - 1)
+    blur = _blurred_copies_in_a_loop if is_symbolic(x.shape[2:]) else _blurred_copies
+    stack, top = blur(x, count ** (1 / len(sides)), "wrap" if padding == "wrap" else "symmetric")
+    level = jnp.clip(spacing, 0, top)
     # Each probe stands for the part of the footprint that their spread leaves over. They stop half a
     # spacing short of each end; a little of that is kept back for rounding.
     extent, spread = (functools.reduce(jnp.add, map(jnp.abs, vectors)) for vectors in (steps, sides))
@@ -62,21 +66,41 @@ def _with_sharp_edges(points: Array, width: Array, sizes: tuple[int, ...]) -> Ar
 
     The image reaches half a pixel past its outer centres, and a footprint within that must not darken.
     """
-    last = lax.expand_dims(np.array(sizes[::-1], points.dtype) - 1, range(points.ndim - 1))
+    last = lax.expand_dims(extents(sizes, points.dtype) - 1, range(points.ndim - 1))
     before = jnp.minimum((points + 0.5) / width - 0.5, 0)
     after = jnp.maximum((points - last - 0.5) / width + 0.5, 0) + last
     return jnp.where(points < 0, before, jnp.where(points > last, after, points))
 
 
-def _blurred_copies(x: Array, levels: int, padding: str) -> Array:
-    """(N, C, level, *spatial), where level k is `x` under a tent that reaches 2**k pixels each way."""
+def _blurred_copies(x: Array, across: float, mode: str) -> tuple[Array, Array | int]:
+    """(N, C, level, *spatial), where level k is `x` under a tent that reaches 2**k pixels each way.
+
+    Also the top level, at which as many probes as lie `across` a footprint span the longest side.
+    """
     copies = [x]
-    for level in range(levels):
+    for level in range(math.ceil(math.log2(max(x.shape[2:]) / across))):
         for axis, size in enumerate(x.shape[2:], start=2):
             reach = 2**level
             widths = [(reach, reach) if a == axis else (0, 0) for a in range(x.ndim)]
-            padded = jnp.pad(x, widths, mode="wrap" if padding == "wrap" else "symmetric")
+            padded = jnp.pad(x, widths, mode=mode)
             before, after = (lax.slice_in_dim(padded, at, at + size, axis=axis) for at in (0, 2 * reach))
             x = x / 2 + (before + after) / 4
         copies.append(x)
-    return jnp.stack(copies, axis=2)
+    return jnp.stack(copies, axis=2), len(copies) - 1
+
+
+def _blurred_copies_in_a_loop(x: Array, across: float, mode: str) -> tuple[Array, Array | int]:
+    """The same for symbolic sizes. No shape can be a logarithm, so a few levels past the top are spare."""
+    longest = functools.reduce(max_dim, x.shape[2:])
+    top = (jnp.asarray(longest) > (across * 2 ** np.arange(_MOST_LEVELS)).astype(np.int32)).sum()
+
+    def blur(x: Array, reach: Array) -> tuple[Array, Array]:
+        y = x
+        for axis, size in enumerate(x.shape[2:], start=2):
+            before, after = (read_beyond(y, jnp.arange(size) + step, mode, axis) for step in (-reach, reach))
+            y = y / 2 + (before + after) / 4
+        return y, x
+
+    levels = min_dim(8 + longest // int(across * 2**8), _MOST_LEVELS)
+    _, copies = lax.scan(blur, x, 1 << jnp.arange(levels + 1))
+    return jnp.moveaxis(copies, 0, 2), top.astype(x.dtype)

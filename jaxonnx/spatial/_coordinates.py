@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, ArrayLike, Ints, Tensor, ints, require, snapped, working_type
+from jaxonnx._core import Array, ArrayLike, Ints, Tensor, ints, is_symbolic, require, snapped, working_type
+from jaxonnx._kernels import read_beyond
 from jaxonnx._kernels.sampler import require_countable
 
 Numbers = ArrayLike | Sequence[float] | Sequence[Sequence[float]]  # few enough to write out
@@ -16,9 +17,17 @@ FULL_PRECISION = lax.Precision.HIGHEST
 
 def grid_shape(shape: Ints) -> tuple[int, ...]:
     sizes = ints(shape, "shape")
-    require(len(sizes) in (2, 3) and min(sizes) >= 0, f"shape={sizes}", "(H, W) or (D, H, W)")
+    fits = len(sizes) in (2, 3) and all(is_symbolic(size) or size >= 0 for size in sizes)
+    require(fits, f"shape={sizes}", "(H, W) or (D, H, W)")
     require_countable(sizes, "a grid")
     return sizes
+
+
+def extents(shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
+    """The sizes as floats, ordered (x, y, z). They stay on the host unless one is symbolic."""
+    if is_symbolic(shape):
+        return jnp.stack([jnp.asarray(size, dtype) for size in shape[::-1]])
+    return np.array(shape[::-1], dtype)
 
 
 def as_coordinates(*values: Numbers) -> list[Array]:
@@ -46,8 +55,8 @@ def with_exact_quarter_turns(matrices: Array, rounding: Array) -> Array:
 
 def common_batch(**arrays: Tensor) -> int:
     """The length of the first axis, to which a length of 1 broadcasts."""
-    lengths = {len(array) for array in arrays.values()} - {1}
-    found = ", ".join(f"{len(array)} for {name}" for name, array in arrays.items())
+    lengths = {array.shape[0] for array in arrays.values()} - {1}
+    found = ", ".join(f"{array.shape[0]} for {name}" for name, array in arrays.items())
     require(len(lengths) <= 1, f"batch sizes {found}", "equal sizes, or 1")
     return lengths.pop() if lengths else 1
 
@@ -59,7 +68,13 @@ def require_field(field: Tensor, name: str) -> None:
 
 def slopes(field: Array) -> list[Array]:
     """Derivatives of (N, *spatial, rank) along x, y, ...: central differences, one-sided at the ends."""
-    return [
-        jnp.asarray(jnp.gradient(field, axis=axis)) if field.shape[axis] > 1 else jnp.zeros_like(field)
-        for axis in range(field.ndim - 2, 0, -1)
-    ]
+    return [_slope(field, axis) for axis in range(field.ndim - 2, 0, -1)]
+
+
+def _slope(field: Array, axis: int) -> Array:
+    size = field.shape[axis]
+    if not is_symbolic(size):
+        return jnp.asarray(jnp.gradient(field, axis=axis)) if size > 1 else jnp.zeros_like(field)
+    before, after = (read_beyond(field, jnp.arange(size) + step, "edge", axis) for step in (-1, 1))
+    change, place = after - before, lax.broadcasted_iota(np.int32, field.shape, axis)
+    return jnp.where((place == 0) | (place == size - 1), change, change / 2)

@@ -3,13 +3,15 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import max_dim
 
-from jaxonnx._core import Array, ArrayLike, Ints, Tensor, compiled, require, working_type
+from jaxonnx._core import Array, ArrayLike, Ints, Tensor, compiled, is_symbolic, require, surely, working_type
 from jaxonnx.spatial._coordinates import (
     FULL_PRECISION,
     Numbers,
     as_coordinates,
     common_batch,
+    extents,
     grid_shape,
     pixel_centres,
     with_exact_quarter_turns,
@@ -71,7 +73,7 @@ def affine_grid(
     rank = len(sizes)
     planes = () if rank == 2 else (3,)
     rotation, shear = (np.zeros(planes, np.float32) if v is None else v for v in (rotation, shear))
-    center = (np.array(sizes[::-1], np.float32) - 1) / 2 if center is None else center
+    center = (extents(sizes, np.dtype(np.float32)) - 1) / 2 if center is None else center
     given_type = working_type(jnp.asarray(rotation).dtype)
     rotation, scale, shear, translation, center = as_coordinates(rotation, scale, shear, translation, center)
     rotation, shear = _batched(rotation, "rotation", planes), _batched(shear, "shear", planes)
@@ -85,8 +87,8 @@ def affine_grid(
     epsilon = max(float(jnp.finfo(dtype).eps) for dtype in (given_type, turn.dtype))
     turn = with_exact_quarter_turns(turn, angle * epsilon)
     rows, columns = np.triu_indices(rank, 1)
-    unit = jnp.broadcast_to(jnp.eye(rank, dtype=shear.dtype), (len(shear), rank, rank))
-    slant = unit.at[:, rows, columns].set(shear.reshape(len(shear), len(rows)))
+    unit = jnp.broadcast_to(jnp.eye(rank, dtype=shear.dtype), (shear.shape[0], rank, rank))
+    slant = unit.at[:, rows, columns].set(shear.reshape(shear.shape[0], len(rows)))
     matrix = _matmul(turn, slant) * scale[:, None]
     relative = pixel_centres(sizes, matrix.dtype) - _spread(center, rank)
     return _times(matrix, relative) + _spread(center + translation, rank)
@@ -197,16 +199,25 @@ def bspline_grid(displacements: Tensor, *, shape: Ints) -> Array:
     sizes = grid_shape(shape)
     rank = len(sizes)
     (flow,) = as_coordinates(displacements)
-    fits = flow.ndim == rank + 2 and flow.shape[-1] == rank and min(flow.shape[1:-1]) >= 4
+    fits = flow.ndim == rank + 2 and flow.shape[-1] == rank and all(count >= 4 for count in flow.shape[1:-1])
     require(fits, f"displacements of shape {flow.shape}", f"(N, {'4 or more, ' * rank}{rank})")
     for axis, size in enumerate(sizes, start=1):
-        count = flow.shape[axis]
-        require(size * count <= _LARGEST_BASIS, f"{count} controls on {size} pixels", "a product up to 2**25")
-        distance = np.abs(np.linspace(1, count - 2, size)[:, None] - np.arange(count))
-        basis = (np.maximum(2 - distance, 0) ** 3 - 4 * np.maximum(1 - distance, 0) ** 3) / 6
-        flow = jnp.tensordot(flow, basis.astype(flow.dtype), (axis, 1), precision=FULL_PRECISION)
+        basis = _bspline_basis(size, flow.shape[axis], flow.dtype)
+        flow = jnp.tensordot(flow, basis, (axis, 1), precision=FULL_PRECISION)
         flow = jnp.moveaxis(flow, -1, axis)
     return pixel_centres(sizes, flow.dtype) + flow
+
+
+def _bspline_basis(size: int, count: int, dtype: np.dtype) -> Tensor:
+    """The weight of each of `count` controls at each of `size` pixels, (size, count)."""
+    fits = not surely(lambda: size * count > _LARGEST_BASIS)
+    require(fits, f"{count} controls on {size} pixels", "a product up to 2**25")
+    if is_symbolic(size, count):
+        pixel, control = (lax.broadcasted_iota(dtype, (size, count), axis) for axis in (0, 1))
+        distance: Tensor = abs(pixel * (count - 3) / max_dim(size - 1, 1) + 1 - control)
+    else:
+        distance = abs(np.linspace(1, count - 2, size)[:, None] - np.arange(count))
+    return (((2 - distance).clip(0) ** 3 - 4 * (1 - distance).clip(0) ** 3) / 6).astype(dtype)
 
 
 def _batched(value: Array, name: str, item: tuple[int, ...], *, spreads: bool = False) -> Array:
@@ -216,7 +227,7 @@ def _batched(value: Array, name: str, item: tuple[int, ...], *, spreads: bool = 
     if spreads:
         expected += ", or a number. A flat list runs over the axes; one number for each item is (N, 1)"
     require(fits, f"{name} of shape {value.shape}", expected)
-    return jnp.broadcast_to(value, (len(value) if value.ndim > len(item) else 1, *item))
+    return jnp.broadcast_to(value, (value.shape[0] if value.ndim > len(item) else 1, *item))
 
 
 def _matmul(a: Array, b: Array) -> Array:
@@ -236,7 +247,7 @@ def _times(matrix: Array, grid: Array) -> Array:
 
 def _turn(angle: Array) -> Array:
     cos, sin = jnp.cos(angle), jnp.sin(angle)
-    return jnp.stack([cos, -sin, sin, cos], axis=-1).reshape(len(angle), 2, 2)
+    return jnp.stack([cos, -sin, sin, cos], axis=-1).reshape(angle.shape[0], 2, 2)
 
 
 def _rodrigues(vector: Array) -> Array:

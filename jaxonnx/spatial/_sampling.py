@@ -164,6 +164,6 @@ def _read(x: Array, points: Array, fill: Array | None, how: Sampling) -> Array:
 
 def _weight_inside(c: Array, size: int, mode: Mode) -> Array:
     """How much of a reading comes from within the image along one axis, as (N, 1, *output)."""
-    weight = interpolate(jnp.ones((len(c), 1, size), c.dtype), [c], Sampling(mode))
+    weight = interpolate(jnp.ones((c.shape[0], 1, size), c.dtype), [c], Sampling(mode))
     # Away from the ends the weights must sum to 1 exactly, not only up to rounding.
     return jnp.where(((c >= 1) & (c < size - 2))[:, None], 1, weight)

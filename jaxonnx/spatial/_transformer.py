@@ -7,9 +7,15 @@ from typing import Literal, get_args
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core import Array, one_of, require
+from jaxonnx._core import Array, Tensor, divided, namespace, one_of, require
 from jaxonnx._kernels.sampler import Padding
-from jaxonnx.spatial._coordinates import FULL_PRECISION, as_coordinates, grid_shape, with_exact_quarter_turns
+from jaxonnx.spatial._coordinates import (
+    FULL_PRECISION,
+    as_coordinates,
+    extents,
+    grid_shape,
+    with_exact_quarter_turns,
+)
 from jaxonnx.spatial._grids import bspline_grid, perspective_grid, thin_plate_grid
 from jaxonnx.spatial._sampling import sample
 
@@ -48,7 +54,7 @@ class Transformer:
             require(self.control_points**self.rank <= most, found, f"at most {most} in all")
         if self.output_shape is not None:
             shape = grid_shape(self.output_shape)
-            fits = len(shape) == self.rank and min(shape) > 0
+            fits = len(shape) == self.rank and 0 not in shape
             require(fits, f"output_shape={shape}", f"{self.rank} positive sizes, for rank={self.rank}")
             object.__setattr__(self, "output_shape", shape)  # hashable, as jit needs
 
@@ -62,13 +68,13 @@ class Transformer:
     def grid(self, x: Array, features: Array, weight: Array, bias: Array) -> Array:
         """Where to read each of the images `x`, in their pixels."""
         require(x.ndim == self.rank + 2, f"a batch of shape {x.shape}", f"{self.rank} spatial axes")
-        expected = (len(x), len(weight))
+        expected = (x.shape[0], len(weight))
         require(features.shape == expected, f"localisation features of shape {features.shape}", f"{expected}")
         features, weight, bias = as_coordinates(features, weight, bias)
         offsets = jnp.matmul(features, weight, precision=FULL_PRECISION) + bias
         source = x.shape[1:-1] if self.channels_last else x.shape[2:]
         shape = tuple(self.output_shape or source)
-        ratio = np.divide(source, shape)[::-1].astype(offsets.dtype)
+        ratio = _ratio(extents(source, offsets.dtype), extents(shape, offsets.dtype))
         return self._output_grid(offsets, shape) * ratio + (ratio - 1) / 2
 
     def resample(self, x: Array, grid: Array) -> Array:
@@ -82,8 +88,8 @@ class Transformer:
         )
 
     def _output_grid(self, offsets: Array, shape: tuple[int, ...]) -> Array:
-        rank, batch, count = self.rank, len(offsets), self.control_points
-        half = np.array(shape[::-1], offsets.dtype) / 2
+        rank, batch, count = self.rank, offsets.shape[0], self.control_points
+        half = extents(shape, offsets.dtype) / 2
         if self.transform == "bspline":
             return bspline_grid(offsets.reshape(batch, *[count] * rank, rank) * half, shape=shape)
         if self.transform == "thin_plate":
@@ -99,9 +105,15 @@ class Transformer:
         rounding = jnp.abs(entries).max(axis=1) * float(jnp.finfo(half.dtype).eps)
         change = with_exact_quarter_turns(entries.reshape(batch, rank + 1, rank + 1), rounding)
         # Units and origin change separately, so that nothing is rounded between axes of one length.
-        units = np.append(half, half.dtype.type(1))
-        change = change * (units[:, None] / units)[None]
-        from_middle, to_middle = np.eye(rank + 1, dtype=half.dtype), np.eye(rank + 1, dtype=half.dtype)
-        from_middle[:rank, rank], to_middle[:rank, rank] = half - 0.5, 0.5 - half
+        xp, identity = namespace(half), np.eye(rank + 1, dtype=half.dtype)
+        units = xp.append(half, half.dtype.type(1))
+        change = change * _ratio(units[:, None], units[None])[None]
+        shift = xp.pad((half - 0.5)[:, None], [(0, 1), (rank, 0)])
+        from_middle, to_middle = identity + shift, identity - shift
         change = jnp.einsum("ij,njk,kl->nil", from_middle, change, to_middle, precision=FULL_PRECISION)
         return perspective_grid(jnp.eye(rank + 1, dtype=half.dtype) + change, shape=shape)
+
+
+def _ratio(a: Tensor, b: Tensor) -> Tensor:
+    """`a / b`, which is exactly 1 for equal lengths, on the host or not."""
+    return a / b if namespace(a, b) is np else divided(a, b)

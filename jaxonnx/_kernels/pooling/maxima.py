@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, in_parts, is_float, unfused, widened, with_pull_back
+from jaxonnx._core import Array, in_parts, is_float, is_symbolic, unfused, widened, with_pull_back
 from jaxonnx._kernels import MOST_UNROLLED_TAPS, Window
+from jaxonnx._kernels.pooling.sums import decidable_reach
 
 _LARGEST_TABLE = 2**24  # unrolled, each axis has one on the host, of what every tap of every window reads
 
@@ -25,15 +26,26 @@ def max_plainly(x: Array, window: Window, axes: Sequence[int] | None = None) -> 
 def winners_plainly(x: Array, window: Window) -> Array:
     """Where the maxima lie in their own flattened planes: the first of a tie, or the last NaN."""
     count = math.prod(window.size)
-    positions = jnp.broadcast_to(jnp.arange(count, dtype=np.int32).reshape(window.size), x.shape)
+    positions = jnp.broadcast_to(_flat_positions(window.size), x.shape)
 
     def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         (u, i), (v, j) = a, b
-        first = jnp.where(u != u, (v == v) | (i > j), (u > v) | ((u == v) & (i < j)))
-        return jnp.where(first, u, v), jnp.where(first, i, j)
+        # `jnp.where` is a call, which JAX cannot lower here beside a symbolic size.
+        first = lax.select(u != u, (v == v) | (i > j), (u > v) | ((u == v) & (i < j)))
+        return lax.select(first, u, v), lax.select(first, i, j)
 
-    initial = (np.array(_lowest(x.dtype), x.dtype), np.int32(count))
+    initial = (
+        np.array(_lowest(x.dtype), x.dtype),
+        jnp.int32(count) if is_symbolic(count) else np.int32(count),
+    )
     return jnp.minimum(_reduce((x, positions), initial, better, window, range(window.rank))[1], count - 1)
+
+
+def _flat_positions(size: tuple[int, ...]) -> Array:
+    if not is_symbolic(size):
+        return jnp.arange(math.prod(size), dtype=np.int32).reshape(size)
+    parts = (lax.broadcasted_iota(np.int32, size, i) * math.prod(size[i + 1 :]) for i in range(len(size)))
+    return functools.reduce(lax.add, parts)
 
 
 def _lowest(dtype: np.dtype) -> float:
@@ -50,7 +62,7 @@ def _reduce(operands: Any, initial: Any, combine: Any, window: Window, axes: Any
         return [neutral, neutral, *(v if axis in axes else neutral for axis, v in enumerate(values))]
 
     kernel, strides, dilations = (along(v, 1) for v in (window.kernel, window.strides, window.dilations))
-    ends = along(window.reach, (0, 0))
+    ends = along(decidable_reach(window), (0, 0))
     return lax.reduce_window(operands, initial, combine, kernel, strides, ends, None, dilations)
 
 
@@ -137,6 +149,8 @@ def winners(x: Array, y: Array, window: Window) -> Array:
 
 
 def _unrolls(window: Window) -> bool:
+    if is_symbolic(window.size):
+        return False
     entries = max(count * taps for count, taps in zip(window.output, window.kernel))
     return math.prod(window.kernel) <= MOST_UNROLLED_TAPS and entries <= _LARGEST_TABLE
 
@@ -154,6 +168,9 @@ def _maxima(window: Window, x: Array) -> Array:
 def _maxima_jvp(window: Window, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # reduce_window's own rule cannot dilate, and gives a NaN's gradient to another element.
     (x,), (dx,), y = primals, tangents, _maxima(window, *primals)
-    where, planes = winners(x, y, window), lax.collapse(widened(dx), 2)  # one pixel may win many windows
-    dy = jnp.take_along_axis(planes, lax.collapse(where, 2), 2, mode="promise_in_bounds")
+    where, wide = winners(x, y, window), widened(dx)  # one pixel may win many windows
+    if is_symbolic(window.size):  # JAX refuses to flatten sizes such as (h - 2, w - 2)
+        dy = jax.vmap(jax.vmap(lambda plane, i: plane[jnp.unravel_index(i, window.size)]))(wide, where)
+    else:
+        dy = jnp.take_along_axis(lax.collapse(wide, 2), lax.collapse(where, 2), 2, mode="promise_in_bounds")
     return y, dy.reshape(where.shape).astype(dx.dtype)

@@ -1,12 +1,13 @@
 """The sum of each window of (N, C, *spatial). JAX differentiates every formulation by itself."""
 
 import functools
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array
+from jaxonnx._core import Array, is_symbolic
 from jaxonnx._kernels import Window
 
 _MOST_SLICES = 8
@@ -39,7 +40,25 @@ def window_sum(x: Array, window: Window) -> Array:
     """Sum along one axis after another, each by the formulation that suits its kernel."""
     if 0 in (*x.shape, *window.output):
         return jnp.zeros(x.shape[:2] + window.output, x.dtype)
-    x = window.pad(x, 0)
+    if not is_symbolic(window.size):
+        return _sum_by_axis(window.pad(x, 0), window)
+    # JAX cannot transpose a strided read that might be empty, so each axis gets one window too many.
+    ends = [(0, 0, 0)] * 2 + [(before, after + 1, 0) for before, after in decidable_reach(window)]
+    roomy = replace(window, output=tuple(count + 1 for count in window.output))
+    y = _sum_by_axis(lax.pad(x, np.zeros((), x.dtype), ends), roomy)
+    return lax.slice(y, [0] * y.ndim, x.shape[:2] + window.output)
+
+
+def _sum_by_axis(x: Array, window: Window) -> Array:
     for axis, taps in enumerate(window.kernel):
         x = (sum_plainly if taps <= _MOST_SLICES else sum_by_reduction)(x, window, axis)
     return x
+
+
+def decidable_reach(window: Window) -> tuple[tuple[int, int], ...]:
+    """`window.reach`. A symbolic axis gets all that adds no window, from which JAX can tell their number."""
+    axes = zip(window.size, window.kernel, window.strides, window.dilations, window.reach, window.output)
+    return tuple(
+        (lo, o * s + (k - 1) * d - lo - n if is_symbolic(window.size) else hi)
+        for n, k, s, d, (lo, hi), o in axes
+    )

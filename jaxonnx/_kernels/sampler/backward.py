@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, unfused_squeezed, with_others_fixed
+from jaxonnx._core import Array, is_symbolic, unfused_squeezed, with_others_fixed
 from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, first_tap, take, tap_at, tap_weights
 from jaxonnx._kernels.sampler.forward import blend_cells, blend_planes, cell_taps, cells, loop_over_points
 
@@ -87,7 +87,7 @@ def scatter_by_tap(how: Sampling, sizes: tuple[int, ...], points: Points, dy: Ar
     batch, channels, _ = dy.shape
     spare = int(channels == 3)  # rows of four take half the time
     shape, add = (batch, math.prod(sizes), channels + spare), functools.partial(_add_taps, how, sizes)
-    return _in_tiles(add, shape, points, dy, -(-dy.size // _TILE))[..., :channels]
+    return _in_tiles(add, shape, points, dy, 1, 1)[..., :channels]
 
 
 def _add_taps(how: Sampling, sizes: tuple[int, ...], total: Array, dy: Array, *points: Array) -> Array:
@@ -116,8 +116,8 @@ def scatter_by_cell(sizes: tuple[int, ...], points: Points, dy: Array) -> Array:
     """One scatter in all: each cell collects a row for all its corners, which then move to their pixels."""
     corners, (batch, channels, _) = list(itertools.product((0, 1), repeat=len(sizes))), dy.shape
     shape = (batch, math.prod(sizes), len(corners) * channels)
-    tiles = max(-(-dy.size * len(corners) // _TILE), 2)  # all rows at once would be the peak of memory
-    total = _in_tiles(functools.partial(_add_cells, sizes), shape, points, dy, tiles)
+    add = functools.partial(_add_cells, sizes)
+    total = _in_tiles(add, shape, points, dy, len(corners), 2)  # all at once would be the peak of memory
     total, zero = total.reshape(batch, *sizes, len(corners), channels), total.dtype.type(0)
     moved = (lax.pad(total[..., i, :], zero, [(n, -n, 0) for n in (0, *c, 0)]) for i, c in enumerate(corners))
     return functools.reduce(jnp.add, moved).reshape(*shape[:2], channels)
@@ -133,11 +133,16 @@ def _add_cells(sizes: tuple[int, ...], total: Array, dy: Array, *points: Array) 
 
 
 def _in_tiles(
-    add: Callable[..., Array], shape: tuple[int, ...], points: Points, dy: Array, tiles: int
+    add: Callable[..., Array], shape: tuple[int, ...], points: Points, dy: Array, width: int, fewest: int
 ) -> Array:
-    """Fill zeros of `shape` by `add(total, dy, *points)`. A CPU takes the points in `tiles` parts."""
+    """Fill zeros of `shape` by `add(total, dy, *points)`. It scatters each element of `dy` `width` times.
+
+    A CPU takes the points in tiles, `fewest` or more, unless their size would depend on a symbolic batch.
+    """
     count, blank = dy.shape[-1], jnp.zeros_like(dy, shape=shape)
-    tile = -(-count // tiles)
+    if is_symbolic(dy.size):
+        return add(blank, dy, *points)
+    tile = -(-count // max(-(-dy.size * width // _TILE), fewest))
 
     def add_tile(total: Array, fresh: Array) -> tuple[Array, None]:
         start = jnp.minimum(fresh, count - tile)  # the last tile overlaps the one before

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import max_dim
 
-from jaxonnx._core import Array, divided, is_float
+from jaxonnx._core import Array, divided, is_float, is_symbolic
 
 Mode = Literal["linear", "nearest", "cubic"]
 Padding = Literal["zeros", "border", "reflection", "wrap"]
@@ -99,6 +100,7 @@ def fold_point(c: Array, size: int, how: Sampling) -> Array:
         sign = jnp.where(c < low, -1, 1).astype(c.dtype)
         phase = lax.rem((c - low) * sign, jnp.full_like(c, 2 * span))
         mirrored = jnp.where(phase >= span, 2 * span - phase, phase) + low
+        mirrored = jnp.where(jnp.asarray(span) == 0, c * 0, mirrored) if is_symbolic(span) else mirrored
         c = jnp.where((c > low) & (c < low + span), c, mirrored)
     # Three pixels out, every tap is outside.
     low, high = (-3.0, size + 2.0) if how.padding == "zeros" or how.mode == "cubic" else (0.0, size - 1.0)
@@ -112,9 +114,9 @@ def tap_at(pixel: Array, weight: Array, size: int, how: Sampling) -> Tap:
         return Tap(pixel, pixel.astype(np.uint32) < size, weight)
     if how.padding == "wrap":
         folded = pixel % size
-    elif how.padding == "reflection" and how.mode == "cubic" and size > 1:
+    elif how.padding == "reflection" and how.mode == "cubic" and size != 1:
         # In the other modes the point is already inside, so only a tap of weight 0 can be outside.
-        period = 2 * size - 2 if how.align_corners else 2 * size
+        period = max_dim(2 * size - 2, 1) if how.align_corners else 2 * size
         phase = pixel % period
         folded = jnp.where(phase < size, phase, period - phase - int(not how.align_corners))
     else:

@@ -8,9 +8,9 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import lax
 
-from jaxonnx._core import Array, is_float, require, snapped, with_pull_back, working_type
+from jaxonnx._core import Array, is_float, is_symbolic, require, snapped, surely, with_pull_back, working_type
 from jaxonnx._kernels.sampler import backward, forward
-from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, fold_point
+from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, fold_point, sample_plainly
 
 _MOST_TAPS = 1024  # each is a gather of its own in the program
 _MOST_UNROLLED_READS, _MOST_UNROLLED_CHANNELS = 64, 4
@@ -20,7 +20,12 @@ _CHEAP_ROW = 4  # a CPU scatters rows up to this wide as fast as single values
 def require_countable(shape: Sequence[int], what: str) -> None:
     """Refuse a result's shape that attributes make absurdly large, before any work is done on it."""
     expected = "at most 2**26 along an axis, and fewer than 2**31 in all"
-    require(max(shape) <= 2**26 and math.prod(shape) < 2**31, f"{what} of shape {tuple(shape)}", expected)
+    fixed = [size for size in shape if not is_symbolic(size)]
+    require(
+        max(fixed, default=0) <= 2**26 and math.prod(fixed) < 2**31,
+        f"{what} of shape {tuple(shape)}",
+        expected,
+    )
 
 
 def interpolate(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
@@ -32,7 +37,11 @@ def interpolate(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
     shape, sizes = x.shape[:2] + coordinates[0].shape[1:], x.shape[2:]
     if x.size == 0 or 0 in shape:
         return jnp.zeros(shape, x.dtype)
-    require(math.prod(sizes) < 2**31, f"an image of shape {x.shape}", "fewer than 2**31 pixels")
+    require(
+        not surely(lambda: math.prod(sizes) >= 2**31),
+        f"an image of shape {x.shape}",
+        "fewer than 2**31 pixels",
+    )
     taps = TAP_COUNT[how.mode] ** len(sizes)
     require(taps <= _MOST_TAPS, f"{taps} {how.mode} taps for x of shape {x.shape}", f"at most {_MOST_TAPS}")
     if x.dtype.kind == "c":
@@ -61,6 +70,8 @@ def _interpolate_integers(x: Array, coordinates: Sequence[Array], how: Sampling)
 
 def sample_tuned(how: Sampling, x: Array, *points: Array) -> Array:
     """`sample_plainly` and its gradients, each by the formulation that suits the shapes."""
+    if is_symbolic(x.shape[1:], points[0].shape[1:]):  # only the batch may be free in those
+        return sample_plainly(how, x, *points)
     sample = functools.partial(forward.copy_nearest if how.mode == "nearest" else forward.blend_unfused, how)
     if not is_float(x.dtype):
         return sample(x, *points)
