@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, ArrayLike, namespace, varying_like
+from jaxonnx._core import Array, namespace, varying_like
 
 _PAIRS_A_ROUND = 2**17  # on the host, testing so many pairs costs what a round's own steps do
 _MOST_PAIRS = 2**22  # in one round's table
@@ -82,7 +82,7 @@ def select_boxes(
 def _ranked(scores: np.ndarray, least: float | None) -> tuple[np.ndarray, np.ndarray]:
     """Each row's columns that score above `least`, best first and NaN last, and how many each row has."""
     passes = np.ones(scores.shape, bool) if least is None else scores > least
-    step = max(1, len(scores) // (1 + np.count_nonzero(passes) // _SORTED_AT_ONCE))
+    step = max(1, len(scores) // (1 + int(np.count_nonzero(passes)) // _SORTED_AT_ONCE))
     parts = [_ranked_rows(scores[i : i + step], passes[i : i + step]) for i in range(0, len(scores), step)]
     return np.concatenate([columns for columns, _ in parts]), np.concatenate([counts for _, counts in parts])
 
@@ -150,7 +150,7 @@ def _beaten(better: np.ndarray, worse: np.ndarray, shape: tuple[int, ...]) -> np
 
 
 def select_boxes_padded(
-    corners: Array, scores: Array, most: ArrayLike, limit: ArrayLike, least: ArrayLike | None, size: int
+    corners: Array, scores: Array, most: Array | int, limit: Array | float, least: Array | None, size: int
 ) -> tuple[Array, Array]:
     """The first `size` rows of `select_boxes`, padded with -1, and how many there are in all."""
     if scores.size == 0:

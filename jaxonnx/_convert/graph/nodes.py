@@ -19,9 +19,14 @@ def role_of(name: str) -> str:
     return " ".join(role.partition("\ud801")[0] for role in name.split("\ud800")[1:])
 
 
+def in_file(name: str) -> str:
+    """The file's name for a value, even if a rewrite has made a twin of it."""
+    return name.partition("\ud800")[0]
+
+
 def as_in_file(name: str) -> str:
-    """For a message: the file's name for a value, even if a rewrite has made a twin of it."""
-    return repr(name.partition("\ud800")[0])
+    """That name, quoted for a message."""
+    return repr(in_file(name))
 
 
 @dataclass(frozen=True, eq=False)
