@@ -1,5 +1,7 @@
 """Where the largest and smallest elements are."""
 
+from typing import cast
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,9 +16,11 @@ from jaxonnx._core import (
     index_type,
     is_float,
     namespace,
+    on_host,
     operator,
     require,
     scalar,
+    widened,
 )
 
 
@@ -52,7 +56,7 @@ def arg_min(data: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index
     return _index_of_extreme("argmin", data, axis, keepdims, select_last_index)
 
 
-@operator("TopK", static=("k",), outputs=2)
+@operator("TopK", static=("k",), outputs=2, folds=True)
 def top_k(
     x: Tensor, k: ArrayLike, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:
@@ -67,6 +71,13 @@ def top_k(
     axis, count, descending = axis_of(axis, x.ndim), scalar(k, "k"), flag(largest, "largest")
     flag(sorted, "sorted")
     require(0 <= count <= x.shape[axis], f"k={count}", f"0 to {x.shape[axis]}")
+    if on_host(x):
+        # Backwards, so that of equal elements the earlier comes first from the top too.
+        order = np.argsort(widened(np.flip(x, axis) if descending else x), axis, stable=True)
+        order = (x.shape[axis] - 1 - np.flip(order, axis) if descending else order).take(
+            np.arange(count), axis
+        )
+        return cast(tuple[Array, Array], (np.take_along_axis(x, order, axis), order))
     rows = jnp.moveaxis(x, axis, -1)
     keys = lax.stop_gradient(rows)
     if is_float(x.dtype):

@@ -1,11 +1,11 @@
-"""Cutting a model's proto down to the part between named values."""
+"""Cutting a model's proto down to the part between named values, and saying where to cut."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx
 from onnx import ModelProto, helper
 
-from jaxonnx._convert.graph import free_names
+from jaxonnx._convert.graph import free_names, in_file
 from jaxonnx._convert.program.program import Program
 
 
@@ -39,3 +39,32 @@ def cut_proto(proto: ModelProto, program: Program, inputs: Sequence[str], output
         for index in reversed(range(len(entries))):
             if entries[index].name not in needed or entries[index].name in inputs:
                 del entries[index]
+
+
+def cut_advice(program: Program, fed: Sequence[str], outputs: Sequence[str], computed: Iterable[str]) -> str:
+    """The end of an error: the calls that part a model where its trace stopped, after `computed`."""
+    graph = program.contents.graph.between(fed, tuple(outputs))
+    # The values inside a local function have no name in the file that a cut could take.
+    named = {
+        name for node in onnx.load_model_from_string(program.skeleton).graph.node for name in node.output
+    }
+    data = set(fed)
+    for node in graph.nodes:
+        data.update(() if data.isdisjoint(node.reads) else node.outputs)
+    ready, needed, border = data & set(map(in_file, computed)), set(outputs), list[str]()
+    for node in reversed(graph.nodes):
+        wanted = [name for name in node.outputs if name in needed]
+        if not ready.issuperset(wanted):
+            needed.update(node.reads)
+        elif named.issuperset(wanted):
+            border[:0] = wanted
+        else:
+            needed.update(node.reads)
+            ready.update(data.intersection(node.reads))
+    if not border:
+        return ""
+    inner = [name for name in fed if name not in program.contents.graph.inputs]
+    head = f"{border}, inputs={inner}" if inner else f"{border}"
+    rest = "" if tuple(outputs) == program.contents.graph.outputs else f"{list(outputs)}, "
+    rest += f"inputs={[name for name in inner if name in needed] + border}"
+    return f". The part before this node compiles: model.cut({head}). The rest is model.cut({rest})"

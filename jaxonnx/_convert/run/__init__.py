@@ -8,5 +8,5 @@ from jaxonnx._convert.run.precision import saturating_cast
 from jaxonnx._convert.run.rehearsal import MAX_REHEARSED
 from jaxonnx._convert.run.scope import Context, Iterations, SplitLoop
 from jaxonnx._convert.run.stack import Stack, TensorSequence, joined, length_of
-from jaxonnx._convert.run.staging import release
+from jaxonnx._convert.run.tails import release
 from jaxonnx._convert.run.wide_integers import as_index, as_wide, to_data

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx._convert.program import ValueInfo
+from jaxonnx._convert.run.recompiling import intended_shapes
 from jaxonnx._core import (
     InvalidError,
     NotKnownError,
@@ -39,7 +40,8 @@ class Bucketed:
         check: bool,
         has_coarse_weights: bool,
     ) -> None:
-        self._call, self._inputs, self._outputs, self._fill = call, inputs, outputs, dict(fill)
+        self._call, self._inputs, self._outputs = intended_shapes()(call), inputs, outputs
+        self._fill = dict(fill)
         self._tolerance = _TOLERANCE[2 if has_coarse_weights else 4]
         require(
             isinstance(buckets, Mapping) and buckets, f"buckets={buckets!r}", "sizes by the name of an axis"

@@ -14,17 +14,20 @@ import numpy as np
 from jaxonnx._convert.files import ValueType
 from jaxonnx._convert.graph import Node, find_statics
 from jaxonnx._convert.passes import rewritten
-from jaxonnx._convert.program import Program
+from jaxonnx._convert.program import Program, cut_advice
 from jaxonnx._convert.run.inputs import checked_input
 from jaxonnx._convert.run.precision import compute_type
+from jaxonnx._convert.run.recompiling import ShapeWatch
 from jaxonnx._convert.run.scope import Context, Scope
 from jaxonnx._convert.run.slicing import with_traced_slices
 from jaxonnx._convert.run.stack import unstacked
 from jaxonnx._convert.run.staging import Stager, Stop, is_numeric, raise_alarms, trace_stretch, wrap_known
+from jaxonnx._convert.run.tails import Tail, find_tails
 from jaxonnx._convert.run.wide_integers import as_result, as_wide
 from jaxonnx._core import (
     InvalidError,
     Known,
+    NotKnownError,
     as_data,
     canonical,
     did_you_mean,
@@ -125,9 +128,13 @@ class Plan:
         }
         self._first_stretch = jax.jit(self._trace_first_stretch)
         self._stager = Stager(self._context)
+        self._tails = find_tails(self.graph)
+        self._watch = ShapeWatch(self._types, functools.partial(program.warn_once, "shapes"))
+        self._outputs_in_file = outputs
 
     def run(self, params: Weights, buffers: Weights, feeds: Mapping[str, Any], key: Any = None) -> list[Any]:
         """How far the first stretch gets follows from the call's signature, and `jit` keeps it by that."""
+        self._watch.calls += 1
         try:
             # The first stretch checks its arguments while it is traced, so a warm call need not.
             if type(params) is type(buffers) is dict and all(map(self._is_ready, feeds.items())):
@@ -198,7 +205,7 @@ class Plan:
     ) -> Any:
         def stretch(feeds: dict[str, Any], weights: dict[str, Any], key: Any) -> Any:
             scope = self._scope(weights, feeds, key)
-            stop, values = trace_stretch(self.graph, 0, scope)
+            stop, values = trace_stretch(self.graph, 0, scope, len(self.graph.nodes))
             if stop is None:
                 return None, wrap_known(self._outputs(scope)), scope.context.alarms
             if self._has_traced_conditions(self.graph.nodes[stop.index], feeds):
@@ -207,7 +214,9 @@ class Plan:
 
         weights = self._program.weights(params, buffers)
         arrays = {name: value for name, value in feeds.items() if isinstance(value, jax.Array)}
-        return with_automatic_axes(stretch, {**feeds, **self._checked(weights, arrays)}, weights, key)
+        traced = with_automatic_axes(stretch, {**feeds, **self._checked(weights, arrays)}, weights, key)
+        self._watch.note_trace(feeds)
+        return traced
 
     def _has_traced_conditions(self, node: Node, feeds: Mapping[str, Any]) -> bool:
         """Whether making small inputs static could get a stretch past this node."""
@@ -220,8 +229,14 @@ class Plan:
     def _run_in_stretches(
         self, weights: Weights, values: Mapping[str, Any], key: Any, stop: Stop | None
     ) -> list[Any]:
-        scope = self._scope(weights, values, key, run_stepwise=self._stager.run)
-        self._stager.run(self.graph, scope, stop)
+        run = functools.partial(self._stager.run, Tail(self._tails))
+        scope = self._scope(weights, values, key, run_stepwise=run)
+        try:
+            run(self.graph, scope, stop)
+        except NotKnownError as error:
+            computed = [name for name, value in scope.items() if value is not None and is_numeric(value)]
+            advice = cut_advice(self._program, tuple(self._types), self._outputs_in_file, computed)
+            raise type(error)(f"{error}{advice}") from error.__cause__
         outputs = self._outputs(scope)
         raise_alarms(scope.context.alarms or {})
         return list(map(_for_the_user, outputs))

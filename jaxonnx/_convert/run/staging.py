@@ -2,18 +2,20 @@
 
 A stretch is traced until a node needs a value that is still being computed. The stretch then runs,
 the value is fetched, and the next stretch starts with it as a static argument. Most models are one stretch.
+What follows a selection runs node by node where it can; see `tails.py`.
 """
 
 import functools
+from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxonnx._convert.graph import Graph, Node
 from jaxonnx._convert.run.interpreter import evaluate, known_copy_of
 from jaxonnx._convert.run.scope import Context, Scope
-from jaxonnx._convert.run.wide_integers import to_data
+from jaxonnx._convert.run.tails import Tail, release
 from jaxonnx._core import (
     InvalidError,
     Known,
@@ -58,18 +60,24 @@ class Stop:
     window: str | None = None
 
 
-def trace_stretch(graph: Graph, start: int, scope: Scope) -> tuple[Stop | None, dict[str, Any]]:
+def trace_stretch(graph: Graph, start: int, scope: Scope, end: int) -> tuple[Stop | None, dict[str, Any]]:
     """Run nodes until one cannot be traced. Gives that stop, and the new values that are still needed."""
     given, stop = set(scope), None
-    for index in range(start, len(graph.nodes)):
+    for index in range(start, end):
         try:
             evaluate(graph.nodes[index], scope)
         except NotKnownError as error:
             is_window = isinstance(error, WindowNotKnownError)
             stop = Stop(index, scope.context.doubtful_windows[-1] if is_window else None)
             break
-    needed = _used_from(graph, stop.index if stop else len(graph.nodes))
+    needed = _used_from(graph, stop.index if stop else end)
     return stop, {name: wrap_known(scope[name]) for name in (needed & scope.keys()) - given}
+
+
+class _Stretch(NamedTuple):
+    run: Callable[..., Any]
+    reads: set[str]
+    needed: set[str]  # by these nodes or any later
 
 
 class Stager:
@@ -79,35 +87,57 @@ class Stager:
         self._context = context
         self._stretch = functools.lru_cache(maxsize=4096)(self._compile)
 
-    def run(self, graph: Graph, scope: Scope, stop: Stop | None = None) -> list[Any]:
+    def run(self, tail: Tail, graph: Graph, scope: Scope, stop: Stop | None = None) -> list[Any]:
         """Run `graph`, or what is left of it after a first stretch that ended at `stop`."""
-        context, index, unchecked = scope.context, 0, frozenset[str]()
+        nodes, index, unchecked = graph.nodes, 0, frozenset[str]()
         while True:
             if stop:
-                node = graph.nodes[stop.index]
+                node = nodes[stop.index]
                 if stop.window and not is_readable([scope[name] for name in _deciding(node)]):
                     unchecked |= {stop.window}  # inside the user's jit: the same stretch, but further
-                elif not stop.window and _fetch_statics(node, scope):
+                elif not stop.window and tail.takes(node, scope):
                     index = stop.index
                 else:
-                    _run_between_stretches(node, scope)
-                    index = stop.index + 1
-            if index == len(graph.nodes):
+                    scope.update(
+                        {name: tail.released(name, scope[name]) for name in tail.held & {*node.reads}}
+                    )
+                    tail.held.difference_update(node.reads)
+                    index = stop.index
+                    if stop.window or not _fetch_statics(node, scope):
+                        _run_between_stretches(node, scope)
+                        index += 1
+            while index < len(nodes) and tail.takes(nodes[index], scope):
+                alone = functools.partial(self._run_alone, tail, graph, index, scope)
+                raise_alarms(tail.run(nodes[index], scope, alone))
+                index += 1
+            if index == len(nodes):
                 break
-            used, stretch = self._stretch(graph, index)
-            for name in scope.keys() - used - {""}:
+            end = tail.end_of_stretch(nodes, index)
+            for name in scope.keys() - self._stretch(graph, index, end).needed - {""}:
                 del scope[name]
-            values = {name: wrap_known(value) for name, value in scope.items() if name and is_numeric(value)}
-            stop, results, alarms = stretch(
-                values, context.key, context.step, context.compute_type, unchecked
-            )
-            raise_alarms(alarms)
-            scope.update(unwrap_known(results))
-            if stop is None:
-                break
-        return [scope[name] for name in graph.outputs]
+            stop, results = self._run_stretch(tail, graph, range(index, end), scope, {}, unchecked)
+            tail.forget(results)
+            scope.update(results)
+            index = index if stop else end
+        # A loop would take a value on the host for a known one, and compile its body for each.
+        return [tail.released(name, scope[name]) if scope.outer else scope[name] for name in graph.outputs]
 
-    def _compile(self, graph: Graph, start: int) -> tuple[set[str], Any]:
+    def _run_alone(self, tail: Tail, graph: Graph, index: int, scope: Scope, given: dict[str, Any]) -> Any:
+        return self._run_stretch(tail, graph, range(index, index + 1), scope, given, frozenset())[1]
+
+    def _run_stretch(
+        self, tail: Tail, graph: Graph, part: range, scope: Scope, given: dict[str, Any], unchecked: Set[str]
+    ) -> tuple[Stop | None, dict[str, Any]]:
+        context, stretch = scope.context, self._stretch(graph, part.start, part.stop)
+        names = (stretch.reads & scope.keys()) - given.keys()
+        values = {n: wrap_known(tail.released(n, scope[n])) for n in names if is_numeric(scope[n])}
+        stop, results, alarms = stretch.run(
+            values | given, context.key, context.step, context.compute_type, unchecked
+        )
+        raise_alarms(alarms)
+        return stop, unwrap_known(results)
+
+    def _compile(self, graph: Graph, start: int, end: int) -> _Stretch:
         def stretch(values: dict[str, Any], key: Any, step: Any, compute_type: Any, unchecked: Any) -> Any:
             context = replace(
                 self._context,
@@ -118,10 +148,11 @@ class Stager:
                 doubtful_windows=[],
                 alarms={},
             )
-            return *trace_stretch(graph, start, Scope(unwrap_known(values), context)), context.alarms
+            return *trace_stretch(graph, start, Scope(unwrap_known(values), context), end), context.alarms
 
-        used = _used_from(graph, start)
-        return used | set(map(known_copy_of, used)), jax.jit(stretch, static_argnums=(3, 4))
+        reads = {name for node in graph.nodes[start:end] for name in node.reads}
+        reads, needed = ({*names, *map(known_copy_of, names)} for names in (reads, _used_from(graph, start)))
+        return _Stretch(jax.jit(stretch, static_argnums=(3, 4)), reads, needed)
 
 
 def _used_from(graph: Graph, start: int) -> set[str]:
@@ -157,8 +188,3 @@ def _run_between_stretches(node: Node, scope: Scope) -> None:
     raise_alarms(alarms)
     for name in filter(None, node.outputs):
         scope[name] = jax.tree.map(release, scope[name])
-
-
-def release(value: Any) -> Any:
-    """Turn a known value into data, so that the next stretch is not compiled anew for each such value."""
-    return to_data(value) if on_host(value) and not is_text(value) else value
