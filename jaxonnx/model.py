@@ -4,28 +4,38 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import jax
 import onnx
+from jax.typing import DTypeLike
 
 from jaxonnx._convert.files import Source, writer_to
-from jaxonnx._convert.graph import unmatched
 from jaxonnx._convert.program import (
-    Group,
     NodeInfo,
+    Options,
     Program,
     ValueInfo,
-    cut_proto,
     list_nodes,
+    load_part,
     load_program,
     owned_weight,
     short_text,
     summarise,
     to_proto,
+    weights_in_type,
 )
 from jaxonnx._convert.run import Bucketed, plan_for, require_values
-from jaxonnx._core import RECORDER, InvalidError, ModelWarning, UnsupportedError, describe, listing
+from jaxonnx._core import (
+    RECORDER,
+    InvalidError,
+    ModelWarning,
+    UnsupportedError,
+    describe,
+    listing,
+    one_of,
+    require,
+)
 
 
 def load(
@@ -35,6 +45,8 @@ def load(
     frozen: Iterable[str] = (),
     operators: Mapping[str, Callable[..., Any]] | None = None,
     max_loop_iterations: int | None = None,
+    weight_names: Literal["file", "modules"] = "file",
+    dequantize: bool = False,
 ) -> "Model":
     """Turn an ONNX model into a JAX one. It needs no sample input.
 
@@ -43,14 +55,24 @@ def load(
         trainable: Names or glob patterns of float tensors to put in `params`.
         frozen: Names or glob patterns of parameters to move to `buffers`. Where both lists match a
             name, the more specific entry wins.
-        operators: Functions by "Name" or "domain::Name", which add or replace operators. Each gets a
-            node's inputs by position and its attributes by keyword, in snake case. A name that
-            matches no node gives a `ModelWarning`.
+        operators: Functions by "Name" or "domain::Name", which add or replace operators, or by "node:"
+            and a node's name or glob pattern. Each gets a node's inputs by position and its attributes
+            by keyword, in snake case. A key that matches no node gives a `ModelWarning`.
         max_loop_iterations: The most iterations of a Loop whose trip count is not known while
             tracing. Reverse-mode gradients of such a loop need it.
+        weight_names: With "modules", a weight whose name the exporter made up is named by its module:
+            "encoder.layer.5.output.dense.weight" for "onnx::MatMul_864". `save` keeps the file's names.
+        dequantize: Make quantised weights float parameters, with straight-through gradients. Each call
+            rounds them as `save` will, in the file's own format.
     """
-    program, params, buffers = load_program(source, trainable, frozen, operators or {}, max_loop_iterations)
-    for message in unmatched(operators or {}, program.contents.graph):
+    one_of(weight_names, "weight_names", ("file", "modules"))
+    require(isinstance(dequantize, bool), f"dequantize={dequantize!r}", "True or False")
+    by_modules = weight_names == "modules"
+    options = Options(
+        _names(trainable), _names(frozen), operators or {}, max_loop_iterations, by_modules, dequantize
+    )
+    program, params, buffers, messages = load_program(source, options)
+    for message in messages:
         warnings.warn(message, ModelWarning, stacklevel=2)
     return Model(params, buffers, program)
 
@@ -61,7 +83,7 @@ class Model:
     """An ONNX model as a JAX function. `jaxonnx.load` makes one.
 
     Attributes:
-        params: The trainable float tensors, by their names in the file.
+        params: The trainable float tensors, by their names in the file or by their modules.
         buffers: Running statistics, quantised weights and whatever was frozen.
     """
 
@@ -94,7 +116,7 @@ class Model:
     @property
     def nodes(self) -> tuple[NodeInfo, ...]:
         """The `name`, `op_type`, `inputs` and `outputs` of each node of the main graph, in running order."""
-        return list_nodes(onnx.load_model_from_string(self._program.skeleton))
+        return list_nodes(onnx.load_model_from_string(self._program.skeleton), self._program.renamed)
 
     def __call__(self, *inputs: Any, key: jax.Array | None = None) -> Any:
         """Run the compiled model on its own weights. Gives the one output, or a tuple of several."""
@@ -185,6 +207,17 @@ class Model:
         ]
         return Model(new[0], new[1], program)
 
+    def astype(self, dtype: DTypeLike) -> "Model":
+        """The model in another float type, such as `jnp.bfloat16`. Pure, so it can go inside a loss.
+
+        A half type goes to the weights of products and embeddings, frozen or not, and to biases and the
+        scales of norms. Statistics, frequencies, coordinates and quantisers' ranges keep their type.
+        """
+        program, weights = weights_in_type(
+            self._program, self._program.weights(self.params, self.buffers), dtype
+        )
+        return Model({n: weights[n] for n in self.params}, {n: weights[n] for n in self.buffers}, program)
+
     def to_proto(self) -> onnx.ModelProto:
         """The ONNX model that was loaded, with this model's weights. Each call gives a copy of its own.
 
@@ -210,14 +243,7 @@ class Model:
         program, fed = self._program, _names(inputs)
         names = self.output_names if outputs is None else _names(outputs)
         require_values(program, (*fed, *names))
-        proto = to_proto(program, self._program.weights(self.params, self.buffers), keep_merged=False)
-        cut_proto(proto, program, fed, names)
-        groups: dict[str, Group] = dict.fromkeys(program.contents.constants, "constant")
-        groups.update(dict.fromkeys(self.params, "param"))
-        groups.update(dict.fromkeys(self.buffers, "buffer"))
-        part, params, buffers = load_program(
-            proto, (), (), dict(program.operators), program.max_loop_iterations, groups
-        )
+        part, params, buffers, _ = load_part(program, program.weights(self.params, self.buffers), fed, names)
         return Model(params, buffers, part)
 
     def __repr__(self) -> str:
@@ -243,7 +269,7 @@ class Model:
         return dict(zip(names, inputs))
 
 
-def _names(names: Sequence[str]) -> tuple[str, ...]:
+def _names(names: Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 

@@ -30,6 +30,7 @@ from jaxonnx._core.dtypes import (
     is_float,
     is_half,
     is_integer,
+    saturating_cast,
     widened,
     working_type,
 )

@@ -53,6 +53,18 @@ def fake_quantize(
     return (y + jnp.where(inside, zero_with_slope, 0)).astype(real_type(0, scale, "the scale"))
 
 
+def codes_with_slope(codes: Array, x: Array, scale: Array) -> Array:
+    """The codes of `x` as floats, whose derivative takes the rounding for the identity."""
+    x, scale = x.astype(np.float32), lax.stop_gradient(scale).astype(np.float32)
+    return codes.astype(np.float32) + (x - lax.stop_gradient(x)) / scale
+
+
+def float_product(a: Tensor, b: Tensor, a_zero_point: Any = None, b_zero_point: Any = None) -> Array:
+    """The matrix product of codes in float32, which is exact while its sums stay below 2**24."""
+    rows, columns = centred(a, per_line(a_zero_point, a, -1)), centred(b, per_line(b_zero_point, b, -2))
+    return jnp.matmul(rows, columns, precision="highest")
+
+
 def centred(q: Tensor, zero_point: ArrayLike | None, dtype: Any = np.float32) -> Array:
     """`q - zero_point` as floats."""
     values = jnp.astype(q, dtype)

@@ -25,7 +25,7 @@ from jaxonnx._core import (
     require_rank,
     type_of,
 )
-from jaxonnx._kernels import centred, per_line, product_scale, requantized, single, spread
+from jaxonnx._kernels import centred, float_product, per_line, product_scale, requantized, single, spread
 from jaxonnx._kernels.convolution import add_bias, conv_window, convolve
 
 # This many products of two factors of at most 255 stay below 2**24.
@@ -82,8 +82,7 @@ def qlinear_matmul(
     [[20]]
     """
     if is_float(a.dtype) or is_float(b.dtype):
-        rows, columns = centred(a, per_line(a_zero_point, a, -1)), centred(b, per_line(b_zero_point, b, -2))
-        total = jnp.matmul(rows, columns, precision="highest")
+        total = float_product(a, b, a_zero_point, b_zero_point)
     else:
         total = plain(matmul_integer)(a, b, a_zero_point, b_zero_point)
     return requantized(total, product_scale(a, a_scale, b, b_scale), y_scale, y_zero_point)

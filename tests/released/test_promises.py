@@ -64,9 +64,9 @@ def test_a_new_pickle_names_no_private_module(name):
 
 def test_a_pickle_from_a_later_release_says_so(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(jaxonnx.pickles, "FORMAT", 3)
+        patch.setattr(jaxonnx.pickles, "FORMAT", 99)
         data = pickle.dumps(jaxonnx.load(FORMAT_1 / "saved.onnx"))
-    with pytest.raises(jaxonnx.UnsupportedError, match=r"format 3.*Upgrade"):
+    with pytest.raises(jaxonnx.UnsupportedError, match=r"format 99.*Upgrade"):
         pickle.loads(data)
 
 

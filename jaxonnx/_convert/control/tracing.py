@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx._convert.files import ValueType
-from jaxonnx._convert.run import Body, Context, saturating_cast, to_data
+from jaxonnx._convert.run import Body, Context, to_data
 from jaxonnx._core import (
     NotKnownError,
     describe,
@@ -17,6 +17,7 @@ from jaxonnx._core import (
     namespace,
     on_host,
     require,
+    saturating_cast,
     varying_like,
 )
 

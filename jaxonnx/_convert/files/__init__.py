@@ -9,6 +9,7 @@ from jaxonnx._convert.files.protos import (
     decode_sparse,
     decode_tensor,
     decode_type,
+    has_data,
 )
 from jaxonnx._convert.files.reading import Source, file_errors, graphs_of, read_model, sparse_tensors_of
-from jaxonnx._convert.files.writing import file_to_write, replacing, writer_to
+from jaxonnx._convert.files.writing import MAX_INLINE_BYTES, file_to_write, replacing, writer_to

@@ -51,6 +51,10 @@ def decode_tensor(tensor: TensorProto) -> np.ndarray:
         ) from error
 
 
+def has_data(tensor: TensorProto) -> bool:
+    return tensor.HasField("raw_data") or any(getattr(tensor, field) for field in _TYPED_FIELDS)
+
+
 def clear_data(tensor: TensorProto) -> None:
     for field in ("raw_data", *_TYPED_FIELDS):
         tensor.ClearField(field)

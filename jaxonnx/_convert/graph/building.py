@@ -32,6 +32,7 @@ class Built:
     tensors: dict[str, TensorProto] = field(default_factory=dict)  # initializers and Constant nodes
     from_constant_nodes: set[str] = field(default_factory=set)
     literals: dict[str, np.ndarray] = field(default_factory=dict)  # never weights
+    replaced: set[tuple[str, str, str]] = field(default_factory=set)  # the user's nodes: domain, type, name
     unsupported: Counter[str] = field(default_factory=Counter)
     oldest_unsupported_opset: int = lookup.OLDEST_OPSET  # of ai.onnx
 
@@ -52,8 +53,9 @@ class _Given(NamedTuple):
     scope: _Scope
 
 
-def build(proto: ModelProto, functions: lookup.Custom) -> Built:
-    builder = _Builder(proto, functions)
+def build(proto: ModelProto, functions: lookup.Custom, renamed: Mapping[str, str] | None = None) -> Built:
+    """`renamed` maps unique names to those that the graph has in their place. The proto keeps its own."""
+    builder = _Builder(proto, functions, renamed or {})
     if not proto.opset_import:
         raise InvalidError("the model imports no opset: it is cut off, or was written without one")
     builder.built.graph = builder.graph(proto.graph, _Scope({}, _opsets(proto)))
@@ -65,9 +67,9 @@ def _opsets(proto: ModelProto | FunctionProto) -> dict[str, int]:
 
 
 class _Builder:
-    def __init__(self, proto: ModelProto, functions: lookup.Custom) -> None:
+    def __init__(self, proto: ModelProto, functions: lookup.Custom, renamed: Mapping[str, str]) -> None:
         self.built = Built()
-        self.custom = functions
+        self.custom, self.renamed = functions, renamed
         self.functions: dict[FunctionKey, FunctionProto] = local_functions(proto)
         self.repeats: Counter[str] = Counter()
         self.decoded: dict[tuple[Any, ...], tuple[Any, Any]] = {}
@@ -86,8 +88,8 @@ class _Builder:
                 self.repeats[wanted] += 1
                 unique = f"{wanted}#{self.repeats[wanted] + 1}"
             self.taken.add(unique)
-        scope.names[name] = unique
-        return unique
+        scope.names[name] = self.renamed.get(unique, unique)
+        return scope.names[name]
 
     def once(self, decode: Callable[..., Any], message: Any, *arguments: str) -> Any:
         """`decode(message, ...)`, shared by all the calls of the function that holds the message."""
@@ -138,7 +140,12 @@ class _Builder:
         inputs = [name and _resolve(name, scope, "an input") for name in proto.input]
         bound = _attributes(proto, scope)
         given = {name: attribute for name, (attribute, _) in bound.items()}
-        custom = lookup.custom(self.custom, domain, op_type, opset) if self.custom else None
+        label = scope.prefix + str(proto.name or next(filter(None, proto.output), ""))
+        is_replaceable = self.custom and (domain, op_type) != ("", "Constant")
+        key = lookup.custom_key(self.custom, domain, op_type, label) if is_replaceable else None
+        custom = lookup.custom(self.custom[key], domain, op_type, opset) if key is not None else None
+        if custom:
+            self.built.replaced.add((domain, op_type, label))
         if not custom and call_key(proto) in self.functions:
             return self.inline(self.functions[call_key(proto)], proto, inputs, bound, scope)
         if (domain, op_type) == ("", "Constant"):

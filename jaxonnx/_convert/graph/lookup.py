@@ -1,10 +1,11 @@
 """Which function runs a node at an opset."""
 
 import difflib
+import fnmatch
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ OLDEST_OPSET = 7  # of ai.onnx. Older files load only if their operators have ke
 _ROLELESS_IF_CUSTOM = ("CDist", "ConvTransposeWithDynamicPads", "DynamicQuantizeLSTM")
 
 Custom = Mapping[str, Callable[..., Any]]
+_NODE_KEY = re.compile("node:(?!:)(.*)", re.DOTALL)  # "node::Name" is an operator of the domain "node"
 
 
 def domain_of(name: str) -> str:
@@ -64,11 +66,17 @@ def newest(op_type: str, output_count: int = 1) -> Operator:
     return found
 
 
-def custom(functions: Custom, domain: str, op_type: str, opset: int) -> Operator | None:
+def custom_key(keys: Collection[str], domain: str, op_type: str, node_name: str) -> str | None:
+    """The user's key that serves a node: its name, else the most specific pattern, else its type."""
+    patterns = (found[1] for found in map(_NODE_KEY.match, sorted(keys)) if found)
+    matching = (f"node:{pattern}" for pattern in patterns if fnmatch.fnmatchcase(node_name, pattern))
+    by_pattern = sorted(matching, key=lambda key: -len(key.replace("*", "")))
+    choices = (f"node:{node_name}", *by_pattern, qualified(domain, op_type), op_type)
+    return next((key for key in choices if key in keys), None)
+
+
+def custom(function: Callable[..., Any], domain: str, op_type: str, opset: int) -> Operator:
     """The user's function for a node. It keeps the static inputs and roles of the built-in of that name."""
-    function = functions.get(qualified(domain, op_type), functions.get(op_type))
-    if function is None:
-        return None
 
     def call(*inputs: Any, **attributes: Any) -> Any:
         return function(*inputs, **attributes)
@@ -81,15 +89,20 @@ def custom(functions: Custom, domain: str, op_type: str, opset: int) -> Operator
     return replace(declared, static=replaced.static, input_names=replaced.inputs) if replaced else declared
 
 
-def unmatched(functions: Custom, graph: Graph) -> Iterator[str]:
-    """A message for each of the user's functions that no node calls."""
-    used = {(node.operator.domain, node.operator.op_type) for node in graph.walk()} if functions else set()
-    names = {name for domain, op_type in used for name in (op_type, qualified(domain, op_type))}
-    spellings = {name.lower(): name for name in sorted(names)}
-    for name in sorted(functions.keys() - names):
-        nearest = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0)
-        hint = f" The model's nearest operator is {spellings[nearest[0]]!r}." if nearest else ""
-        yield f"operators[{name!r}] matches no node, so it is not used.{hint}"
+def unmatched(functions: Custom, replaced: Collection[tuple[str, str, str]], graph: Graph) -> Iterator[str]:
+    """A message for each of the user's functions that matches none of the `replaced` nodes."""
+    for key in sorted(functions):
+        if any(custom_key([key], *node) is not None for node in replaced):
+            continue
+        if _NODE_KEY.match(key):
+            kind, names = "node", {f"node:{node.name or node.outputs[0]}" for node in graph.walk()}
+        else:
+            used = {(node.operator.domain, node.operator.op_type) for node in graph.walk()}
+            kind, names = "operator", {n for domain, name in used for n in (name, qualified(domain, name))}
+        spellings = {name.lower(): name for name in sorted(names)}
+        nearest = difflib.get_close_matches(key.lower(), spellings, n=1, cutoff=0)
+        hint = f" The model's nearest {kind} is {spellings[nearest[0]]!r}." if nearest else ""
+        yield f"operators[{key!r}] matches no node, so it is not used.{hint}"
 
 
 def opset_advice(opset: int) -> str:

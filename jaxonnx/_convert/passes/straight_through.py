@@ -1,11 +1,12 @@
-"""Gradients across QuantizeLinear -> DequantizeLinear pairs, whose integers would stop them."""
+"""Gradients across QuantizeLinear -> DequantizeLinear pairs, and a warning where other integers stop them."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 
-from jaxonnx._convert.graph import Graph, Node, derived
+from jaxonnx._convert.graph import Flow, Graph, Node, derived
 from jaxonnx._core import Array, Operator
 from jaxonnx._kernels import fake_quantize
 
@@ -51,3 +52,44 @@ def with_straight_through_gradients(graph: Graph) -> Graph:
         }
         nodes.append(Node(node.name, _STRAIGHT_THROUGH, (value, *first.inputs), node.outputs, attributes, ()))
     return replace(graph, nodes=tuple(nodes))
+
+
+def with_stops_watched(graph: Graph, warn: Callable[[Node], None]) -> Graph:
+    """Call `warn` with a node that turns floats into codes, once a gradient is asked of it."""
+    if not any("Quantize" in node.builtin_type for node in graph.nodes):
+        return graph
+    flow, nodes = Flow(graph), []
+    for node in graph.nodes:
+        op_type = node.builtin_type.removeprefix("com.microsoft::")
+        readers = (reader.builtin_type for reader, _ in flow.readers[node.outputs[0]])
+        is_unpaired = op_type == "QuantizeLinear" and not all(r.endswith("DequantizeLinear") for r in readers)
+        stops = is_unpaired or op_type.startswith("DynamicQuantize")
+        nodes += watching(node, 0, node.inputs[:1], warn) if stops else [node]
+    return replace(graph, nodes=tuple(nodes))
+
+
+def watching(node: Node, position: int, floats: Sequence[str], warn: Callable[[Node], None]) -> list[Node]:
+    """The node, after one that hands it an input, and warns if any of `floats` is being differentiated."""
+
+    @jax.custom_jvp
+    def watched(x: Array) -> Array:
+        return x
+
+    @watched.defjvp
+    def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        warn(node)
+        return watched(*primals), tangents[0]
+
+    def watch(value: Any, *carriers: Any) -> Any:
+        for carrier in carriers:
+            if isinstance(carrier, jax.Array):
+                watched(carrier)
+        return value
+
+    inputs = list(node.inputs)
+    inputs[position] = derived(next(filter(None, node.outputs)), "operand")
+    operator = Operator(watch, "Identity", runs="graph")
+    return [
+        Node(node.name, operator, (node.inputs[position], *floats), (inputs[position],)),
+        replace(node, inputs=tuple(inputs)),
+    ]

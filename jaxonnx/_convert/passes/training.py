@@ -43,6 +43,7 @@ def in_training_mode(
                 inputs=(*node.inputs[:3], *(latest.get(stored.get(name, ""), name) for name in statistics)),
                 outputs=(node.outputs[0], *new),
                 attributes={**kept, "training_mode": 1},
+                same_type=(),  # running statistics keep their own type
             )
             latest.update((stored[old], name) for old, name in zip(statistics, new) if old in stored)
         nodes.append(node)

@@ -1,8 +1,12 @@
 """A model without its weights: which tensors train, and how they go back into the file."""
 
-from jaxonnx._convert.program.cutting import cut_advice, cut_proto
-from jaxonnx._convert.program.program import Program, load_program
-from jaxonnx._convert.program.roles import Group
+from jaxonnx._convert.program.codes import Quantised, grown_with
+from jaxonnx._convert.program.cutting import cut_advice
+from jaxonnx._convert.program.loading import Options, load_program
+from jaxonnx._convert.program.parts import load_part
+from jaxonnx._convert.program.precision import activations, angles_and_positions, is_product, weights_in_type
+from jaxonnx._convert.program.program import Program
+from jaxonnx._convert.program.quantised import DEQUANTISERS, MOVE_CODES
 from jaxonnx._convert.program.saving import to_proto
 from jaxonnx._convert.program.summary import (
     NodeInfo,

@@ -1,16 +1,16 @@
 """What trains: sorting a file's tensors into parameters, buffers and constants by how they are used."""
 
-import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal, TypeAlias
 
 import numpy as np
 from onnx import ModelProto
 
 from jaxonnx._convert.graph import Graph, Node
-from jaxonnx._core import InvalidError, did_you_mean, is_float, is_text, listing
+from jaxonnx._convert.program.naming import before_quantising
+from jaxonnx._core import is_float, is_text
 
 Group: TypeAlias = Literal["param", "buffer", "constant"]
 
@@ -22,7 +22,7 @@ LARGE_TABLE = 2**18
 _ATTRIBUTE_PATH = re.compile(r"(?!val_\d|ortshared_|scalar_tensor|_v_\d|const)[A-Za-z_]\w*(\.\w+)*")
 
 
-class _Uses:
+class Uses:
     """The roles of each value: those that operators declare, and "bias", "weight" and "quantised"."""
 
     def __init__(self, graph: Graph) -> None:
@@ -59,7 +59,7 @@ class _Uses:
 
 
 def block_scales(graph: Graph) -> set[str]:
-    return {name for name, roles in _Uses(graph).roles.items() if "block_scales" in roles}
+    return {name for name, roles in Uses(graph).roles.items() if "block_scales" in roles}
 
 
 def merged_copies(graph: Graph, initializers: Collection[str], proto: ModelProto) -> dict[str, str]:
@@ -88,10 +88,14 @@ def classify(
     arrays: Mapping[str, np.ndarray],
     from_constant_nodes: Collection[str],
     static: Collection[str],
+    dequantized: Collection[str] = (),
 ) -> dict[str, Group]:
-    """The group of each stored tensor, before the user's overrides."""
-    uses = _Uses(graph)
+    """The group of each stored tensor, before the user's overrides. `dequantized` ones come as floats."""
+    uses = Uses(graph)
     marks = _torch_marks(proto)
+    for name in dequantized:
+        if before_quantising(name) in marks:
+            marks[name] = marks[before_quantising(name)]
     from_torch = proto.producer_name == "pytorch"
     frozen_export = not any(
         is_float(a.dtype) for name, a in arrays.items() if name not in from_constant_nodes
@@ -101,6 +105,10 @@ def classify(
         roles = uses.roles.get(name, set())
         if name in static or is_text(array):
             return "constant"
+        if name in dequantized and ("learned" in roles or "quantised" not in roles):
+            return marks.get(name, "param") if array.size > 1 or "learned" in roles else "constant"
+        if name in dequantized and "Constant" in name:
+            return "constant"  # a literal of PyTorch's, which a quantiser has moved out of its node
         can_train = is_float(array.dtype) and array.dtype.itemsize > 1
         if "state" in roles or ("quantised" in roles and not can_train):
             return "buffer"
@@ -164,40 +172,3 @@ def _is_base_grid(array: np.ndarray) -> bool:
     if array.ndim < 3 or array.shape[-2:] not in ((3, 1), (4, 1)) or array.size == 0:
         return False
     return bool((array[..., -1, 0] == 1).all() and (np.abs(array) <= 1).all())
-
-
-def override(
-    groups: dict[str, Group],
-    arrays: Mapping[str, np.ndarray],
-    static: Collection[str],
-    trainable: Iterable[str] | str,
-    frozen: Iterable[str] | str,
-) -> None:
-    """Apply the user's names and patterns. Where both lists match, the more specific entry wins."""
-    can_train = [n for n, array in arrays.items() if is_float(array.dtype) and n not in static]
-    thawed = _matches(trainable, can_train, "trainable", "a float tensor that does not decide a shape")
-    fixed = _matches(frozen, list(arrays), "frozen", "a stored tensor")
-    for name in arrays:
-        # A wildcard does not reach literals and running statistics unless it says more than "*".
-        reaches = thawed.get(name, -1) > (-1 if groups[name] == "param" else 0)
-        if reaches and thawed[name] > fixed.get(name, -1):
-            groups[name] = "param"
-        elif name in fixed and groups[name] == "param":
-            groups[name] = "buffer"
-
-
-def _matches(patterns: Iterable[str] | str, names: list[str], argument: str, expected: str) -> dict[str, int]:
-    """For each name that matches, how specific its best pattern is."""
-    scores: dict[str, int] = {}
-    exact = set(names)
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        hits = [pattern] if pattern in exact else [n for n in names if fnmatch.fnmatchcase(n, pattern)]
-        if not hits:
-            raise InvalidError(
-                f"{argument}: {pattern!r} matches nothing, expected the name or glob pattern of {expected}: "
-                + listing(names)
-                + did_you_mean(pattern.strip("*"), names)
-            )
-        for name in hits:
-            scores[name] = max(scores.get(name, 0), len(pattern.replace("*", "")) + (name == pattern))
-    return scores

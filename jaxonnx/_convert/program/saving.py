@@ -4,18 +4,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from jaxonnx._convert.files import clear_data, decode_tensor
+from jaxonnx._convert.program.codes import grown_with
 from jaxonnx._convert.program.program import Program
 from jaxonnx._convert.program.weights import stored_as
-from jaxonnx._core import element_type, known
+from jaxonnx._core import InvalidError, element_type, known, listing
 
 
 def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = True) -> ModelProto:
     """The program's file with `weights` in it, each in the type that the file had."""
     proto, built = program.rebuild()
-    copies = dict(program.copies)
+    copies, in_file = dict(program.copies), {new: name for name, new in program.renamed}
+    if program.dequantized:
+        tensors = {name: built.tensors[copies.get(name, name)] for name in (*built.tensors, *copies)}
+        weights = {**weights, **_as_codes(program, weights, tensors)}
 
     def current(name: str) -> np.ndarray:
         if name not in weights:
@@ -31,7 +35,7 @@ def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = T
         return stored_as(name, value, dtype, "That is its type in the file: clip or rescale it")
 
     unmerged = {
-        c: current(c)
+        in_file.get(c, c): current(c)
         for c, source in copies.items()
         if not keep_merged or current(c).tobytes() != current(source).tobytes()
     }
@@ -48,3 +52,49 @@ def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = T
         if proto.ir_version < 4:  # then every initializer had to be an input too
             proto.graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
     return proto
+
+
+def _as_codes(
+    program: Program, weights: Mapping[str, Any], tensors: Mapping[str, TensorProto]
+) -> dict[str, np.ndarray]:
+    """The dequantised weights as the file stores them, with the scales and zero points that they need."""
+    given, quantised = {**program.contents.constants, **weights}, program.contents.quantised
+    stored: dict[str, np.ndarray] = {}
+    clipped = []
+
+    def read(name: str) -> Any:
+        return known(given[name], f"the weight {name!r}") if name else None
+
+    for name, weight in quantised.items():
+        value, scale = read(name).astype(np.float32), read(weight.scale)
+        if weight.follows:
+            leader = quantised[weight.follows].scale
+            scale = grown_with(scale, read(leader), stored[leader])
+        with np.errstate(all="ignore"):
+            levels, scale, zero_point = map(_array, weight.rounded(value, scale, read(weight.zero_point)))
+            codes = decode_tensor(tensors[name])
+            old = weight.levels(codes)
+            is_same = weight.real(old, scale, zero_point) == value
+            error = weight.in_steps(weight.real(levels, scale, zero_point) - value, scale)
+        if not (np.isfinite(value).all() and np.isfinite(scale.astype(np.float32)).all()):
+            raise InvalidError(f"the weight {name!r} is not finite, or too large for its scale's type")
+        is_at_limit = (levels == weight.limits[0]) | (levels == weight.limits[1])
+        clipped += [name] * bool((is_at_limit & (abs(error) > 1) & ~is_same).any() and not weight.can_rescale)
+        # An untouched weight keeps its code, even one past float32's integers, or under a scale of 0.
+        if weight.bits:
+            stored[name] = weight.stored(np.where(is_same, old, levels), codes)
+        else:
+            stored[name] = np.where(is_same, codes, weight.stored(levels, codes))
+        stored |= {weight.scale: scale} if weight.can_rescale or weight.follows else {}
+        stored |= {weight.zero_point: zero_point} if weight.can_shift else {}
+    if clipped:
+        program.warn_once(
+            "clipped",
+            f"the weights {listing(clipped, 3)} have left their range, and are clipped in the model and in "
+            "its file. Their scales cannot grow, because other values depend on them",
+        )
+    return stored
+
+
+def _array(value: Any) -> Any:
+    return None if value is None else np.asarray(value)

@@ -10,7 +10,8 @@ import onnx
 
 from jaxonnx._convert.files import Source, ValueType, read_model
 from jaxonnx._convert.graph import build, in_running_order, qualified
-from jaxonnx._convert.program.program import Program, load_program
+from jaxonnx._convert.program.loading import Options, load_program
+from jaxonnx._convert.program.program import Program
 from jaxonnx._core import printable
 
 
@@ -31,9 +32,14 @@ class NodeInfo(NamedTuple):
     outputs: tuple[str, ...]
 
 
-def list_nodes(proto: onnx.ModelProto) -> tuple[NodeInfo, ...]:
-    nodes = in_running_order(list(proto.graph.node), set())
-    return tuple(NodeInfo(node.name, node.op_type, tuple(node.input), tuple(node.output)) for node in nodes)
+def list_nodes(proto: onnx.ModelProto, renamed: Iterable[tuple[str, str]] = ()) -> tuple[NodeInfo, ...]:
+    new = dict(renamed)
+    return tuple(
+        NodeInfo(
+            node.name, node.op_type, *(tuple(new.get(n, n) for n in x) for x in (node.input, node.output))
+        )
+        for node in in_running_order(list(proto.graph.node), set())
+    )
 
 
 def summarise(program: Program) -> dict[str, Any]:
@@ -71,7 +77,8 @@ def inspect_file(source: Source, with_nodes: bool = False) -> dict[str, Any]:
         "producer": f"{proto.producer_name!s} {proto.producer_version!s}".strip(),
         "opsets": opsets,
     }
-    facts |= summarise(load_program(proto, (), (), stand_ins, None)[0]) | {"unsupported": dict(unsupported)}
+    facts |= summarise(load_program(proto, Options(operators=stand_ins)).program)
+    facts["unsupported"] = dict(unsupported)
     return facts | ({"nodes": [node._asdict() for node in list_nodes(proto)]} if with_nodes else {})
 
 

@@ -103,7 +103,7 @@ class Plan:
             f"{name!r}: {contents.input_types[name]}" for name in missing if name not in constants
         ]:
             raise InvalidError(f"missing input {', '.join(missing)}")
-        graph, self.updated = rewritten(graph, constants, program.buffer_names, training)
+        graph, self.updated = rewritten(graph, constants, program, training)
         self.graph = graph.mapped(with_traced_slices)
         nodes = list(self.graph.walk())
         # Only a scalar or a list can be a static argument; an image that decides a shape is still data.
@@ -177,7 +177,7 @@ class Plan:
         return is_array and ((types := self._ready_types[name]) is None or value.dtype in types)
 
     def _checked(self, weights: Weights, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        dtype = compute_type(weights, self._program.contents.weight_types)
+        dtype = compute_type(weights, self._program)
         return {name: checked_input(name, value, self._types[name], dtype) for name, value in feeds.items()}
 
     def _scope(self, weights: Weights, values: Mapping[str, Any], key: Any, **settings: Any) -> Scope:
@@ -186,7 +186,7 @@ class Plan:
         context = replace(
             self._context,
             key=key,
-            compute_type=compute_type(weights, types),
+            compute_type=compute_type(weights, self._program),
             doubtful_windows=[],
             alarms={},
             **settings,

@@ -4,17 +4,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._convert.files import ValueType
-from jaxonnx._core import canonical, is_float
+from jaxonnx._convert.program import Program
+from jaxonnx._core import canonical, is_float, saturating_cast
 
 
-def compute_type(weights: Mapping[str, Any], declared: Mapping[str, ValueType]) -> np.dtype | None:
+def compute_type(weights: Mapping[str, Any], program: Program) -> np.dtype | None:
     """The float type that the user has cast weights to, if any."""
+    if program.compute_type:
+        return canonical(program.compute_type)
     for name, value in weights.items():
-        stored = declared.get(name)
+        stored = program.contents.weight_types.get(name)
         if stored and value.dtype != canonical(stored.dtype) and is_float(value.dtype):
             return np.dtype(value.dtype)
     return None
@@ -28,11 +29,3 @@ def harmonised(inputs: list[Any], groups: Iterable[tuple[int, ...]], dtype: np.d
             for position in floats:
                 inputs[position] = saturating_cast(inputs[position], dtype)
     return inputs
-
-
-def saturating_cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """A mask of float32's lowest value must not become -inf, which gives NaN times 0."""
-    if x.dtype.itemsize > dtype.itemsize:
-        limit = float(jnp.finfo(dtype).max)
-        x = jnp.where(jnp.isfinite(x), jnp.clip(x, -limit, limit), x)
-    return x.astype(dtype)

@@ -1,4 +1,7 @@
-"""The quantised com.microsoft operators that ONNX Runtime's quantisers and optimizer write."""
+"""The quantised com.microsoft operators that ONNX Runtime's quantisers and optimizer write.
+
+Under `dequantize=True`, the products with float results get codes as floats, and then pass gradients.
+"""
 
 import functools
 import math
@@ -16,6 +19,7 @@ from jaxonnx._core import (
     axis_of,
     divided,
     flag,
+    is_float,
     one_of,
     plain,
     register,
@@ -33,6 +37,8 @@ from jaxonnx._kernels import (
     bit_fields,
     centred,
     check_sequence_lengths,
+    codes_with_slope,
+    float_product,
     product_scale,
     requantized,
     run_lstm,
@@ -160,7 +166,8 @@ def matmul_integer_to_float(
     bias: Array | None = None,
 ) -> Array:
     wide = working_type(b_scale.dtype)
-    total = plain(matmul_integer)(a, b, a_zero_point, b_zero_point).astype(wide)
+    product = float_product if is_float(b.dtype) else plain(matmul_integer)
+    total = product(a, b, a_zero_point, b_zero_point).astype(wide)
     # The scales come from a fused Mul, in either order, so they broadcast against the result.
     scale = jnp.broadcast_to(a_scale.astype(wide) * b_scale.astype(wide), total.shape)
     return _biased(total * scale, bias).astype(b_scale.dtype)
@@ -171,6 +178,7 @@ def dynamic_quantize_matmul(
     a: Array, b: Array, b_scale: Array, b_zero_point: Array | None = None, bias: Array | None = None
 ) -> Array:
     codes, a_scale, a_zero_point = plain(dynamic_quantize_linear)(a)
+    codes = codes_with_slope(codes, a, a_scale) if is_float(b.dtype) else codes
     return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
 
 
@@ -210,7 +218,9 @@ def dynamic_quantize_lstm(
         return (centred(codes, zero_point, wide) * scale.astype(wide)).mT
 
     def rounded(values: Array) -> Array:
-        return _decoded(*plain(dynamic_quantize_linear)(values)).astype(wide)
+        codes, scale, zero_point = plain(dynamic_quantize_linear)(values)
+        codes = codes_with_slope(codes, values, scale) if is_float(w.dtype) else codes
+        return _decoded(codes, scale, zero_point).astype(wide)
 
     input_forget = options.pop("input_forget", 0)
     inputs = (rounded(x), weights(w, *ranges[:2]), weights(r, *ranges[2:]), b, sequence_lens)

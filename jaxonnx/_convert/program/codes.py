@@ -1,0 +1,169 @@
+"""How a file stores a quantised weight, and the way from those codes to floats and back.
+
+The same lines run in NumPy to load and save, and in JAX at every call, so the model rounds as its file will.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx._core import divided, is_float, namespace
+
+_SMALLEST_STEP = 2.0**-60  # stands in for a scale of 0
+
+
+class Rounded(NamedTuple):
+    """A weight's codes as float32 in its own shape, and its scale and zero point as the file has them."""
+
+    levels: Any
+    scale: Any
+    zero_point: Any
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """A weight that a file stores as `(codes - zero_point) * scale`. A group of codes shares a scale.
+
+    Attributes:
+        codes, scale, zero_point: The tensors' names. The last may be empty.
+        dtype, stored_shape: Those of the codes' tensor.
+        shape: That of the codes, once they are unpacked.
+        grid: How many scales there are along each axis.
+        block: The axis on which neighbours share a scale, and how many do.
+        bits: The width of a code, if bytes hold them along the last axis, as in ONNX Runtime's own operators.
+        is_transposed: The float weight is the transpose of the codes.
+        is_read_as_real: Its readers take the float weight in place of the codes.
+        limits: The lowest and the highest code to use.
+        can_rescale, can_shift: Whether the scale and the zero point may change, to hold larger weights.
+        follows: For a bias, the weight whose scale is a factor of its own.
+    """
+
+    codes: str
+    scale: str
+    zero_point: str
+    dtype: np.dtype
+    stored_shape: tuple[int, ...]
+    shape: tuple[int, ...]
+    grid: tuple[int, ...]
+    block: tuple[int, int] | None = None
+    bits: int = 0
+    is_transposed: bool = False
+    is_read_as_real: bool = False
+    limits: tuple[float, float] = (0, 0)
+    can_rescale: bool = False
+    can_shift: bool = False
+    follows: str = ""
+
+    @property
+    def real_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.is_transposed else self.shape
+
+    def levels(self, codes: Any) -> Any:
+        """The stored codes as float32, in the weight's shape."""
+        values = self._unpacked(codes, self.shape).astype(np.float32)
+        return values.T if self.is_transposed else values
+
+    def stored(self, levels: Any, old: Any) -> Any:
+        """The reverse of `levels`. Bits that only pad come from the `old` tensor."""
+        values = (levels.T if self.is_transposed else levels).astype(self.dtype)
+        return self._packed(values, old) if self.bits else values
+
+    def real(self, levels: Any, scale: Any, zero_point: Any) -> Any:
+        return self._whole((self._grouped(levels) - self.zeros(zero_point)) * self._steps(scale))
+
+    def in_steps(self, weight: Any, scale: Any) -> Any:
+        return self._whole(self._grouped(weight) / self._safe_steps(scale))
+
+    def rounded(self, weight: Any, scale: Any, zero_point: Any) -> Rounded:
+        """The nearest codes. A group that has outgrown its range gets the least wider one that it may."""
+        xp, groups = namespace(weight, scale), self._grouped(weight.astype(np.float32))
+        if self.can_rescale:
+            scale, zero_point = self._widened(groups, scale, zero_point)
+        levels = _quotient(groups, self._safe_steps(scale)) + self.zeros(zero_point)
+        levels = xp.clip(levels if is_float(self.dtype) else xp.round(levels), *self.limits)
+        if is_float(self.dtype):
+            levels = levels.astype(self.dtype).astype(np.float32)
+        return Rounded(self._whole(levels), scale, zero_point)
+
+    def _widened(self, groups: Any, scale: Any, zero_point: Any) -> tuple[Any, Any]:
+        xp, steps, zeros = namespace(groups, scale), self._safe_steps(scale), self.zeros(zero_point)
+        axes = tuple(axis for axis, count in enumerate(steps.shape) if count == 1)
+        ends = [_quotient(end(groups, axes, keepdims=True), steps) for end in (xp.min, xp.max)]
+        low, high = xp.minimum(*ends), xp.maximum(*ends)  # a scale may be negative
+        lowest, highest = self.limits[0] - 0.5, self.limits[1] + 0.5
+        fits = (low + zeros >= lowest) & (high + zeros <= highest)
+        fits &= (self._steps(scale) != 0) | ((low == 0) & (high == 0))
+        low, high = xp.minimum(low, 0), xp.maximum(high, 0)
+        if self.can_shift:
+            growth = xp.maximum((high - low) / (highest - lowest - 1), 1)
+            moved = xp.clip(zeros, xp.ceil(lowest - low / growth), xp.floor(highest - high / growth))
+            moved = xp.where(fits, zeros, xp.clip(moved, *self.limits)).astype(zero_point.dtype)
+            is_packed = self.bits and zero_point.dtype == np.uint8
+            zero_point = (
+                self._packed(moved.reshape(self.grid), zero_point)
+                if is_packed
+                else moved.reshape(zero_point.shape)
+            )
+        else:
+            above, below = xp.maximum(highest - zeros, 0.5), xp.maximum(zeros - lowest, 0.5)
+            growth = xp.maximum(xp.maximum(high / above, -low / below), 1)
+        wider = xp.where(fits, self._steps(scale), steps * growth)
+        return wider.astype(scale.dtype).reshape(scale.shape), zero_point
+
+    def zeros(self, zero_point: Any) -> Any:
+        """The zero points as float32, to broadcast against the groups."""
+        if zero_point is None:
+            return np.float32(2 ** (self.bits - 1) if self.bits else 0)
+        values = self._unpacked(zero_point, self.grid) if zero_point.dtype == np.uint8 else zero_point
+        return self._steps(values) if values.size > 1 else values.astype(np.float32).reshape(())
+
+    def _steps(self, scale: Any) -> Any:
+        values = scale.astype(np.float32).reshape(self.grid)
+        return namespace(values).expand_dims(values, self.block[0] + 1) if self.block else values
+
+    def _safe_steps(self, scale: Any) -> Any:
+        steps, smallest = self._steps(scale), max(float(jnp.finfo(scale.dtype).tiny), _SMALLEST_STEP)
+        return namespace(steps).where(steps == 0, np.float32(smallest), steps)
+
+    def _grouped(self, weight: Any) -> Any:
+        """In the codes' order, with a blocked axis split in two."""
+        values = weight.T if self.is_transposed else weight
+        if not self.block:
+            return values
+        axis, size = self.block
+        if lacking := -self.shape[axis] % size:
+            widths = [(0, lacking * (other == axis)) for other in range(values.ndim)]
+            values = namespace(values).pad(values, widths, mode="edge")
+        return values.reshape(*self.shape[:axis], -1, size, *self.shape[axis + 1 :])
+
+    def _whole(self, groups: Any) -> Any:
+        if self.block:
+            axis = self.block[0]
+            groups = groups.reshape(*self.shape[:axis], -1, *self.shape[axis + 1 :])
+            groups = groups[(slice(None),) * axis + (slice(self.shape[axis]),)]
+        return groups.T if self.is_transposed else groups
+
+    def _fields(self, packed: Any, shape: tuple[int, ...]) -> Any:
+        shifts = np.arange(0, 8, self.bits, dtype=np.uint8)
+        return ((packed[..., None] >> shifts) & (2**self.bits - 1)).reshape(*shape[:-1], -1)
+
+    def _unpacked(self, packed: Any, shape: tuple[int, ...]) -> Any:
+        return self._fields(packed, shape)[..., : shape[-1]] if self.bits else packed
+
+    def _packed(self, values: Any, old: Any) -> Any:
+        padding = self._fields(old, values.shape)[..., values.shape[-1] :]
+        fields = namespace(values, old).concatenate([values, padding], -1).reshape(*old.shape, -1)
+        return (fields << np.arange(0, 8, self.bits, dtype=np.uint8)).sum(-1, dtype=np.uint8)
+
+
+def grown_with(scale: Any, old: Any, new: Any) -> Any:
+    """A bias's scale, once that of its weight has gone from `old` to `new`."""
+    growth = _quotient(new.astype(np.float32), old.astype(np.float32)).ravel()
+    growth = namespace(old, new).where((new == old).ravel(), 1, growth)
+    return (scale.astype(np.float32).ravel() * growth).astype(scale.dtype).reshape(scale.shape)
+
+
+def _quotient(x: Any, divisor: Any) -> Any:
+    return x / divisor if namespace(x, divisor) is np else divided(x, divisor)

@@ -1,0 +1,160 @@
+"""Naming each weight by its module, where an exporter has made up a name such as `onnx::MatMul_787`."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+from onnx import ModelProto, NodeProto, ValueInfoProto
+
+from jaxonnx._convert.graph import Flow, Graph, Node
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_LAYER = ("", "weight", "bias")
+_NORM = (*_LAYER, "running_mean", "running_var")
+_RECURRENT = ("", "weight_ih", "weight_hh", "bias")
+# What PyTorch calls the tensor at each input.
+_LEAVES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "FusedConv", "Gemm", "FusedGemm", "PRelu"), _LAYER),
+    **dict.fromkeys(("LayerNormalization", "InstanceNormalization", "GroupNormalization"), _LAYER),
+    **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization", "Attention", "QAttention"), _LAYER),
+    **dict.fromkeys(("MatMulInteger", "ConvInteger", "MatMulIntegerToFloat"), _LAYER[:2]),
+    **dict.fromkeys(("MatMulNBits", "DynamicQuantizeMatMul", "DeformConv"), _LAYER[:2]),
+    **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), ("", "", "", "weight")),
+    **dict.fromkeys(("Gather", "GatherBlockQuantized"), ("weight",)),
+    **dict.fromkeys(("RNN", "GRU", "LSTM", "DynamicQuantizeLSTM"), _RECURRENT),
+    "BatchNormalization": _NORM,
+}
+_EITHER_OPERAND = {
+    "MatMul": "weight",
+    "FusedMatMul": "weight",
+    "Einsum": "weight",
+    "Mul": "weight",
+    "Add": "bias",
+}
+
+# What ONNX Runtime's quantisers add to a weight's name, for its codes and for their ranges.
+_CODES = re.compile(r"(_quantized|(_DQ)?_Q\d+(G\d+)?)$")
+_RANGES = re.compile(r"(?:_quantized|_DQ)?(_scales?|_zero_points?)$")
+_MADE_UP = re.compile(r"^\d+$|:|^/|/[^/.]*$|^(val|_v|ortshared|const\w*?)_+\d")
+_PADDLE = re.compile(r"(.+)\.[wb]_\d+(_deepcopy_\d+)*")
+_OLD_PADDLE = re.compile(r"(.+)_(weights|scale|offset|mean|variance)")
+# Scopes that TensorFlow adds around a model, and inside a layer.
+_AROUND = re.compile(r"(Stateful)?PartitionedCall(_\d+)?|(jax2tf|p?jit)_\w*|import")
+_INSIDE = re.compile(r"(Tensordot|einsum|batchnorm|embedding_lookup|MatMul|BiasAdd|Conv\dD)(_\d+)?")
+
+
+def before_quantising(name: str) -> str:
+    """The name that a quantised tensor had in the float model."""
+    return _CODES.sub("", name)
+
+
+def module_names(
+    proto: ModelProto, graph: Graph, weights: Shapes, dequantized: Collection[str]
+) -> dict[str, str]:
+    """A new name for each of `weights` that needs one, where the file tells its module."""
+    namer = _Namer(proto, graph, weights)
+    wanted = {name: namer.name_of(name) for name in weights}
+    of_codes = {before_quantising(name): new for name, new in wanted.items() if _CODES.search(name)}
+    for name in weights:
+        if (found := _RANGES.search(name)) and name[: found.start()] in of_codes:
+            wanted[name] = of_codes[name[: found.start()]] + found[1]
+        elif _CODES.search(name) and name not in dequantized:
+            wanted[name] += name.removeprefix(before_quantising(name))
+    flow, repeats, renamed = namer.flow, Counter[str](), {}
+    taken = {*weights, *graph.inputs, *flow.producers, *flow.readers}
+    for name, new in wanted.items():
+        if new != name and name not in flow.outputs:
+            renamed[name] = new
+            while renamed[name] in taken:
+                repeats[new] += 1
+                renamed[name] = f"{new}#{repeats[new] + 1}"
+            taken.add(renamed[name])
+    return renamed
+
+
+class _Namer:
+    def __init__(self, proto: ModelProto, graph: Graph, weights: Shapes) -> None:
+        self.flow, self.weights = Flow(graph), weights
+        self.is_paddle = "Paddle" in str(proto.producer_name) or any(map(_PADDLE.fullmatch, weights))
+        self.is_paddle |= any(node.name.startswith("p2o.") for node in self.flow.nodes)
+        self.scopes = {n.name: _listed(n, "pkg.torch.onnx.name_scopes") for n in proto.graph.node}
+        self.sources = {
+            value.name: _listed(value, "pkg.onnxscript.optimizer.folded_from")
+            for value in proto.graph.value_info
+        }
+        notes = " ".join(str(entry.value) for entry in proto.graph.metadata_props)
+        self.attributes = set(re.findall("target='(.*?)'", notes))  # as PyTorch's default exporter lists them
+
+    def name_of(self, stored: str) -> str:
+        name = before_quantising(stored)
+        sources = [source for source in self.sources.get(name, ()) if self.is_attribute(source)]
+        if len(sources) == 1 and not self.is_attribute(name):
+            return sources[0]
+        node, position = next(iter(self.flow.uses(stored)), (None, 0))
+        if node is None:
+            return name
+        leaves = _LEAVES.get(node.operator.op_type, ())
+        of_layer = leaves[position] if position < len(leaves) else ""
+        leaf = of_layer or _EITHER_OPERAND.get(node.operator.op_type)
+        if node.operator.op_type in ("Add", "Mul") and sum(n > 1 for n in self.weights[stored]) > 1:
+            leaf = "table"  # such as embeddings of the positions
+        if self.is_paddle and (found := _PADDLE.fullmatch(name) or _OLD_PADDLE.fullmatch(name)):
+            return f"{found[1]}.{leaf}" if leaf else name
+        # A bare name may be an attribute of the root, which only an inner layer's own weight cannot be.
+        may_be_made_up = of_layer or node.operator.op_type == "MatMul" or re.search(r"_\d+$", name)
+        if self.is_attribute(name) or not (_MADE_UP.search(name) or may_be_made_up):
+            return name
+        module, bias = self.module_of(node, name), self.bias_after(node) if leaf == "weight" else ""
+        # Some files name no nodes. And a layer's scope omits the parents whose `forward` was not called.
+        if bias and not module.startswith(bias.removesuffix("bias")):
+            return bias.removesuffix("bias") + "weight"
+        return f"{module}.{leaf or node.operator.input_name(position).replace(' ', '_')}" if module else name
+
+    def is_attribute(self, name: str) -> bool:
+        """Whether the name is one that the source's author chose."""
+        return name in self.attributes or ("." in name and not _MADE_UP.search(name))
+
+    def module_of(self, node: Node, weight: str) -> str:
+        if scopes := self.scopes.get(node.name):
+            return scopes[-2] if len(scopes) > 1 else ""  # the last is the operator
+        return next(filter(None, map(_module_in, (node.name, node.outputs[0], weight))), "")
+
+    def bias_after(self, node: Node) -> str:
+        """The name of the bias that goes with the node's product, if that has kept its attribute's name."""
+        for _ in range(3):  # the product, the scaling of an integer one, and the sum
+            for name in map(before_quantising, map(self.stored_behind, node.inputs)):
+                if name.endswith("bias") and self.is_attribute(name) and "Norm" not in node.operator.op_type:
+                    return name
+            uses = self.flow.uses(node.outputs[0])
+            if len(uses) != 1 or node.operator.op_type == "Add":
+                break
+            is_integer, node = node.operator.op_type.endswith("Integer"), uses[0][0]
+            if node.operator.op_type not in ("Add", "BiasGelu", "FastGelu", *["Mul"] * is_integer):
+                break
+        return ""
+
+    def stored_behind(self, name: str) -> str:
+        while (node := self.flow.producers.get(name)) and node.operator.rearranges:
+            name = node.inputs[0]
+        return name if name in self.weights else ""
+
+
+def _listed(message: NodeProto | ValueInfoProto, key: str) -> list[str]:
+    """The strings of a list that an exporter has left in a message's metadata."""
+    values = (str(entry.value) for entry in message.metadata_props if entry.key == key)
+    return re.findall("'(.*?)'", next(values, ""))
+
+
+def _module_in(path: str) -> str:
+    """The module in a name such as "/encoder/layer.0/MatMul" or "model/dense/Tensordot/MatMul"."""
+    *scopes, _ = re.sub(r"/ReadVariableOp.*", "", path.rpartition(";")[2]).split("/")
+    parts: list[str] = []
+    for scope in filter(None, scopes):
+        if not path.startswith("/") and (_AROUND.fullmatch(scope) or _INSIDE.fullmatch(scope)):
+            continue
+        # PyTorch repeats a Sequential's name in those of its layers: "/head/head.1/Gemm".
+        if parts and re.fullmatch(re.escape(parts[-1]) + r"(\.\d+)+", scope):
+            parts.pop()
+        parts.append(scope)
+    return ".".join(parts)

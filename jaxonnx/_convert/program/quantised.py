@@ -1,0 +1,210 @@
+"""Finding the weights that a file stores as codes, with their scales and zero points."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxonnx._convert.graph import Flow, Graph, Node
+from jaxonnx._convert.program.codes import Quantised
+from jaxonnx._core import element_type, is_float, is_integer
+
+Arrays = Mapping[str, np.ndarray]
+DEQUANTISERS = ("DequantizeLinear", "com.microsoft::DequantizeLinear")
+# Operators that only pick or move the codes at their first input.
+MOVE_CODES = {"Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split"}
+MOVE_CODES |= {"Identity", "Expand", "Tile"}
+# Their results are codes again, and their weights stay as they are.
+_INTEGER_LAYERS = ("QLinearConv", "QLinearMatMul", "QGemm")
+
+
+class _Reading(NamedTuple):
+    """What a node takes the codes at one of its inputs for."""
+
+    position: int
+    scale: str
+    zero_point: str
+    axes: tuple[int, ...]  # the scale may vary along the first few of these
+    scaler: Node | None = None  # the node that applies the scale, if it is another
+
+
+def find_quantised(
+    graph: Graph, arrays: Arrays, chosen: Collection[str] | None = None
+) -> tuple[dict[str, Quantised], list[str]]:
+    """The weights that can become floats, with each bias after its weight; and those that cannot.
+
+    Args:
+        chosen: The only ones that will become floats, if that is settled.
+    """
+    flow = Flow(graph)
+    layouts, own = defaultdict[str, set[Quantised | None]](set), defaultdict[str, set[Node]](set)
+    for node in flow.nodes:
+        for reading in _readings(node, flow, arrays):
+            codes, path = _source(node.inputs[reading.position], flow, arrays)
+            if codes in arrays:
+                layouts[codes].add(_layout(node, reading, codes, bool(path), arrays))
+                own[codes].update([node, reading.scaler or node, *path])
+    found = {
+        name: layout
+        for name, (layout, *others) in layouts.items()
+        if layout and not others and name not in flow.outputs and (chosen is None or name in chosen)
+    }
+    biases = _biases(found, own, flow, arrays)
+    claims = Counter(name for weight in found.values() for name in (weight.scale, weight.zero_point))
+
+    def is_own(name: str, codes: str) -> bool:
+        readers = (node for node, _ in flow.readers[name])
+        return claims[name] <= 1 and name not in flow.outputs and own[codes].issuperset(readers)
+
+    for name, weight in found.items():
+        moved = (node.outputs[0] for node in own[name] if node.builtin_type in MOVE_CODES)
+        can_rescale = all(is_own(value, name) for value in (name, weight.scale, *moved))
+        can_rescale &= arrays[weight.scale].itemsize > 1 and weight.dtype.itemsize <= 2
+        for bias in biases[name]:
+            is_tied = bias in found and is_own(found[bias].scale, bias) and len(own[bias]) == 1
+            can_rescale &= is_tied and arrays[weight.scale].size in (1, arrays[found[bias].scale].size)
+            can_rescale &= (
+                sum(bias in tied for tied in biases.values()) == 1 and 0 not in arrays[weight.scale]
+            )
+        found[name] = _with_range(weight, arrays, bool(can_rescale), is_own(weight.zero_point, name))
+    for name, tied in biases.items():
+        found |= {bias: replace(found[bias], follows=name) for bias in tied if found[name].can_rescale}
+    left = [name for name in layouts if name not in found and arrays[name].ndim > 1]
+    left += [n.inputs[3] for n in flow.nodes if n.operator.op_type in _INTEGER_LAYERS and len(n.inputs) > 3]
+    in_order = dict(sorted(found.items(), key=lambda item: bool(item[1].follows)))
+    return in_order, [name for name in left if name in arrays]
+
+
+def _readings(node: Node, flow: Flow, arrays: Arrays) -> Iterator[_Reading]:
+    given = (*node.inputs, *[""] * 12)
+    match node.builtin_type.removeprefix("com.microsoft::"):
+        case "DequantizeLinear":
+            yield _Reading(0, given[1], given[2], (node.attributes.get("axis", 1),))
+        case "MatMulInteger" | "ConvInteger":
+            for position in (0, 1):
+                scale, scaler = _scale_after(node, position, flow, arrays)
+                per_column = (-1,) * (position == 1 and node.builtin_type == "MatMulInteger")
+                yield _Reading(position, scale, given[2 + position], per_column, scaler)
+        case "MatMulIntegerToFloat":  # fused from a Mul, whose factors may come in either order
+            yield _Reading(1, given[3] if given[3] in arrays else given[2], given[5], (-1,))
+        case "DynamicQuantizeMatMul" | "MatMulNBits":
+            yield _Reading(1, given[2], given[3], (-1,))
+        case "QAttention":
+            yield _Reading(1, given[4], given[7], (-1,))
+        case "DynamicQuantizeLSTM":
+            yield _Reading(1, given[8], given[9], (0, 2))
+            yield _Reading(2, given[10], given[11], (0, 2))
+        case "GatherBlockQuantized":
+            yield _Reading(0, given[2], given[3], (node.attributes.get("quantize_axis", 1),))
+
+
+def _scale_after(product: Node, position: int, flow: Flow, arrays: Arrays) -> tuple[str, Node | None]:
+    """An integer product is cast and then multiplied by both scales, at once or in turn."""
+    value, factors = product.outputs[0], list[tuple[str, Node]]()
+    for op_type in ("Cast", "Mul", "Mul"):
+        readers = flow.readers[value]
+        if len(readers) != 1 or readers[0][0].builtin_type != op_type or len(factors) > 1:
+            break
+        node, at = readers[0]
+        if op_type == "Mul":
+            both = flow.producers.get(node.inputs[1 - at])
+            is_product = both and both.builtin_type == "Mul"
+            factors += (
+                [(n, both) for n in both.inputs] if both and is_product else [(node.inputs[1 - at], node)]
+            )
+        value = node.outputs[0]
+    stored = [factor for factor in factors if factor[0] in arrays]
+    return stored[-position] if stored else ("", None)
+
+
+def _source(name: str, flow: Flow, arrays: Arrays) -> tuple[str, list[Node]]:
+    """The value that `name` is picked or moved from, and the nodes that do so."""
+    path, types = [], set()
+    while (node := flow.producers.get(name)) and node.builtin_type in (*MOVE_CODES, "Cast"):
+        types |= {element_type(node.attributes["to"])} if node.builtin_type == "Cast" else set()
+        path.append(node)
+        name = node.inputs[0]
+    return (name if name in arrays and types <= {arrays[name].dtype} else ""), path
+
+
+def _layout(node: Node, reading: _Reading, name: str, is_moved: bool, arrays: Arrays) -> Quantised | None:
+    """How the codes `name` lie, or None if the node does not tell, or its tensors do not fit together."""
+    codes, scale, zero_point = arrays[name], arrays.get(reading.scale), arrays.get(reading.zero_point)
+    is_coded = is_integer(codes.dtype) or (is_float(codes.dtype) and codes.itemsize == 1)
+    if scale is None or (reading.zero_point and zero_point is None) or not (is_coded and codes.size):
+        return None
+    op_type, shape, attributes = node.operator.op_type, codes.shape, node.attributes
+    weight = Quantised(name, reading.scale, reading.zero_point, codes.dtype, shape, shape, (1,) * len(shape))
+    size, bits = attributes.get("block_size", 128 if op_type == "GatherBlockQuantized" else 0), 0
+    if op_type in ("MatMulNBits", "GatherBlockQuantized"):
+        bits = attributes.get("bits", 4) if codes.dtype == np.uint8 else 0
+        if is_moved or bits not in (0, 2, 4, 8) or not shape:
+            return None
+        shape = (*shape[:-1], shape[-1] * 8 // (bits or 8))
+        weight = replace(weight, shape=shape, bits=bits, is_read_as_real=True)
+    if op_type == "MatMulNBits":
+        shape = (attributes["n"], attributes["k"])
+        is_plain = bits and size > 0 and not any(node.inputs[4:5]) and not attributes.get("weight_prepacked")
+        if not is_plain or codes.size * 8 != shape[0] * -(-shape[1] // size) * size * bits or min(shape) < 1:
+            return None
+        weight = replace(weight, shape=shape, is_transposed=True)
+    if scale.size > 1 or weight.is_read_as_real:
+        if is_moved or size < 0 or not all(-len(shape) <= axis < len(shape) for axis in reading.axes):
+            return None
+        axes = [axis % len(shape) for axis in reading.axes]
+        if size or weight.is_read_as_real:
+            axis, size = axes[0], min(size or shape[axes[0]], shape[axes[0]])
+            grid = (*shape[:axis], -(-shape[axis] // size), *shape[axis + 1 :])
+            weight = replace(weight, grid=grid, block=(axis, size))
+        elif scale.shape[-1] == scale.size or op_type == "DynamicQuantizeLSTM":
+            axes = axes[: scale.ndim]
+            weight = replace(weight, grid=tuple(n if axis in axes else 1 for axis, n in enumerate(shape)))
+    counts = {1, scale.size}
+    if bits and zero_point is not None and zero_point.dtype == np.uint8:
+        counts = {math.prod(weight.grid[:-1]) * -(-weight.grid[-1] * bits // 8)}
+    fits = scale.size == math.prod(weight.grid) and (zero_point is None or zero_point.size in counts)
+    return weight if fits and is_float(scale.dtype) and np.isfinite(scale.astype(np.float32)).all() else None
+
+
+def _biases(
+    found: Mapping[str, Quantised], own: Mapping[str, set[Node]], flow: Flow, arrays: Arrays
+) -> dict[str, list[str]]:
+    """Each weight's int32 biases. A runtime that fuses the layer takes their scale for a multiple of its."""
+    biases: dict[str, list[str]] = {name: [] for name in found}
+    for name in found:
+        for value in (node.outputs[0] for node in own[name] if node.builtin_type in DEQUANTISERS):
+            for layer, position in flow.readers[value]:
+                decoder = flow.producers.get(layer.inputs[2]) if len(layer.inputs) > 2 else None
+                if position == 1 and decoder and decoder.builtin_type in DEQUANTISERS:
+                    bias = _source(decoder.inputs[0], flow, arrays)[0]
+                    biases[name] += [bias] * (bias in arrays and arrays[bias].dtype == np.int32)
+    return biases
+
+
+def _with_range(weight: Quantised, arrays: Arrays, can_rescale: bool, owns_zero_point: bool) -> Quantised:
+    """Keep to the quantiser's choices, which runtimes rely on: symmetry, and 7 bits against overflow."""
+    if is_float(weight.dtype):
+        largest = float(jnp.finfo(weight.dtype).max)
+        return replace(weight, limits=(-largest, largest), can_rescale=can_rescale)
+    info, codes, zero_point = jnp.iinfo(weight.dtype), arrays[weight.codes], arrays.get(weight.zero_point)
+    # The largest float32 that int32 holds is 127 short of its limit.
+    low, high = (0, 2**weight.bits - 1) if weight.bits else (int(info.min), min(int(info.max), 2**31 - 128))
+    zeros = weight.zeros(zero_point)
+    is_symmetric = (zeros == (low + high + 1) // 2).all()
+    if weight.dtype in (np.int8, np.uint8) and not weight.bits:
+        used = min(int(codes.min()), zeros.min()), max(int(codes.max()), zeros.max())
+        narrow = (-64, 64) if low else (0, 127)
+        reaches_it = used[0] <= -63 or used[1] >= narrow[1] - 1
+        if narrow[0] <= used[0] and used[1] <= narrow[1] and (can_rescale or reaches_it):
+            low, high = narrow
+        elif is_symmetric and used[0] > low:
+            low += 1
+    is_whole = (
+        zero_point is not None and is_integer(zero_point.dtype) and zeros.size == math.prod(weight.grid)
+    )
+    can_shift = can_rescale and owns_zero_point and is_whole and not is_symmetric
+    return replace(weight, limits=(low, high), can_rescale=can_rescale, can_shift=bool(can_shift))
