@@ -36,7 +36,7 @@ test-models: $(VENV)/.test $(VENV)/.peers $(VENV)/.packaged-models
 fine-tune: $(VENV)/.demo $(VENV)/.peers
 	$(BIN)/python examples/fine_tune_resnet.py "$$($(BIN)/python -m tests.models.zoo resnet-50-unfused | tail -n 1)"
 
-bench: $(VENV)/.peers
+bench: $(VENV)/.peers $(VENV)/.packaged-models
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: $(VENV)/.test

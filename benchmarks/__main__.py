@@ -4,8 +4,9 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import models, operators, report
+from benchmarks import cold_start, models, operators, report
 from benchmarks.harness import measure
+from tests.models.zoo import ZOO
 
 SUITES = {
     function.__name__: function
@@ -14,28 +15,50 @@ SUITES = {
         *(models.transformer, models.inference, models.training),
     )
 }
+NAMES = [*SUITES, "cold_start"]
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+
+
+def write(section, text):
+    marked = re.compile(rf"(?<=<!-- {section} -->\n).*(?=<!-- end of {section} -->)", re.DOTALL)
+    PAGE.write_text(marked.sub(lambda _: text + "\n", PAGE.read_text()))
+
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time jaxonnx against its peers.")
-parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; by default all")
+parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(NAMES)}; by default all")
 parser.add_argument("--seconds", type=float, default=0.6, help="how long to time each contender of a row")
+parser.add_argument(
+    "--against", type=Path, help="another checkout, which cold_start times too, cold and warm"
+)
+parser.add_argument("--models", nargs="+", choices=ZOO, default=[*ZOO], metavar="NAME", help="for cold_start")
 parser.add_argument("--write", action="store_true", help="put the results in docs/performance.md")
 args = parser.parse_args()
-if set(args.suites) - SUITES.keys() or (args.write and args.suites):
-    parser.error(f"the suites are {', '.join(SUITES)}, and --write needs them all")
+chosen = args.suites or NAMES
+warm = [suite for suite in chosen if suite in SUITES]
+if set(chosen) - set(NAMES) or (args.write and warm and set(warm) != SUITES.keys()):
+    parser.error(f"the suites are {', '.join(NAMES)}, and --write needs the last, the rest, or all")
+if args.against and not (args.against / "jaxonnx/__init__.py").exists():
+    parser.error(f"{args.against} is no checkout of jaxonnx")
 
 rows = []
 print(report.hardware())
 with jax.default_matmul_precision("highest"):
-    for suite in args.suites or SUITES:
+    for suite in warm:
         for row in SUITES[suite]():
             if not rows or rows[-1].group != row.group:
                 print(f"\n{row.group}", *report.HEADER, sep="\n")
             rows.append(measure(row, args.seconds))
             print(report.line(row), flush=True)
-print("", *report.summary(rows), sep="\n")
+if rows:
+    print("", *report.summary(rows), sep="\n")
+if rows and args.write:
+    write("results", report.tables(rows))
+    report.chart(rows, PAGE.parent / "images/performance.png")
 
-if args.write:
-    page = Path(__file__).parents[1] / "docs/performance.md"
-    marked = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
-    page.write_text(marked.sub(lambda _: report.tables(rows) + "\n", page.read_text()))
-    report.chart(rows, page.parent / "images/performance.png")
+if "cold_start" in chosen:
+    lines = [report.hardware()]
+    for line in cold_start.tables(args.models, args.against, args.seconds):
+        lines.append(line)
+        print(line, flush=True)
+    if args.write:
+        write("cold start", "\n".join(lines))

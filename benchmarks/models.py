@@ -5,12 +5,12 @@ import numpy as np
 import torch
 
 import jaxonnx
+from benchmarks.fresh import RATE, training_step
 from benchmarks.harness import DEVICE, ORT, TORCH, US, Compiled, Row, ort_runner, to_torch
 from examples.export_spatial_transformer import SpatialTransformer, export
 from tests.models.zoo import ZOO, path_of
 from tests.support import normal
 
-RATE = 1e-9  # a real update, too small to change what later steps compute
 SENTENCES = np.random.default_rng(0).integers(1000, 20000, (8, 128))
 INPUTS = {
     "resnet-50": {"pixel_values": normal(2, 3, 224, 224)},
@@ -26,16 +26,8 @@ def _label(name):
 
 
 def _training_row(group, label, model, module, inputs):
-    """One step of gradient descent on the mean square of the outputs, in inference mode on both sides."""
-
-    def loss(params, inputs):
-        return sum((y**2).mean() for y in jax.tree.leaves(model.apply(params, *inputs)))
-
-    def our_step(params, inputs):
-        value, gradients = jax.value_and_grad(loss)(params, inputs)
-        return [value, jax.tree.map(lambda p, g: p - RATE * g, params, gradients)]
-
-    step = Compiled(our_step, model.params, inputs, donate=0)
+    """One step of gradient descent, the same on both sides."""
+    step = Compiled(training_step(model), model.params, inputs, donate=0)
 
     def ours():
         value, params = step()
