@@ -6,9 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
+from jaxonnx._core.exact import divided
 from jaxonnx._core.sharding import varying_like
 from jaxonnx._core.symbolic import is_symbolic
+from jaxonnx._core.values import Array
 
 _MOST_AT_ONCE = 2**20  # elements
 
@@ -17,17 +22,14 @@ def unfused(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)`, compiled by itself on a CPU: neither fused with its neighbours nor sharing work.
 
     XLA would compute a long expression again in every loop that reads it, and store a gather that two
-    loops share with all its indices. JAX 0.10 fuses across an optimization barrier, but not across a branch.
+    loops share with all its indices. JAX 0.10 fuses across an optimization barrier, but not across a call.
     """
     function = jax.jit(function)
 
-    def never(*operands: Any) -> Any:
-        return jax.tree.map(jnp.zeros_like, function(*operands))
+    def in_call(*operands: Any) -> Any:
+        return set_xla_metadata(function(*operands), inlineable="false")
 
-    def in_branch(*operands: Any) -> Any:
-        return lax.cond(lax.optimization_barrier(True), function, never, *operands)
-
-    return lax.platform_dependent(*operands, cpu=in_branch, default=function)
+    return lax.platform_dependent(*operands, cpu=in_call, default=function)
 
 
 def unfused_squeezed(function: Callable[..., Any], *operands: Any) -> Any:
@@ -70,3 +72,18 @@ def in_parts(function: Callable[..., Any], *operands: Any, axis: int, cost: int 
         return lax.scan(fill, blank, jnp.arange(0, count, step))[0]
 
     return lax.platform_dependent(*operands, cpu=in_steps, default=function)
+
+
+def computed_once(x: Array) -> Array:
+    """`x` itself, a float array. A CPU stores it, and its cotangent, if several loops read them."""
+    return _once.bind(x)
+
+
+# XLA repeats cheap arithmetic in each loop that reads it, but never a division.
+_once = Primitive("jaxonnx_computed_once")
+_once.def_impl(lambda x: x)
+_once.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_once, lambda context, x: [x])
+mlir.register_lowering(_once, mlir.lower_fun(lambda x: divided(x, 1), multiple_results=False), platform="cpu")
+ad.deflinear2(_once, lambda cotangent, x: [computed_once(cotangent)])
+batching.defvectorized(_once)

@@ -12,6 +12,7 @@ from jaxonnx._convert.passes.float_codes import with_float_codes
 from jaxonnx._convert.passes.half_precision import with_float32_where_needed
 from jaxonnx._convert.passes.invariants import with_invariants_captured
 from jaxonnx._convert.passes.masks import with_dense_masks
+from jaxonnx._convert.passes.residuals import with_stored_residuals
 from jaxonnx._convert.passes.spellings import with_finite_spellings
 from jaxonnx._convert.passes.straight_through import with_stops_watched, with_straight_through_gradients
 from jaxonnx._convert.passes.training import in_training_mode
@@ -37,7 +38,7 @@ def rewritten(
     graph = graph.mapped(with_contractions)
     if program.compute_type in ("bfloat16", "float16"):
         graph = with_float32_where_needed(graph)
-    for rewrite in (with_channels_last, Graph.pruned, with_host_nodes_late):
+    for rewrite in (with_stored_residuals, with_channels_last, Graph.pruned, with_host_nodes_late):
         graph = graph.mapped(rewrite)
     return graph, updated
 
