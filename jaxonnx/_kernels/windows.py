@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import max_dim, min_dim
@@ -57,6 +58,9 @@ class Window:
         axes = zip(self.size, self.kernel, self.strides, self.dilations, self.pads, self.output)
         return tuple(((k - 1) * d - lo, n + lo - (o - 1) * s - 1) for n, k, s, d, (lo, _), o in axes)
 
+    def on_axes(self, axes: slice) -> "Window":
+        return Window(*(field[axes] for field in vars(self).values()))
+
     def positions(self, axis: int) -> np.ndarray:
         """The unpadded position that each tap of each window reads along `axis`: (output, kernel)."""
         starts = np.arange(self.output[axis]) * self.strides[axis] - self.pads[axis][0]
@@ -96,11 +100,25 @@ class Window:
 
     def taps(self, padded: Array, first_axis: int = 2) -> Iterator[tuple[tuple[int, ...], Array]]:
         """Each tap of the kernel, in row-major order, with what it reads in every window."""
+        spatial = slice(first_axis, first_axis + self.rank)
+        start, stop, steps = [0] * padded.ndim, list(padded.shape), [1] * padded.ndim
+        steps[spatial] = self.strides
         for tap in itertools.product(*map(range, self.kernel)):
-            view = padded
-            for axis, offset in enumerate(tap):
-                view = self.shifted(view, axis, offset, first_axis)
-            yield tap, view
+            start[spatial] = [k * d for k, d in zip(tap, self.dilations)]
+            stop[spatial] = [
+                i + (o - 1) * s + 1 for i, o, s in zip(start[spatial], self.output, self.strides)
+            ]
+            yield tap, lax.slice(padded, start, stop, steps)
+
+    def stacked_taps(self, padded: Array, first_axis: int, *, last: bool) -> Array:
+        """What all taps read, with the kernel's axes first or `last`.
+
+        It goes axis by axis, since XLA compiles a loop for each operand of a stack of more than eight.
+        """
+        for axis in range(self.rank) if last else reversed(range(self.rank)):
+            views = [self.shifted(padded, axis, tap, first_axis) for tap in range(self.kernel[axis])]
+            padded, first_axis = jnp.stack(views, -1 if last else 0), first_axis + (not last)
+        return padded
 
 
 def per_axis(values: Ints | None, name: str, rank: int, default: int = 1) -> tuple[int, ...]:

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from jax import lax
 
+import jaxonnx
 from jaxonnx import ops
 from jaxonnx._kernels import sliding_window
 from jaxonnx._kernels.convolution import convolve, dense, depthwise
 from jaxonnx._kernels.convolution.definition import convolve_plainly
-from tests.support import assert_close, derivatives, normal
+from tests.support import assert_close, derivatives, normal, parse, run_onnxruntime
 
 pytestmark = pytest.mark.tuned
 
@@ -153,3 +154,17 @@ def test_recurrent_layers_export_with_a_free_batch_and_length(layer, gates):
     weights = normal(2, gates * 3, 2), normal(2, gates * 3, 3)
     call, x = exported(run, "steps, n, 2", normal(1, 1, 2), *weights), normal(4, 3, 2)
     assert_close(call(x, *weights), jax.jit(functools.partial(with_gradients, run))(x, *weights), 1e-4, 1e-4)
+
+
+def test_a_network_whose_channels_stay_last_exports_with_free_sizes():
+    text = """g (float[N,3,H,W] x) => (float[N,6,1,1] y) {
+        c = Conv <strides = [2, 2]> (x, w)
+        p = Pad (c, pads)
+        n = BatchNormalization (p, b, b, b, v)
+        both = Concat <axis = 1> (n, p)
+        y = GlobalAveragePool (both)
+    }"""
+    weights = {"w": normal(3, 3, 3, 3), "b": normal(3), "v": np.float32([1, 2, 3])}
+    proto = parse(text, **weights, pads=np.array([0, 0, 1, 0, 0, 0, 0, 2]))
+    call, x = exported(jaxonnx.load(proto), "n, 3, h + 2, w + 2", normal(1, 3, 3, 3)), normal(2, 3, 8, 11)
+    assert_close(call(x)[0], run_onnxruntime(proto, {"x": x})[0], 1e-4, 1e-4)

@@ -44,9 +44,8 @@ def _one_group(x: Array, w: Array, window: Window) -> Array:
         return dense.by_shifts(x, w, window)
     if taps == 1 or (taps <= MOST_UNROLLED_TAPS and surely(lambda: positions <= 2 * len(w))):
         return dense.by_patches(x, w, window)
-    return (
-        dense.by_library(x, w, window) if window.rank <= 2 else dense.slice_by_slice(_one_group, x, w, window)
-    )
+    has_library = window.rank <= 2
+    return dense.by_library(x, w, window) if has_library else dense.slice_by_slice(_one_group, x, w, window)
 
 
 def conv_channels_last(x: Array, w: Array, b: Array | None = None, **attributes: Any) -> Array:

@@ -11,9 +11,7 @@ def convolve_plainly(x: Array, w: Array, window: Window, group: int, channel_axi
     image = (0, channel_axis, *(axis for axis in range(1, x.ndim) if axis != channel_axis))
     axes = lax.ConvDimensionNumbers(image, tuple(range(w.ndim)), image)
     pads = window.pads
-    if is_symbolic(
-        window.size
-    ):  # JAX takes no symbolic padding, and a remainder would give the gradient some
+    if is_symbolic(window.size):  # JAX takes no symbolic padding, which a remainder would give the gradient
         x, pads = window.pad_exactly(x, image[2]), ((0, 0),) * window.rank
     y = lax.conv_general_dilated(x, w, window.strides, pads, None, window.dilations, axes, group)
     return y[(*[slice(None)] * image[2], *map(slice, window.output))]

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import astuple
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from jax import lax
 
 from jaxonnx._core import Array, unfused, with_gradients
 from jaxonnx._kernels import Window, sliding_window
-from jaxonnx._kernels.convolution.stamps import tap_by_tap, within_stamps
+from jaxonnx._kernels.convolution.stamps import within_stamps
 
 Formulation = Callable[[Array, Array, Window], Array]
 FEW_CHANNELS = 4
@@ -22,7 +21,7 @@ _MOST_SLICES = 8
 
 def by_patches(x: Array, w: Array, window: Window) -> Array:
     """One matrix product of patches, with no transposing of the filters at each call: 1.6 times faster."""
-    patches = jnp.stack(_views(x, window, 1), -1).reshape(-1, w.size // len(w))
+    patches = window.stacked_taps(window.pad(x, 0, 1), 1, last=True).reshape(-1, w.size // len(w))
     y = lax.dot_general(patches, lax.collapse(w, 1), (((1,), (1,)), ((), ())))
     return y.reshape(x.shape[0], *window.output, len(w))
 
@@ -30,48 +29,50 @@ def by_patches(x: Array, w: Array, window: Window) -> Array:
 def by_shifts(x: Array, w: Array, window: Window) -> Array:
     """For few channels, one fused loop is 3 to 6 times faster than setting up a matrix product."""
 
-    def planes_of(x: Array) -> list[Array]:
-        return [view for channel in jnp.unstack(x, axis=-1) for view in _views(channel, window, 1)]
+    def forward(planes: Array, rows: Array) -> Array:
+        shape, axes = (planes.shape[0], *window.output, len(w)), range(window.rank + 1)
+        views = (view for _, tap in window.taps(planes) for view in jnp.unstack(tap, axis=1))
+        images = (lax.broadcast_in_dim(view, shape, axes) for view in views)
+        weights = (lax.broadcast(row, shape[:-1]) for row in jnp.unstack(rows))
+        return functools.reduce(lax.add, map(lax.mul, images, weights))
 
-    def forward(x: Array, rows: Array) -> Array:
-        terms = zip(planes_of(x), jnp.unstack(rows))
-        return functools.reduce(
-            lax.add, (plane[..., None] * lax.broadcast(row, plane.shape) for plane, row in terms)
-        )
+    def patches(planes: Array) -> Array:
+        taps = window.stacked_taps(planes.swapaxes(0, 1), 2, last=False)
+        return lax.collapse(lax.collapse(taps, 0, window.rank + 1), 1)
 
-    def image_gradient(x: Array, rows: Array, dy: Array) -> Array:
-        planes = (rows @ lax.collapse(dy, 0, -1).T).reshape(len(rows), *dy.shape[:-1])
-        return jax.vjp(planes_of, x)[1](list(jnp.unstack(planes)))[0]
+    def image_gradient(planes: Array, rows: Array, dy: Array) -> Array:
+        return jax.vjp(patches, planes)[1](rows @ lax.collapse(dy, 0, -1).T)[0]
 
-    def filter_gradient(x: Array, rows: Array, dy: Array) -> Array:
-        return lax.collapse(jnp.stack(planes_of(x)), 1) @ lax.collapse(dy, 0, -1)
+    def filter_gradient(planes: Array, rows: Array, dy: Array) -> Array:
+        return patches(planes) @ lax.collapse(dy, 0, -1)
 
     parts = (functools.partial(unfused, part) for part in (forward, image_gradient, filter_gradient))
-    return with_gradients(*parts)(x, lax.collapse(w, 1).T)
+    return with_gradients(*parts)(window.pad(jnp.moveaxis(x, -1, 1), 0), lax.collapse(_taps_first(w), 0, -1))
 
 
 def by_library(x: Array, w: Array, window: Window) -> Array:
     """XLA's convolution, with both gradients in the one layout that stays fast inside a loop or branch."""
 
-    def forward(x: Array, filters: Array) -> Array:
-        return _correlate(x, filters, window.strides, window.pads, None, window.dilations)
+    def forward(x: Array, w: Array) -> Array:
+        return _correlate(x, _taps_first(w), window.strides, window.pads, None, window.dilations)
 
-    def image_gradient(x: Array, filters: Array, dy: Array) -> Array:
-        is_uneven = bool(np.mod(window.kernel, window.strides).any())
+    def image_gradient(x: Array, w: Array, dy: Array) -> Array:
         # The library would work on the zeros between strides too, and is slow to make few channels.
-        repays = x.shape[-1] <= FEW_CHANNELS or not is_uneven
+        repays = x.shape[-1] <= FEW_CHANNELS or not np.mod(window.kernel, window.strides).any()
         tiles = repays and 1 < max(window.strides) <= max(window.kernel) and max(window.dilations) == 1
-        fast = functools.partial(_back_over_tiles if tiles else _back_by_library, window=window)
-        plain = functools.partial(tap_by_tap, window=window, first_axis=1, through_tap=jnp.inner)
-        return within_stamps(fast, plain, dy, filters, pads_filters=tiles and is_uneven)
+        back = _back_over_tiles if tiles else _back_by_library
+        return within_stamps(lambda dy, w: back(dy, _taps_first(w), window), jnp.dot, dy, w, window, 1)
 
-    def filter_gradient(x: Array, filters: Array, dy: Array) -> Array:
-        sums = _correlate(
-            x.swapaxes(0, -1), jnp.moveaxis(dy, 0, -2), window.dilations, window.reach, None, window.strides
-        )
-        return jnp.moveaxis(sums, 0, -2)[tuple(map(slice, window.kernel))]
+    def filter_gradient(x: Array, w: Array, dy: Array) -> Array:
+        image, filters = x.swapaxes(0, -1), jnp.moveaxis(dy, 0, -2)
+        sums = _correlate(image, filters, window.dilations, window.reach, None, window.strides)
+        return jnp.moveaxis(sums, -1, 0)[(..., *map(slice, window.kernel))]
 
-    return with_gradients(forward, image_gradient, filter_gradient)(x, jnp.moveaxis(w, (0, 1), (-1, -2)))
+    return with_gradients(forward, image_gradient, filter_gradient)(x, w)
+
+
+def _taps_first(w: Array) -> Array:
+    return jnp.moveaxis(w, (0, 1), (-1, -2))
 
 
 def _back_by_library(dy: Array, filters: Array, window: Window) -> Array:
@@ -110,9 +111,9 @@ def _correlate(x: Array, filters: Array, strides: Any, pads: Any, gaps: Any, dil
 
 def slice_by_slice(inner: Formulation, x: Array, w: Array, window: Window) -> Array:
     """The library has two axes, so a third joins the batch, and its taps the channels: 5 times faster."""
-    first, rest = (Window(*(field[part] for field in astuple(window))) for part in (slice(1), slice(1, None)))
+    first, rest = window.on_axes(slice(1)), window.on_axes(slice(1, None))
     if window.kernel[0] <= _MOST_SLICES:
-        slices = jnp.concatenate(_views(x, first, 1), -1)
+        slices = jnp.concatenate([view for _, view in first.taps(first.pad(x, 0, 1), 1)], -1)
     else:
         positions = (first.positions(0) + first.pads[0][0]).astype(np.int32)
         taps = first.pad(x, 0, 1).at[:, positions].get(mode="promise_in_bounds")
@@ -126,7 +127,3 @@ def group_by_group(inner: Formulation, x: Array, w: Array, window: Window, group
     images = jnp.moveaxis(x.reshape(*x.shape[:-1], group, -1), -2, 0)
     y = lax.map(lambda pair: inner(pair[0], pair[1], window), (images, w.reshape(group, -1, *w.shape[1:])))
     return lax.collapse(jnp.moveaxis(y, 0, -2), -2)
-
-
-def _views(x: Array, window: Window, first_axis: int) -> list[Array]:
-    return [view for _, view in window.taps(window.pad(x, 0, first_axis), first_axis)]

@@ -1,12 +1,12 @@
 """Keeping a NaN or infinity within its stamp in a convolution's image gradient, which ConvTranspose is too.
 
 The fast formulations multiply by zeros that are no part of the sum: between strides, around the border,
-and in place of missing taps. Times a NaN or infinity those give NaN, so such operands go tap by tap.
+and in place of missing taps. Times a NaN or infinity those give NaN, so such a result is made again.
 """
 
-import functools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,55 +16,52 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxonnx._core import Array, Tensor, varying_like
+from jaxonnx._core import Array, varying_like
 from jaxonnx._kernels import Window
 
 Product = Callable[[Array, Array], Array]
 
 
-def tap_by_tap(dy: Array, filters: Array, window: Window, first_axis: int, through_tap: Product) -> Array:
-    """The plain image gradient: `through_tap(dy, filters[tap])` is added where that tap has read."""
-    spatial = slice(first_axis, first_axis + window.rank)
-    gaps = [(0, 0, 0)] * dy.ndim
-    gaps[spatial] = [(0, 0, stride - 1) for stride in window.strides]
-
-    def add_tap(image: Array, tap: tuple[Tensor, Array]) -> tuple[Array, None]:
-        offsets, weights = tap
-        stamp = lax.pad(through_tap(dy, weights), np.zeros((), dy.dtype), gaps)
-        corner: list[Any] = [np.int32(0)] * dy.ndim
-        corner[spatial] = jnp.unstack(offsets)
-        total = lax.dynamic_slice(image, corner, stamp.shape) + stamp
-        return lax.dynamic_update_slice(image, total, corner), None
-
-    taps = lax.collapse(filters, 0, window.rank)
-    shape = list(jax.eval_shape(through_tap, dy, taps[0]).shape)
-    shape[spatial] = window.padded_size
-    blank = varying_like(jnp.zeros(shape, dy.dtype), dy, filters)
-    padded = lax.scan(add_tap, blank, (window.tap_offsets(), taps))[0]
-    inside = (slice(before, before + n) for n, (before, _) in zip(window.size, window.pads))
-    return padded[(*[slice(None)] * first_axis, *inside)]
+def spread_out(dy: Array, window: Window, first_axis: int) -> Array:
+    """`dy` with zeros between and around its pixels, so that the mirrored kernel gives the image's size."""
+    config = [(0, 0, 0)] * dy.ndim
+    for axis, (pads, stride) in enumerate(zip(window.transposed_pads, window.strides), first_axis):
+        config[axis] = (*pads, stride - 1)
+    return lax.pad(dy, np.zeros((), dy.dtype), config)
 
 
 @dataclass(frozen=True, eq=False)
 class _Choice:
     fast: Product
-    plain: Product
-    pads_filters: bool
+    add_tap: Callable[[Array, Array, Array, Array], Array]
+    taps: int
 
 
-def within_stamps(fast: Product, plain: Product, dy: Array, filters: Array, *, pads_filters: bool) -> Array:
-    """`fast(dy, filters)` if the filters are finite, else `plain`. With `pads_filters`, so must `dy` be."""
-    return _bind(_Choice(fast, plain, pads_filters), dy, filters)
+def within_stamps(
+    fast: Product, through_tap: Product, dy: Array, w: Array, window: Window, first_axis: int
+) -> Array:
+    """`fast(dy, w)`, or if that holds a NaN, the sum of each `through_tap(dy, w[..., tap])` where it read."""
+
+    def add_tap(tap: Array, image: Array, dy: Array, w: Array) -> Array:
+        weights = lax.dynamic_index_in_dim(lax.collapse(w, -window.rank), tap, -1, keepdims=False)
+        stamp = spread_out(through_tap(dy, weights), window, first_axis)
+        starts = jnp.asarray(window.tap_offsets()[::-1])[tap]
+        for axis, start in enumerate(jnp.unstack(starts), first_axis):
+            stamp = lax.dynamic_slice_in_dim(stamp, start, image.shape[axis], axis)
+        return lax.select(tap == 0, stamp, image + stamp)
+
+    return _bind(_Choice(jax.jit(fast), add_tap, math.prod(window.kernel)), dy, w)
 
 
 def _bind(choice: _Choice, *operands: Array) -> Array:
     return _choice.bind(*varying_like(operands), choice=choice)
 
 
-def _choose(dy: Array, filters: Array, *, choice: _Choice) -> Array:
-    # A sum is the quickest test. If it overflows, that costs only time.
-    total = filters.sum() + dy.sum() if choice.pads_filters else filters.sum()
-    return lax.cond(jnp.isfinite(total), choice.fast, choice.plain, dy, filters)
+def _choose(dy: Array, w: Array, *, choice: _Choice) -> Array:
+    # A library sums, and a loop of no steps needs no blank image: XLA compiles little for either.
+    image = choice.fast(dy, w)
+    steps = jnp.isnan(image.sum()).astype(np.int32) * choice.taps
+    return lax.fori_loop(np.int32(0), steps, lambda tap, image: choice.add_tap(tap, image, dy, w), image)
 
 
 def _type_of_result(*types: Any, choice: _Choice) -> Any:
@@ -82,13 +79,14 @@ def _transpose(cotangent: Any, *operands: Any, choice: _Choice) -> list[Array | 
 
 
 def _batch(operands: Sequence[Array], dims: Sequence[int | None], *, choice: _Choice) -> tuple[Array, int]:
-    """One choice for the whole batch, or `cond` would run both formulations."""
+    """One choice for the whole batch."""
     fronted = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims)]
-    over_batch = functools.partial(jax.vmap, in_axes=tuple(None if dim is None else 0 for dim in dims))
-    plain = over_batch(choice.plain)
-    # XLA has no convolution of zero groups.
-    fast = over_batch(choice.fast) if all(x.size for x in fronted) else plain
-    return _bind(replace(choice, fast=fast, plain=plain), *fronted), 0
+    axes = tuple(None if dim is None else 0 for dim in dims)
+    if not all(x.size for x in fronted):  # XLA has no convolution of zero groups
+        one = (jax.ShapeDtypeStruct(x.shape[axis is not None :], x.dtype) for x, axis in zip(fronted, axes))
+        return jnp.zeros_like(fronted[0], shape=(0, *jax.eval_shape(choice.fast, *one).shape)), 0
+    batched = _Choice(jax.vmap(choice.fast, axes), jax.vmap(choice.add_tap, (None, 0, *axes)), choice.taps)
+    return _bind(batched, *fronted), 0
 
 
 # A primitive, so that transformations see a product, which is linear in each operand, and not the test.
@@ -98,8 +96,8 @@ _choice.def_abstract_eval(_type_of_result)
 mlir.register_lowering(_choice, mlir.lower_fun(_choose, multiple_results=False))
 ad.defjvp(
     _choice,
-    lambda tangent, dy, filters, choice: _bind(choice, tangent, filters),
-    lambda tangent, dy, filters, choice: _bind(choice, dy, tangent),
+    lambda tangent, dy, w, choice: _bind(choice, tangent, w),
+    lambda tangent, dy, w, choice: _bind(choice, dy, tangent),
 )
 ad.primitive_transposes[_choice] = _transpose
 batching.primitive_batchers[_choice] = _batch

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -28,6 +29,7 @@ def require_countable(shape: Sequence[int], what: str) -> None:
     )
 
 
+@functools.partial(jax.jit, static_argnames="how")  # like layers trace once
 def interpolate(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
     """Read `x`, which is (N, C, *spatial), at pixel positions, giving (N, C, *points).
 
