@@ -153,7 +153,7 @@ def with_arguments_of(sibling: Callable[..., Any]) -> Callable[[Function], Funct
     """Declare that a function which passes on all its arguments takes those of `sibling`."""
 
     def decorate(function: Function) -> Function:
-        parameters = list(inspect.signature(sibling).parameters.values())
+        parameters = list(inspect.signature(plain(sibling)).parameters.values())
         vars(function)["__signature__"] = inspect.signature(function).replace(parameters=parameters)
         return function
 

@@ -165,7 +165,7 @@ def sliding_window(
     for axis, (n, k, s, d) in enumerate(zip(size, kernel, steps, spacing)):
         span = (k - 1) * d + 1
         if auto_pad.startswith("SAME"):
-            pairs[axis] = split_padding(max_dim(0, (-(-n // s) - 1) * s + span - n), auto_pad)
+            pairs[axis] = split_padding(max_dim(0, (n - 1) // s * s + span - n), auto_pad)
         padded = n + sum(pairs[axis])
         count = (padded - span + (s - 1 if rounds_up else 0)) // s + 1
         if rounds_up:  # less the last window, if it would start in the padding

@@ -30,7 +30,7 @@ from jaxonnx._core import (
     surely,
 )
 
-_PAST_EVERY_END = 2**31 - 1
+_PAST_EVERY_END = 10**9  # what tf2onnx writes for "to the end"; other exporters write more
 
 
 def _check_gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> None:
@@ -183,7 +183,7 @@ def _clamped(size: int, start: int, end: int, step: int) -> builtins.slice:
 
 
 def _left_to_jax(size: int, start: int, end: int, step: int) -> builtins.slice:
-    """With a symbolic size JAX clamps the bounds, but it cannot know that INT32_MAX is past every end."""
+    """With a symbolic size JAX clamps the bounds, but it cannot know that a huge one is past every end."""
 
     def bound(given: int, on_the_left: int | None, on_the_right: int | None) -> int | None:
         if surely(lambda: given >= _PAST_EVERY_END):

@@ -25,7 +25,16 @@ from jaxonnx._core import (
     require_rank,
     type_of,
 )
-from jaxonnx._kernels import centred, float_product, per_line, product_scale, requantized, single, spread
+from jaxonnx._kernels import (
+    AutoPad,
+    centred,
+    float_product,
+    per_line,
+    product_scale,
+    requantized,
+    single,
+    spread,
+)
 from jaxonnx._kernels.convolution import add_bias, conv_window, convolve
 
 # This many products of two factors of at most 255 stay below 2**24.
@@ -99,7 +108,7 @@ def conv_integer(
     pads: Ints | None = None,
     dilations: Ints | None = None,
     group: int = 1,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     kernel_shape: Ints | None = None,
 ) -> Array:
     """`conv(x - x_zero_point, w - w_zero_point)` for 8-bit integers, exactly, in int32.
@@ -146,7 +155,7 @@ def qlinear_conv(
     pads: Ints | None = None,
     dilations: Ints | None = None,
     group: int = 1,
-    auto_pad: str = "NOTSET",
+    auto_pad: AutoPad = "NOTSET",
     kernel_shape: Ints | None = None,
 ) -> Array:
     """The convolution of quantised tensors, quantised by `y_scale` and `y_zero_point`.

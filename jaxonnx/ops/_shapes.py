@@ -166,5 +166,8 @@ def identity(x: Tensor) -> Array:
     """`x` itself, of any shape and type.
 
     In a model it may be a sequence, an optional or a map too.
+
+    >>> identity(np.array([1, 2])).tolist()
+    [1, 2]
     """
     return cast(Array, x)

@@ -10,7 +10,7 @@ from jaxonnx import ops
 from jaxonnx._kernels.gguf import _FORMATS
 from jaxonnx._kernels.quantization import fake_quantize
 from tests.ops.cases.quantized import codes, f32, scales
-from tests.support import assert_close, assert_matches, normal, run_onnxruntime, run_reference
+from tests.support import assert_close, assert_matches, node_model, normal, run_onnxruntime, run_reference
 
 assert_exact = partial(assert_matches, rtol=0, atol=0)
 
@@ -158,6 +158,10 @@ def test_refusals(call, message):
         call()
 
 
-def test_codebook_formats_say_how_to_run_them():
-    with pytest.raises(NotImplementedError, match=r"jaxonnx\.load"):
-        ops.dequantize_packed(codes(50), format="gguf:iq1_s", shape=[256])
+def test_a_codebook_format_matches_the_reference():
+    block, options = (
+        np.r_[np.float16([0.5]).view(np.uint8), codes(48)],
+        {"format": "gguf:iq1_s", "shape": [256]},
+    )
+    (expected,) = run_reference(*node_model("DequantizePacked", [block], opset=29, **options))
+    assert_close(ops.dequantize_packed(block, **options), expected)

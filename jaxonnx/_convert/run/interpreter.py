@@ -227,7 +227,7 @@ def _fold(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, An
     declared, wanted = node.operator, not context.wanted.isdisjoint(node.outputs)
     # Tables such as position embeddings are often worked out in double, which only the host then has.
     is_double = canonical(np.float64) != np.float64 and any(inputs[i].dtype == np.float64 for i in data)
-    wanted |= is_double and math.prod(inputs[i].size for i in data) <= _DOUBLE_FOLD_LIMIT
+    wanted = wanted or (is_double and _largest_size(node, inputs, data, keywords) <= _DOUBLE_FOLD_LIMIT)
     if declared.folds and (wanted or all(inputs[i].size <= FOLD_LIMIT for i in data)):
         with np.errstate(all="ignore"):
             result = node.call(*inputs, **keywords)
@@ -238,6 +238,17 @@ def _fold(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, An
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):
         arguments = [as_data(value) if i in data else value for i, value in enumerate(inputs)]
         return jax.tree.map(np.asarray, node.call(*arguments, **keywords))
+
+
+def _largest_size(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any]) -> int:
+    """Of the node's operands and results, without computing those."""
+
+    def function(given: dict[int, Any]) -> Any:
+        return node.call(*(given.get(i, x) for i, x in enumerate(inputs)), **keywords)
+
+    operands = {i: inputs[i] for i in data}
+    with jax.enable_x64(True):
+        return max(x.size for x in jax.tree.leaves((operands, jax.eval_shape(function, operands))))
 
 
 def _trace(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any], context: Context) -> Any:

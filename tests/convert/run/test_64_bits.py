@@ -153,3 +153,14 @@ def test_a_table_that_is_worked_out_in_double_is_exact_and_silent():
         table = Cast<to=1>(waves) y = Add(x, table) }"""
     model = jaxonnx.load(parse(text, zero=0, one=1, rate=1000.1))
     assert_close(model(np.zeros(4000)), np.sin(np.arange(4000) * 1000.1), 0, 1e-7)
+
+
+def test_a_table_that_is_joined_from_several_doubles_folds_without_a_warning():
+    proto = parse(
+        """g (float[2, 4000] x) => (float[2, 4000] y) {
+            limit = Constant<value=double {1000}>()  one = Constant<value=double {1}>()  zero = Sub(one, one)
+            angles = Range(zero, limit, one)  s = Sin(angles)  c = Cos(angles)
+            table = Concat<axis=0>(s, c, s, c)  narrow = Cast<to=1>(table)  y = Add(x, narrow) }"""
+    )
+    x = np.zeros((2, 4000), np.float32)
+    assert_close(jaxonnx.load(proto)(x), run_onnxruntime(proto, {"x": x})[0], 0, 1e-7)

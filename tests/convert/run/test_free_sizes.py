@@ -135,3 +135,11 @@ def test_a_size_leaves_the_model_in_its_type():
         [2, 7],
         [2, 7],
     )
+
+
+def test_same_padding_with_unequal_strides_flattens():
+    proto = parse("""g (float[1, 1, H, W] x) => (float[1, N] y) {
+        p = MaxPool<kernel_shape=[3, 3], strides=[2, 3], auto_pad="SAME_UPPER">(x)  y = Flatten(p) }""")
+    inputs = [[normal(1, 1, *size)] for size in ((4, 6), (5, 7), (8, 11))]
+    results = called_at_free_sizes(jaxonnx.load(proto), ["1, 1, h, w"], inputs)
+    assert_close(results, [run_onnxruntime(proto, {"x": x})[0] for (x,) in inputs])
