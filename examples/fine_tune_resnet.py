@@ -1,10 +1,11 @@
-"""Fine-tune an ImageNet ResNet-50 on MNIST digits, and save it back to ONNX.
+"""Fine-tune an ImageNet ResNet-50 on MNIST digits, and export it with its new head as one ONNX file.
 
 Usage: `python examples/fine_tune_resnet.py RESNET.onnx`, where the file is microsoft/resnet-50 exported
 with `optimize=False`, which keeps its BatchNormalization. `make fine-tune` exports it and runs this.
 
 The model is cut at its pooled features. Held-out error is reported with only a new linear head
-trained on the pretrained features, and again after the last two stages have trained too.
+trained on the pretrained features, and again after the last two stages have trained too. That last
+figure is ONNX Runtime's, from the file, which takes the digits as they are.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import onnx
+import onnxruntime
 import optax
 from digits import load_digits
 from tqdm import trange
@@ -24,7 +26,7 @@ BATCH, SIDE = 32, 64
 
 
 def as_photos(digits):
-    return ops.resize(digits * 2 - 1, None, None, [len(digits), 3, SIDE, SIDE], mode="linear")
+    return ops.resize(digits * 2 - 1, None, None, [digits.shape[0], 3, SIDE, SIDE], mode="linear")
 
 
 def train(loss, params, carried, data, steps, rate):
@@ -65,14 +67,13 @@ def main() -> None:
     def head_loss(head, x, labels):
         return optax.softmax_cross_entropy_with_integer_labels(ops.gemm(x, *head), labels).mean()
 
-    def report(label, model, head):
-        error = np.mean(ops.gemm(features(model, held_out.images), *head).argmax(1) != held_out.labels)
-        print(f"Held-out error {label}: {error:.1%}")
+    def report(label, logits):
+        print(f"Held-out error {label}: {np.mean(logits.argmax(1) != held_out.labels):.1%}")
 
     blank = np.zeros((2048, 10), np.float32), np.zeros(10, np.float32)
     data = features(backbone, training.images), training.labels
     head, _ = train(lambda head, _, x, y: (head_loss(head, x, y), None), blank, None, data, 3000, 3e-3)
-    report("with the pretrained features", backbone, head)
+    report("with the pretrained features", ops.gemm(features(backbone, held_out.images), *head))
 
     def loss(trained, buffers, x, labels):
         y, buffers = backbone.apply_training(trained[0], buffers, as_photos(x))
@@ -83,9 +84,16 @@ def main() -> None:
         loss, (backbone.params, blank), backbone.buffers, training, args.steps, 3e-3
     )
     tuned = backbone.replace(params=params, buffers=buffers)
-    report("after fine-tuning", tuned, head)
+
+    def classify(digits):
+        return ops.gemm(tuned(as_photos(digits)), *head)
+
     args.out.mkdir(parents=True, exist_ok=True)
-    tuned.save(args.out / "tuned_backbone.onnx")
+    path = args.out / "digit_classifier.onnx"
+    jaxonnx.export(classify, ("batch", 1, 28, 28), output_names=["logits"]).save(path)
+    session = onnxruntime.InferenceSession(path)
+    logits = [session.run(None, {"digits": part})[0] for part in np.split(held_out.images, 10)]
+    report(f"after fine-tuning, from {path}", np.concatenate(logits))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[1] / "jaxonnx"
 LAYERS = [
     *("_core", "_kernels", "ops", "spatial", "_domains"),
     *(f"_convert.{step}" for step in ("files", "graph", "program", "passes", "run", "control")),
-    *("_convert", "convert", "model", "pickles", "backend", "flax", "equinox", "_cli", "__main__"),
+    *("_convert", "convert", "model", "_export", "pickles", "backend", "flax", "equinox", "_cli", "__main__"),
 ]
 # The layers' shared settings. Released pickles fix this module's name.
 EXCEPTIONS = {"jaxonnx.spatial._transformer"}

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxonnx._core.errors import OPERAND_ERRORS, InvalidError, did_you_mean, listing, located
 from jaxonnx._core.exact import opaque_literal
+from jaxonnx._core.recording import RECORDER
 from jaxonnx._core.registry import REGISTRY, Function, Operator, register
 from jaxonnx._core.sharding import with_automatic_axes
 from jaxonnx._core.values import TYPE_ALIASES, Known, as_data, describe, is_text, known, on_host, unwrap_known
@@ -29,7 +30,7 @@ def operator(op_type: str, **facts: Any) -> Callable[[Function], Function]:
 
     def decorate(function: Function) -> Function:
         register(op_type, **facts)(function)
-        return cast(Function, _public(REGISTRY["", op_type][-1]))
+        return cast(Function, _public(REGISTRY["", op_type][-1], is_node=True))
 
     return decorate
 
@@ -39,7 +40,7 @@ def compiled(function: Function, **facts: Any) -> Function:
     return cast(Function, _public(Operator(function, function.__name__, **facts)))
 
 
-def _public(declared: Operator) -> Callable[..., Any]:
+def _public(declared: Operator, is_node: bool = False) -> Callable[..., Any]:
     function = declared.function
 
     def run(inputs: list[Any], key: dict[str, Any], attributes: tuple[tuple[str, Any], ...]) -> Any:
@@ -63,6 +64,8 @@ def _public(declared: Operator) -> Callable[..., Any]:
             inputs = [_input(declared, declared.input_name(i), value) for i, value in enumerate(args)]
             key = {"key": kwargs.pop("key")} if "key" in kwargs else {}
             attributes = tuple((name, _attribute(declared, name, kwargs[name])) for name in sorted(kwargs))
+            if is_node and (recorder := RECORDER.value) and declared.runs == "compiled":
+                return recorder.operator_call(declared, jitted, inputs, key, attributes)
             if not any(map(_is_traced, args)):
                 return jitted(inputs, key, attributes)
             if declared.hides_literals:

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 import jax.numpy as jnp
 
 from jaxonnx._core import (
+    RECORDER,
     Array,
     Tensor,
     compiled,
@@ -130,6 +131,9 @@ def warp(
 
 
 def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antialias: bool) -> Array:
+    if RECORDER.value and not is_float(x.dtype):  # GridSample's rounding could cost a whole level
+        with RECORDER(None):
+            return _resample(x, points, fill, how, antialias)
     if how.mode == "nearest":
         return _read(x, points, fill, how)
     # Rounding to whole numbers hides the errors of floats, but not at the levels of wide integers.
@@ -141,6 +145,8 @@ def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antial
     if antialias and x.size and y.size:
         average, shrinks = average_footprints(read, image, points, how.padding)
         y, copied = jnp.where(shrinks[:, None], average, y), copied & ~shrinks[:, None]
+    if RECORDER.value:
+        return y.astype(x.dtype)
     # Arithmetic would lose negative zeros, subnormal numbers and the low bits of wide integers.
     nearest = _read(x, points, fill, Sampling("nearest", how.padding))
     if is_wide_integer:
@@ -150,7 +156,7 @@ def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antial
 
 def _read(x: Array, points: Array, fill: Array | None, how: Sampling) -> Array:
     coordinates = jnp.unstack(points, axis=-1)[::-1]
-    y = interpolate(x, coordinates, how)
+    y = (RECORDER.value.interpolate if RECORDER.value else interpolate)(x, coordinates, how)
     if fill is None:
         return y
     fill = fill.astype(y.dtype)

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core import Array, Tensor, divided, namespace, one_of, require
+from jaxonnx._core import RECORDER, Array, Tensor, divided, namespace, one_of, require
 from jaxonnx._kernels.sampler import Padding
 from jaxonnx.spatial._coordinates import (
     FULL_PRECISION,
@@ -74,6 +74,8 @@ class Transformer:
         offsets = jnp.matmul(features, weight, precision=FULL_PRECISION) + bias
         source = x.shape[1:-1] if self.channels_last else x.shape[2:]
         shape = tuple(self.output_shape or source)
+        if RECORDER.value and self.transform == "affine":
+            return RECORDER.value.affine_points(offsets, source, shape)
         ratio = _ratio(extents(source, offsets.dtype), extents(shape, offsets.dtype))
         return self._output_grid(offsets, shape) * ratio + (ratio - 1) / 2
 

@@ -6,10 +6,13 @@ from jaxonnx._convert.graph.flow import Flow
 from jaxonnx._convert.graph.lookup import (
     REVIEWED,
     Custom,
+    builtin,
     domain_of,
     newest,
     opset_advice,
     qualified,
+    schema_of,
+    snake_case,
     unmatched,
 )
 from jaxonnx._convert.graph.nodes import Graph, Node, as_in_file, derived, in_file, role_of

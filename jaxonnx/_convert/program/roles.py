@@ -10,7 +10,7 @@ from onnx import ModelProto
 
 from jaxonnx._convert.graph import Graph, Node
 from jaxonnx._convert.program.naming import before_quantising
-from jaxonnx._core import is_float, is_text
+from jaxonnx._core import element_type, is_float, is_text
 
 Group: TypeAlias = Literal["param", "buffer", "constant"]
 
@@ -67,7 +67,7 @@ def merged_copies(graph: Graph, initializers: Collection[str], proto: ModelProto
 
     PyTorch's older exporter stores parameters of equal value once, and names the others this way.
     """
-    if _torch_marks(proto):
+    if _own_marks(proto) or _torch_marks(proto):
         return {}
     identities = {
         node for node in graph.nodes if node.builtin_type == "Identity" and node.inputs[0] in initializers
@@ -92,7 +92,7 @@ def classify(
 ) -> dict[str, Group]:
     """The group of each stored tensor, before the user's overrides. `dequantized` ones come as floats."""
     uses = Uses(graph)
-    marks = _torch_marks(proto)
+    marks = _own_marks(proto) or _torch_marks(proto)
     for name in dequantized:
         if before_quantising(name) in marks:
             marks[name] = marks[before_quantising(name)]
@@ -138,6 +138,15 @@ def classify(
         if groups[name] == "param" and "block_scales" in uses.roles.get(name, ()):
             groups[name] = "buffer"
     return groups
+
+
+def _own_marks(proto: ModelProto) -> dict[str, Group]:
+    """What `jaxonnx.export` says about its float initializers."""
+    groups: dict[str, Group] = {"param": "param", "buffer": "buffer"}
+    tensors = proto.graph.initializer if proto.producer_name == "jaxonnx" else ()
+    return {
+        t.name: groups.get(t.doc_string, "constant") for t in tensors if is_float(element_type(t.data_type))
+    }
 
 
 def _torch_marks(proto: ModelProto) -> dict[str, Group]:

@@ -1,0 +1,214 @@
+"""Replacing what JAX spells out by the operator that ONNX has for it, which runtimes run faster."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxonnx._export.building import Builder
+from jaxonnx._export.graph import Node, Tensor, running_order
+from jaxonnx._export.patterns import matches, number, unshaped
+
+# Each gets the builder, the result and what its pattern binds, and may give a tensor to replace the result.
+_FUSIONS: list[tuple[Any, Callable[..., Tensor | None]]] = []
+
+
+def fuse(builder: Builder, outputs: Sequence[Tensor]) -> None:
+    """Change nodes in place, so that all which reads them stays as it is.
+
+    What a pattern binds as "costly" is only fused if nothing else reads it, or it would run twice.
+    """
+    nodes = running_order(outputs)
+    readers = Counter([*outputs, *(x for node in nodes for x in node.reads)])
+    for node in nodes:
+        y = node.outputs[0]
+        if node.is_verbatim or not node.scope or not y or y.dtype not in (np.float16, np.float32, np.float64):
+            continue
+        with builder.inside(node.scope):
+            candidates = (
+                fusion(builder, y, **found)
+                for pattern, fusion in _FUSIONS
+                for found in matches(pattern, y, {})
+                if "costly" not in found or readers[found["costly"]] == 1
+            )
+            if (new := next(filter(None, candidates), None)) and new.node and new.shape == y.shape:
+                node.op_type, node.inputs, node.attributes = (
+                    new.node.op_type,
+                    new.node.inputs,
+                    new.node.attributes,
+                )
+                y.meaning = new.meaning
+
+
+def _fusion(*alternatives: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        _FUSIONS.append((list(alternatives), function))
+        return function
+
+    return decorate
+
+
+def _attributes(x: Tensor) -> dict[str, Any]:
+    node = x.meaning or x.node
+    return node.attributes if node else {}
+
+
+def _is_along(x: Tensor, whole: Tensor, first: int, last: int) -> bool:
+    """Whether `x`, broadcast against `whole`, has exactly its axes from `first` up to `last`."""
+    sizes = (1,) * (len(whole.shape) - len(x.shape)) + x.shape
+    return sizes == tuple(size if first <= axis < last else 1 for axis, size in enumerate(whole.shape))
+
+
+# Biases
+
+
+@_fusion(("Add", [("Conv@costly", "x", "w"), ("ConvTranspose@costly", "x", "w")], "b"))
+def _convolution(
+    builder: Builder, y: Tensor, costly: Tensor, x: Tensor, w: Tensor, b: Tensor
+) -> Tensor | None:
+    if not costly.node or not _is_along(b, costly, 1, 2):
+        return None
+    bias = builder.reshape(b, costly.shape[1:2])
+    return builder.like(costly.node.op_type, x, w, bias, shape=costly.shape, **_attributes(costly))
+
+
+@_fusion(("Add", ("MatMul@costly", "x", "w"), "b"))
+def _dense(builder: Builder, y: Tensor, costly: Tensor, x: Tensor, w: Tensor, b: Tensor) -> Tensor | None:
+    if len(costly.shape) != 2 or not _is_along(b, costly, 1, 2):
+        return None
+    turned = next(matches(("Transpose", "w"), w, {}), None)
+    how = {"transB": 1} if turned else {}
+    return builder.like("Gemm", x, turned["w"] if turned else w, b, shape=costly.shape, **how)
+
+
+# Means
+
+
+@_fusion(("Div", ("ReduceSum@total", "x"), "count"))
+def _mean(builder: Builder, y: Tensor, total: Tensor, x: Tensor, count: Tensor) -> Tensor | None:
+    axes = _attributes(total)["axes"]
+    if number(count) != math.prod(x.shape[axis] for axis in axes):
+        return None
+    mean = builder.like("ReduceMean", x, builder.sizes.vector(axes), shape=total.shape)
+    mean.meaning = Node("ReduceMean", [x], {"axes": axes})
+    return mean
+
+
+@_fusion(("Div", ("Mul", ("AveragePool@mean", "x"), "count"), "count"))
+def _average(builder: Builder, y: Tensor, mean: Tensor, x: Tensor, count: Tensor) -> Tensor | None:
+    return mean if number(count) == math.prod(_attributes(mean)["kernel_shape"]) else None
+
+
+# Activations
+
+
+@_fusion(("Max", "x", 0))
+def _relu(builder: Builder, y: Tensor, x: Tensor) -> Tensor:
+    return builder.like("Relu", x)
+
+
+@_fusion(("Min", ("Relu", "x"), "high"))
+def _clip(builder: Builder, y: Tensor, x: Tensor, high: Tensor) -> Tensor | None:
+    if (limit := number(high)) is None or not limit > 0:
+        return None
+    return builder.like("Clip", x, builder.constant(0, x.dtype), builder.constant(limit, x.dtype))
+
+
+@_fusion(("Mul", ("Mul", 0.5, "x"), ("Erfc", ("Mul", ("Neg", "x"), math.sqrt(0.5)))))
+def _gelu(builder: Builder, y: Tensor, x: Tensor) -> Tensor:
+    if builder.opset >= 20:
+        return builder.like("Gelu", x)
+    root, one, half = (builder.constant(n, x.dtype) for n in (math.sqrt(2), 1, 0.5))
+    gate = builder.like("Add", builder.like("Erf", builder.like("Div", x, root)), one)
+    return builder.like("Mul", builder.like("Mul", x, gate), half)
+
+
+_CUBIC = ("Add", "x", ("Mul", 0.044715, ("Mul", ("Mul", "x", "x"), "x")))
+
+
+@_fusion(("Mul", "x", ("Mul", 0.5, ("Add", 1, ("Tanh", ("Mul", math.sqrt(2 / math.pi), _CUBIC))))))
+def _gelu_by_tanh(builder: Builder, y: Tensor, x: Tensor) -> Tensor | None:
+    return builder.like("Gelu", x, approximate="tanh") if builder.opset >= 20 else None
+
+
+_SHIFTED = ("Sub", "x", ("ReduceMax@largest", "x"))
+_TOTAL = ("ReduceSum@total", ("Exp", _SHIFTED))
+
+
+def _softmax(op_type: str) -> Callable[..., Tensor | None]:
+    def fusion(builder: Builder, y: Tensor, x: Tensor, largest: Tensor, total: Tensor) -> Tensor | None:
+        axes = _attributes(total)["axes"]
+        return (
+            builder.like(op_type, x, axis=axes[0])
+            if [axes[0]] == axes == _attributes(largest)["axes"]
+            else None
+        )
+
+    return fusion
+
+
+_fusion(("Div", ("Exp", _SHIFTED), _TOTAL))(_softmax("Softmax"))
+_fusion(("Sub", _SHIFTED, ("Log", _TOTAL)))(_softmax("LogSoftmax"))
+
+
+# Normalisation, as Flax and Equinox spell it
+
+
+def _normalised(mean: Any, variance: Any, reshaped: str = "") -> list[Any]:
+    centred, root = ("Sub", "x", mean), (f"{reshaped}Sqrt", ("Add", variance, "epsilon"))
+    inverse = (f"{reshaped}Reciprocal", root)
+    standard = [("Mul", centred, inverse), ("Div", centred, root)]
+    return [
+        ("Add", [("Mul", centred, (f"{reshaped}Mul", inverse, "scale")), ("Mul", standard, "scale")], "bias")
+    ]
+
+
+_MEAN = ("ReduceMean@mean", "x")
+_VARIANCES = [
+    ("ReduceMean@spread", ("Mul", ("Sub", "x", _MEAN), ("Sub", "x", _MEAN))),
+    ("Sub", ("ReduceMean@spread", ("Mul", "x", "x")), ("Mul", _MEAN, _MEAN)),
+]
+
+
+@_fusion(*_normalised(_MEAN, [*_VARIANCES, ("Relu", _VARIANCES)]))
+def _layer_normalization(builder: Builder, y: Tensor, x: Tensor, **found: Tensor) -> Tensor | None:
+    axes, rank, epsilon = _attributes(found["mean"])["axes"], len(x.shape), number(found["epsilon"])
+    affine = [found["scale"], found["bias"]]
+    if not axes == _attributes(found["spread"])["axes"] == list(range(axes[0], rank)) or epsilon is None:
+        return None
+    if x.dtype == np.float64 or not all(_is_along(p, x, axes[0], rank) for p in affine):
+        return None
+    scale, bias = (builder.reshape(p, x.shape[axes[0] :]) for p in affine)
+    return builder.like("LayerNormalization", x, scale, bias, axis=axes[0] - rank, epsilon=epsilon)
+
+
+@_fusion(*_normalised("mean", "variance", reshaped="~"))
+def _batch_normalization(builder: Builder, y: Tensor, x: Tensor, **found: Tensor) -> Tensor | None:
+    parameters, epsilon = (
+        [found[name] for name in ("scale", "bias", "mean", "variance")],
+        number(found["epsilon"]),
+    )
+    if (
+        len(x.shape) < 2
+        or epsilon is None
+        or not all(unshaped(p).group in ("param", "buffer") for p in parameters)
+    ):
+        return None
+    channels = x.shape[1:2]
+    if any(math.prod(p.shape) != channels[0] for p in parameters) or not _is_by_channel(y, x):
+        return None
+    return builder.like(
+        "BatchNormalization", x, *(builder.reshape(p, channels) for p in parameters), epsilon=epsilon
+    )
+
+
+def _is_by_channel(y: Tensor, x: Tensor) -> bool:
+    """Whether all that is applied on the way from `x` to `y` lies along the channels."""
+    while y is not x and y.node:
+        data = [t for t in y.node.inputs if t and (t is x or not t.is_fixed)]
+        if len(data) != 1 or not all(_is_along(t, x, 1, 2) for t in y.node.inputs if t and t is not data[0]):
+            return False
+        y = data[0]
+    return y is x

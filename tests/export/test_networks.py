@@ -1,0 +1,239 @@
+"""Whole networks in Flax and Equinox."""
+
+from collections import Counter
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import pytest
+from flax import nnx
+
+import jaxonnx
+import jaxonnx.equinox
+import jaxonnx.flax
+from benchmarks.exported import EXAMPLE, DemoNetwork
+from tests.export.checking import assert_exports, assert_same, integers, op_types
+from tests.support import assert_close, normal
+
+
+@pytest.fixture(autouse=True)
+def _as_the_frameworks_need():
+    with jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def shaken(module, scale=0.2):
+    """With no weight at its initial 0 or 1, so that a missing one shows."""
+
+    def shake(x):
+        return (
+            x + scale * np.abs(normal(*x.shape, seed=x.size)) * (-1) ** (x.ndim - 1)
+            if eqx.is_inexact_array(x)
+            else x
+        )
+
+    return jax.tree.map(shake, module)
+
+
+def in_flax(module):
+    return lambda *inputs: nnx.jit(lambda module, *inputs: module(*inputs))(module, *inputs)
+
+
+class ResidualBlock(nnx.Module):
+    def __init__(self, rngs):
+        self.first = nnx.Conv(3, 4, (3, 3), strides=2, use_bias=False, rngs=rngs)
+        self.second = nnx.Conv(4, 4, (3, 3), rngs=rngs)
+        self.shortcut = nnx.Conv(3, 4, (1, 1), strides=2, rngs=rngs)
+        self.norms = nnx.List([nnx.BatchNorm(4, rngs=rngs) for _ in range(2)])
+        self.dropout, self.head = nnx.Dropout(0.5, rngs=rngs), nnx.Linear(4, 2, rngs=rngs)
+
+    def __call__(self, image):
+        y = self.norms[1](self.second(nnx.relu(self.norms[0](self.first(image)))))
+        y = nnx.max_pool(nnx.relu(y + self.shortcut(image)), (3, 3), (2, 2), "SAME")
+        return self.head(self.dropout(y.mean((1, 2))))
+
+
+@pytest.fixture(scope="module")
+def block():
+    module = shaken(ResidualBlock(nnx.Rngs(0)))
+    module.eval()
+    return module
+
+
+def test_a_resnet_block(block):
+    model = assert_exports(block, ("batch", 8, 8, 3))
+    counts = Counter(op_types(model))
+    assert counts["Transpose"] == 4  # the image, and three filters
+    assert counts.keys() == {
+        "Transpose",
+        "Conv",
+        "BatchNormalization",
+        "Relu",
+        "Add",
+        "MaxPool",
+        "ReduceMean",
+        "Reshape",
+        "Gemm",
+    }
+    assert [(x.name, x.shape) for x in (*model.inputs, *model.outputs)] == [
+        ("image", ("batch", 8, 8, 3)),
+        ("output", ("batch", 2)),
+    ]
+
+
+def test_a_resnet_block_of_any_size(block):
+    with pytest.raises(jaxonnx.UnsupportedError, match=r"as a multiple, like '32\*h'"):
+        jaxonnx.export(block, ("batch", "height", "width", 3))
+    model = jaxonnx.export(block, ("batch", "2*h", "2*w", 3))
+    for x in (normal(1, 4, 6, 3), normal(2, 10, 2, 3)):
+        assert_same(model, [x], in_flax(block)(x))
+
+
+def test_the_result_trains_again(block, tmp_path):
+    jaxonnx.export(block, ("batch", 8, 8, 3)).save(tmp_path / "block.onnx")
+    model, x = jaxonnx.load(tmp_path / "block.onnx"), normal(2, 8, 8, 3)
+    expected = nnx.jit(nnx.grad(lambda block: (block(x) ** 2).sum()))(block)
+    expected = {".".join(map(str, path)): g[...] for path, g in nnx.to_flat_state(expected)}
+    assert_close(
+        jax.jit(jax.grad(lambda params: (model.apply(params, x) ** 2).sum()))(model.params),
+        expected,
+        1e-4,
+        1e-4,
+    )
+    assert model.buffers.keys() == {f"norms.{i}.{name}" for i in range(2) for name in ("mean", "var")}
+
+
+class TransformerBlock(nnx.Module):
+    def __init__(self, rngs):
+        self.embed = nnx.Embed(10, 8, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(2, 8, decode=False, rngs=rngs)
+        self.first, self.second = nnx.LayerNorm(8, rngs=rngs), nnx.RMSNorm(8, rngs=rngs)
+        self.up, self.down = nnx.Linear(8, 16, rngs=rngs), nnx.Linear(16, 8, rngs=rngs)
+
+    def __call__(self, tokens):
+        x = self.embed(tokens) + jnp.sin(jnp.arange(tokens.shape[1])[:, None] * jnp.arange(8.0))
+        x += self.attention(self.first(x), mask=nnx.make_causal_mask(tokens))
+        x += self.down(nnx.gelu(self.up(self.second(x))))
+        heads = jax.nn.gelu(x, approximate=False).reshape(*tokens.shape, 2, 4)
+        return self.embed.attend(x), jax.nn.dot_product_attention(heads, heads, heads, is_causal=True)
+
+
+def test_a_transformer_block():
+    module = shaken(TransformerBlock(nnx.Rngs(0)))
+    counts = Counter(op_types(assert_exports(module, integers("batch", "time"), tolerance=1e-4)))
+    assert (counts["Softmax"], counts["LayerNormalization"], counts["Gelu"]) == (2, 1, 2)
+
+
+def test_recurrent_layers():
+    rngs = nnx.Rngs(0)
+    lstm = shaken(nnx.RNN(nnx.LSTMCell(3, 4, rngs=rngs)))
+    model = assert_exports(lstm, ("batch", "time", 3), oracle=in_flax(lstm))
+    assert op_types(model).count("Scan") == 1 and len(model.params) == 12
+    both = nnx.Bidirectional(
+        nnx.RNN(nnx.GRUCell(3, 2, rngs=rngs)), nnx.RNN(nnx.OptimizedLSTMCell(3, 2, rngs=rngs))
+    )
+    assert_exports(lambda x: both(x)[:, -1], ("batch", "time", 3), oracle=lambda x: in_flax(both)(x)[:, -1])
+
+
+def test_other_flax_layers():
+    rngs = nnx.Rngs(0)
+    layers = (
+        nnx.ConvTranspose(3, 4, (3, 3), 2, rngs=rngs),
+        nnx.GroupNorm(4, 2, rngs=rngs),
+        nnx.InstanceNorm(4, rngs=rngs),
+    )
+    layers += (
+        nnx.PReLU(),
+        nnx.Conv(4, 4, (3, 2), padding="CIRCULAR", feature_group_count=4, rngs=rngs),
+        jax.nn.relu6,
+    )
+    layers += (lambda x: nnx.avg_pool(x, (3, 3), (2, 2), "SAME", count_include_pad=False),)
+    assert_exports(shaken(nnx.Sequential(*layers)), ("batch", 4, 5, 3), tolerance=1e-4)
+
+
+def test_an_equinox_cnn_under_vmap():
+    keys, nn = jax.random.split(jax.random.key(0), 4), eqx.nn
+    layers = [
+        nn.Conv2d(1, 3, 3, padding=1, key=keys[0]),
+        nn.BatchNorm(3, "batch", mode="batch"),
+        nn.Lambda(jax.nn.relu),
+    ]
+    layers += [
+        nn.MaxPool2d(2, 2),
+        nn.ConvTranspose2d(3, 4, 2, 2, key=keys[1]),
+        nn.GroupNorm(2, 4),
+        nn.AvgPool2d(2, 2),
+    ]
+    layers += [
+        nn.AdaptiveAvgPool2d(2),
+        nn.Dropout(),
+        nn.Lambda(jnp.ravel),
+        nn.Linear(16, 5, key=keys[2]),
+        nn.LayerNorm(5),
+    ]
+    network, state = nn.make_with_state(nn.Sequential)(layers)
+    network = shaken(network)
+    _, state = jax.vmap(lambda x: network(x, state, key=keys[3]), out_axes=(0, None), axis_name="batch")(
+        normal(4, 1, 8, 8)
+    )
+    with pytest.raises(jaxonnx.UnsupportedError, match=r"training mode.*inference_mode"):
+        jaxonnx.export(
+            jax.vmap(lambda x: network(x, state, key=keys[3])[0], axis_name="batch"), ("batch", 1, 8, 8)
+        )
+    network = nn.inference_mode(network)
+    model = assert_exports(jax.vmap(lambda x: network(x, state)[0]), ("batch", 1, 8, 8), tolerance=1e-4)
+    assert "layers.0.weight" in model.params and len(model.params) == 12 and len(model.buffers) == 2
+    assert {"MaxPool", "AveragePool", "ConvTranspose", "Gemm", "LayerNormalization"} <= set(op_types(model))
+
+
+def test_equinox_attention_and_cells():
+    key, nn = jax.random.key(0), eqx.nn
+    attention, cell, table = (
+        nn.MultiheadAttention(2, 4, key=key),
+        nn.GRUCell(4, 3, key=key),
+        nn.Embedding(10, 4, key=key),
+    )
+
+    def one(tokens):
+        x = jax.vmap(table)(tokens)
+        return jax.lax.scan(lambda h, x: (cell(x, h), None), jnp.zeros(3), attention(x, x, x))[0]
+
+    assert "attention.query_proj.weight" in assert_exports(jax.vmap(one), integers("batch", "time")).params
+    mlp = eqx.filter_jit(eqx.filter_vmap(nn.MLP(3, 2, 4, 1, key=key)))
+    model = assert_exports(mlp, ("batch", 3))
+    assert op_types(model) == ["Gemm", "Relu", "Gemm"] and "layers.1.bias" in model.params
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"transform": transform} for transform in ("affine", "perspective", "thin_plate", "bspline")),
+        {"output_shape": (4, 3), "mode": "cubic", "padding_mode": "reflection"},
+        {"output_shape": (2, 3), "antialias": True},
+        {"rank": 3, "padding_mode": "border"},
+    ],
+    ids=lambda options: "-".join(map(str, options.values())),
+)
+def test_spatial_transformers(options):
+    shape = (3, 6, 5, 2)[-1 - options.get("rank", 2) :]
+    localisation = nnx.Sequential(lambda x: x.reshape(x.shape[0], -1)[:, :4], jnp.tanh)
+    layer = shaken(jaxonnx.flax.SpatialTransformer(localisation, 4, **options), 0.05)
+    model = assert_exports(layer, ("batch", *shape), tolerance=1e-4)
+    assert "GridSample" in op_types(model) and model.params.keys() == {"weight", "bias"}
+
+
+@pytest.mark.parametrize("transform", ["affine", "thin_plate"])
+def test_a_spatial_transformer_under_vmap(transform):
+    layer = shaken(
+        jaxonnx.equinox.SpatialTransformer(lambda x: jnp.tanh(x[0, 0]), 5, transform=transform), 0.05
+    )
+    found = op_types(assert_exports(jax.vmap(layer), ("batch", 2, 6, 5), tolerance=1e-4))
+    assert found.count("GridSample") == 1 and "Scan" not in found
+
+
+@pytest.mark.parametrize("as_layer", [False, True])
+def test_the_demo_s_network_has_at_most_twice_pytorch_s_nodes(as_layer):
+    model = assert_exports(shaken(DemoNetwork(as_layer), 0.01), ("batch", 42, 42, 1), tolerance=1e-4)
+    assert len(model.nodes) <= 2 * sum(node.op_type != "Constant" for node in onnx.load(EXAMPLE).graph.node)
