@@ -4,7 +4,7 @@ Usage: `python examples/lora_minilm.py [--file onnx/model_quantized.onnx]`. It d
 `pip install huggingface_hub onnxruntime optax tokenizers`.
 
 To the published model, "the soup was not hot" is nearer to "the soup was hot" than to "the soup was cold".
-The score is how often it prefers the latter, for nouns and adjectives that it has not trained on.
+The score is how often it prefers the latter, for nouns that it has not trained on.
 """
 
 import argparse
@@ -22,17 +22,13 @@ from tokenizers import Tokenizer
 import jaxonnx
 
 REPOSITORY, RANK, BATCH = "Xenova/all-MiniLM-L6-v2", 8, 8
-TRAINING = (
-    "film room road answer dog meal",
-    "good/bad big/small fast/slow clean/dirty new/old easy/hard wet/dry safe/dangerous light/dark "
-    "happy/sad right/wrong open/closed rich/poor early/late thick/thin high/low",
-)
-HELD_OUT = "soup town book car", "hot/cold long/short loud/quiet cheap/expensive strong/weak full/empty"
+OPPOSITES = "hot/cold good/bad big/small clean/dirty new/old wet/dry cheap/expensive full/empty"
+TRAINING, HELD_OUT = "film room road answer dog meal shirt river box hotel", "soup town book car garden bag"
 
 
-def triples(tokenizer, nouns, opposites):
+def triples(tokenizer, nouns):
     """Token ids of shape (N, 3, length): a negated sentence, its meaning, and its opposite."""
-    pairs = [pair.split("/")[::order] for pair in opposites.split() for order in (1, -1)]
+    pairs = [pair.split("/")[::order] for pair in OPPOSITES.split() for order in (1, -1)]
     texts = [
         f"the {noun} was {end}" for noun in nouns.split() for a, b in pairs for end in (f"not {a}", b, a)
     ]
@@ -52,12 +48,12 @@ def margins(run, ids):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--file", default="onnx/model.onnx")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--out", type=Path, default=Path("out/lora_minilm.onnx"))
     args = parser.parse_args()
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     tokenizer.enable_padding()
-    training, held_out = triples(tokenizer, *TRAINING), triples(tokenizer, *HELD_OUT)
+    training, held_out = triples(tokenizer, TRAINING), triples(tokenizer, HELD_OUT)
 
     path, adapted = hf_hub_download(REPOSITORY, args.file), ["*.query.weight", "*.value.weight"]
     model = jaxonnx.load(path, weight_names="modules", dequantize=True, frozen=["*"], trainable=adapted)
@@ -73,7 +69,7 @@ def main() -> None:
     def loss(factors, model, ids):
         return jax.nn.softplus(-20 * margins(lambda x: merged(model, factors).run(x).values(), ids)).mean()
 
-    optimiser = optax.adam(3e-3)
+    optimiser = optax.adam(1e-3)
 
     @jax.jit
     def step(factors, state, model, ids):

@@ -1,5 +1,9 @@
 """Names, dequantised weights and half precision on real models. The figures print with `-s`."""
 
+import re
+import runpy
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -82,14 +86,16 @@ def test_quantised_minilm_is_saved_in_its_own_format(name):
     assert relative_error(run_onnxruntime(saved, FEEDS)[0], run_onnxruntime(file, FEEDS)[0]) > 0.2
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_a_llama_in_bfloat16_is_right_at_position_1000(dynamo, tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=100, initializer_range=0.2, use_cache=False, **sizes)
     config._attn_implementation = "eager"
-    source = Outputs(transformers.LlamaForCausalLM(config), ["input_ids", "position_ids"], ["logits"])
-    inputs = (torch.randint(100, (1, 1024)), torch.arange(1024)[None])
+    names = ["input_ids", "attention_mask", "position_ids"]
+    source = Outputs(transformers.LlamaForCausalLM(config), names, ["logits"])
+    inputs = (torch.randint(100, (1, 1024)), torch.ones(1, 1024).long(), torch.arange(1024)[None])
     torch.onnx.export(source, inputs, tmp_path / "llama.onnx", dynamo=dynamo, verbose=False)
     expected = source(*inputs)[0].detach().numpy()[:, 1000:]
     model = jaxonnx.load(tmp_path / "llama.onnx")
@@ -99,3 +105,11 @@ def test_a_llama_in_bfloat16_is_right_at_position_1000(dynamo, tmp_path):
     theirs = relative_error(torch.autocast("cpu")(source)(*inputs)[0].detach().float()[:, 1000:], expected)
     print(f"error {error:.1e}, and {theirs:.1e} under PyTorch's autocast")
     assert error < 2 * theirs
+
+
+def test_the_lora_example_learns(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["lora_minilm.py", "--out", str(tmp_path / "tuned.onnx")])
+    with jax.numpy_dtype_promotion("standard"):
+        runpy.run_path("examples/lora_minilm.py", run_name="__main__")
+    before, after = map(int, re.findall(r"(\d+) of 96", capsys.readouterr().out))
+    assert before < 24 and after > 84

@@ -2,7 +2,7 @@
 
 from jaxonnx._convert.graph.building import Built, build, free_names, in_running_order
 from jaxonnx._convert.graph.elementwise import is_elementwise
-from jaxonnx._convert.graph.flow import Flow
+from jaxonnx._convert.graph.flow import Flow, values_read
 from jaxonnx._convert.graph.lookup import (
     REVIEWED,
     Custom,

@@ -5,6 +5,12 @@ from collections import defaultdict
 from jaxonnx._convert.graph.nodes import Graph, Node
 
 
+def values_read(node: Node) -> list[str]:
+    """What a node reads more of than its shape and type."""
+    declared = node.operator
+    return node.inputs_for({*declared.inputs} - {*declared.metadata}) if declared.metadata else [*node.reads]
+
+
 class Flow:
     """The links between the nodes of a graph and of its subgraphs.
 

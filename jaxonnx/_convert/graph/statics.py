@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from jaxonnx._convert.graph.flow import values_read
 from jaxonnx._convert.graph.nodes import Graph, Node
 from jaxonnx._core import Operator
 
@@ -60,6 +61,4 @@ def _first_values(node: Node) -> dict[str, str]:
 def _value_reads(node: Node) -> list[str]:
     if node.builtin_type == "If":  # a branch may capture data only to take its shape
         return [*node.inputs, *(name for graph in node.subgraphs.values() for name in graph.outputs)]
-    if not node.operator.metadata:
-        return list(node.reads)
-    return node.inputs_for(set(node.operator.inputs).difference(node.operator.metadata))
+    return values_read(node)

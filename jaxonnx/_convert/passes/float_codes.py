@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxonnx import ops
 from jaxonnx._convert.graph import Graph, Node, derived
-from jaxonnx._convert.passes.straight_through import watching
+from jaxonnx._convert.passes.straight_through import quantisers, watching
 from jaxonnx._convert.program import DEQUANTISERS, MOVE_CODES, Quantised, grown_with
 from jaxonnx._core import Array, Operator, element_type, is_float, plain
 from jaxonnx._kernels import centred, codes_with_slope, fake_quantize, float_product, single, spread
@@ -73,12 +73,15 @@ def _round(
 class _Twinner:
     def __init__(self, twinned: dict[str, bool], warn: Callable[[Node], None]) -> None:
         self.twinned = twinned  # for each value with a twin, whether that holds real values and not codes
-        self.quantised: set[str] = set()  # results of QuantizeLinear, whose pairs have a pass of their own
         self.warn = warn
 
     def graph(self, graph: Graph) -> Graph:
         nodes: list[Node] = []
+        paired = quantisers(graph)  # those have a pass of their own
         for node in graph.nodes:
+            if node.builtin_type in DEQUANTISERS and node.inputs[0] in paired:
+                nodes.append(node)
+                continue
             inner = {name: self.graph(part) for name, part in node.subgraphs.items()}
             nodes += self.node(replace(node, attributes={**node.attributes, **inner}) if inner else node)
         return replace(graph, nodes=tuple(nodes))
@@ -89,8 +92,6 @@ class _Twinner:
         real = [i for i in read if self.twinned[node.inputs[i]]]
         if op_type in ("QuantizeLinear", "DynamicQuantizeLinear") and node.outputs[0]:
             return self.quantiser(node, op_type)
-        if node.builtin_type in DEQUANTISERS and first in self.quantised:
-            return [node]
         if real and op_type in _OF_REAL_WEIGHTS:
             operator = Operator(_OF_REAL_WEIGHTS[op_type], op_type)
             return self.reading_twins(replace(node, operator=operator), real)
@@ -117,7 +118,6 @@ class _Twinner:
     def quantiser(self, node: Node, op_type: str) -> list[Node]:
         codes = node.outputs[0]
         if op_type == "QuantizeLinear":
-            self.quantised.add(codes)
             twin = Node(node.name, _STATIC_CODES, (codes, *node.inputs), (codes,), node.attributes, ())
         else:
             twin = Node(node.name, _DYNAMIC_CODES, node.inputs, (codes,), same_type=())

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxonnx._convert.graph import Flow, Graph, Node
+from jaxonnx._convert.graph import Flow, Graph, Node, values_read
 from jaxonnx._convert.program import activations, angles_and_positions, is_product
 from jaxonnx._core import is_half, saturating_cast, widened
 from jaxonnx._kernels import ELEMENTWISE
@@ -46,8 +46,8 @@ def with_float32_where_needed(graph: Graph) -> Graph:
 def _after_last_product(graph: Graph) -> set[str]:
     before: set[str] = set()
     for node in reversed(graph.nodes):
-        is_read = not before.isdisjoint(node.outputs) and not node.operator.metadata
-        before.update(node.reads if is_product(node) or is_read else ())
+        if is_product(node) or not before.isdisjoint(node.outputs):
+            before.update(values_read(node))
     return {name for node in graph.nodes for name in node.outputs} - before
 
 

@@ -31,15 +31,19 @@ def _straight_through(
 _STRAIGHT_THROUGH = Operator(_straight_through, "DequantizeLinear")
 
 
-def with_straight_through_gradients(graph: Graph) -> Graph:
-    quantisers = {
+def quantisers(graph: Graph) -> dict[str, Node]:
+    """The graph's own QuantizeLinear nodes, by their results."""
+    return {
         node.outputs[0]: node
         for node in graph.nodes
         if node.builtin_type.endswith("QuantizeLinear") and len(node.outputs) == 1
     }
-    nodes: list[Node] = []
+
+
+def with_straight_through_gradients(graph: Graph) -> Graph:
+    firsts, nodes = quantisers(graph), list[Node]()
     for node in graph.nodes:
-        first = quantisers.get(node.inputs[0]) if node.builtin_type.endswith("DequantizeLinear") else None
+        first = firsts.get(node.inputs[0]) if node.builtin_type.endswith("DequantizeLinear") else None
         if first is None:
             nodes.append(node)
             continue
@@ -59,10 +63,11 @@ def with_stops_watched(graph: Graph, warn: Callable[[Node], None]) -> Graph:
     if not any("Quantize" in node.builtin_type for node in graph.nodes):
         return graph
     flow, nodes = Flow(graph), []
+    seconds = {node for node in graph.nodes if node.builtin_type.endswith("DequantizeLinear")}
     for node in graph.nodes:
         op_type = node.builtin_type.removeprefix("com.microsoft::")
-        readers = (reader.builtin_type for reader, _ in flow.readers[node.outputs[0]])
-        is_unpaired = op_type == "QuantizeLinear" and not all(r.endswith("DequantizeLinear") for r in readers)
+        readers = (reader for reader, _ in flow.readers[node.outputs[0]])
+        is_unpaired = op_type == "QuantizeLinear" and not seconds.issuperset(readers)
         stops = is_unpaired or op_type.startswith("DynamicQuantize")
         nodes += watching(node, 0, node.inputs[:1], warn) if stops else [node]
     return replace(graph, nodes=tuple(nodes))

@@ -7,7 +7,7 @@ from jaxonnx._convert.program.parts import load_part
 from jaxonnx._convert.program.precision import activations, angles_and_positions, is_product, weights_in_type
 from jaxonnx._convert.program.program import Program
 from jaxonnx._convert.program.quantised import DEQUANTISERS, MOVE_CODES
-from jaxonnx._convert.program.saving import to_proto
+from jaxonnx._convert.program.saving import as_codes, to_proto
 from jaxonnx._convert.program.summary import (
     NodeInfo,
     ValueInfo,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._convert.graph import Flow, Graph, Node
+from jaxonnx._convert.graph import Flow, Graph, Node, values_read
 from jaxonnx._convert.program.program import Program
 from jaxonnx._convert.program.roles import Uses
 from jaxonnx._core import InvalidError, canonical, is_float, is_readable, known, listing, widened
@@ -27,7 +27,7 @@ def activations(flow: Flow) -> set[str]:
     """The results of products, and whatever is computed from their values."""
     found: set[str] = set()
     for node in flow.nodes:
-        if is_product(node) or (not node.operator.metadata and not found.isdisjoint(node.reads)):
+        if is_product(node) or not found.isdisjoint(values_read(node)):
             found.update(filter(None, node.outputs))
     return found
 
@@ -42,11 +42,11 @@ def angles_and_positions(flow: Flow, computed: set[str]) -> set[str]:
         declared = node.operator
         found.update(node.inputs if declared.op_type in ("Sin", "Cos") else ())
         found.update(node.inputs_for([declared.positions or ""]))
-        if found.isdisjoint(filter(None, node.outputs)) or declared.metadata == declared.inputs[:1]:
+        if found.isdisjoint(node.outputs):
             continue
         is_first = declared.op_type in _MATRIX_PRODUCTS and computed.isdisjoint(node.inputs)
         if not is_product(node) or is_first:
-            found.update(node.inputs)
+            found.update(values_read(node))
     return found
 
 

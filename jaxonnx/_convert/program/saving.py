@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, helper, numpy_helper
 
 from jaxonnx._convert.files import clear_data, decode_tensor
 from jaxonnx._convert.program.codes import grown_with
@@ -18,8 +18,7 @@ def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = T
     proto, built = program.rebuild()
     copies, in_file = dict(program.copies), {new: name for name, new in program.renamed}
     if program.dequantized:
-        tensors = {name: built.tensors[copies.get(name, name)] for name in (*built.tensors, *copies)}
-        weights = {**weights, **_as_codes(program, weights, tensors)}
+        weights = {**weights, **as_codes(program, weights)}
 
     def current(name: str) -> np.ndarray:
         if name not in weights:
@@ -54,11 +53,10 @@ def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = T
     return proto
 
 
-def _as_codes(
-    program: Program, weights: Mapping[str, Any], tensors: Mapping[str, TensorProto]
-) -> dict[str, np.ndarray]:
+def as_codes(program: Program, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The dequantised weights as the file stores them, with the scales and zero points that they need."""
     given, quantised = {**program.contents.constants, **weights}, program.contents.quantised
+    tensors, copies = program.rebuild()[1].tensors, dict(program.copies)
     stored: dict[str, np.ndarray] = {}
     clipped = []
 
@@ -72,7 +70,7 @@ def _as_codes(
             scale = grown_with(scale, read(leader), stored[leader])
         with np.errstate(all="ignore"):
             levels, scale, zero_point = map(_array, weight.rounded(value, scale, read(weight.zero_point)))
-            codes = decode_tensor(tensors[name])
+            codes = decode_tensor(tensors[copies.get(name, name)])
             old = weight.levels(codes)
             is_same = weight.real(old, scale, zero_point) == value
             error = weight.in_steps(weight.real(levels, scale, zero_point) - value, scale)

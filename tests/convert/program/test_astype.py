@@ -52,7 +52,11 @@ ANGLES = np.arange(1024, dtype=np.float32)[:, None] * FREQUENCIES
 @pytest.mark.parametrize(
     ("nodes", "table"),
     [
-        ("p = Cast<to=1>(at) u = Unsqueeze(p, last) a = MatMul(u, table) c = Cos(a)", FREQUENCIES[None]),
+        (
+            """p = Cast<to=1>(at) u = Unsqueeze(p, last) f = CastLike(table, p) half = MatMul(u, f)
+            a = Concat<axis=1>(half, half) c = Cos(a)""",
+            FREQUENCIES[None, :4],
+        ),
         ("p = Cast<to=1>(at) u = Unsqueeze(p, last) a = Mul(u, table) c = Cos(a)", FREQUENCIES),
         ("a = Gather(table, at) c = Cos(a)", ANGLES),
         ("c = Gather(table, at)", np.cos(ANGLES)),

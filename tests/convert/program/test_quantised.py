@@ -310,3 +310,41 @@ def test_a_scale_trains_only_if_a_pattern_is_for_scales():
     load = functools.partial(jaxonnx.load, proto, dequantize=True, frozen=["*"])
     assert load(trainable=["w_*"]).params.keys() == {"w_quantized"}
     assert load(trainable=["w_s*"]).params.keys() == {"w_scale"}
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "r = Transpose(q) c = Cast<to=3>(r) y = DequantizeLinear(c, s, z)",
+        """y = If(yes) <then_branch = a () => (float[3] t) { t = DequantizeLinear(q, s, z) },
+            else_branch = b () => (float[3] t) { t = Neg(x) }>""",
+    ],
+    ids=["moved", "in a branch"],
+)
+def test_a_pair_that_lies_apart_passes_gradients_only_with_the_option(nodes):
+    text = f"g (float[3] x) => (float[3] y) {{ q = QuantizeLinear(x, s, z) {nodes} }}"
+    proto, x = parse(text, s=f32(0.5), z=np.int8(0), yes=True), f32([0.3, -7, 100])
+    model = jaxonnx.load(proto, dequantize=True)
+    assert jax.grad(lambda x: model(x).sum())(x).tolist() == [1, 1, 0]
+    with pytest.warns(jaxonnx.ModelWarning, match="passes no gradient"):
+        jax.grad(lambda x: jaxonnx.load(proto)(x).sum())(x)
+
+
+def test_a_fused_attention_has_the_gradients_of_its_float_form():
+    options = {"domain": "com.microsoft", "opset": 1, "num_heads": 2}
+    x, w, bias, step = codes(2, 3, 8, dtype=np.int8), codes(8, 24, dtype=np.int8), normal(24), f32(2**-7)
+    proto, _ = node_model("QAttention", [x, w, bias, step, step], stored=range(1, 5), **options)
+    source, _ = node_model("Attention", [x * step, w * step, bias], stored=(1, 2), **options)
+    ours = gradients(jaxonnx.load(proto, dequantize=True), x)
+    assert_close(ours, gradients(jaxonnx.load(source), x * step), 1e-4)
+
+
+def test_float16_blocks_train_in_float32():
+    inputs = [normal(2, 32, dtype=np.float16), codes(5, 2, 8), scales(5, 2, dtype=np.float16)]
+    options = {"K": 32, "N": 5, "block_size": 16, "domain": "com.microsoft", "opset": 1}
+    proto, feeds = node_model("MatMulNBits", inputs, stored=(1, 2), **options)
+    model = jaxonnx.load(proto, dequantize=True)
+    tuned = model.replace(params=tripled(model))
+    assert (tuned.params["in1"].dtype, tuned(inputs[0]).dtype) == (np.float32, np.float16)
+    assert_close([tuned(inputs[0])], run_onnxruntime(tuned.to_proto(), feeds), 2e-3, 2e-3)
+    assert tensors(model.to_proto()) == tensors(proto)
