@@ -51,7 +51,7 @@ from jaxonnx._core.errors import (
     printable,
 )
 from jaxonnx._core.exact import divided, opaque, opaque_literal
-from jaxonnx._core.fusion import computed_once, in_parts, unfused, unfused_squeezed
+from jaxonnx._core.fusion import computed_once, in_call, in_parts, unfused, unfused_squeezed
 from jaxonnx._core.growth import require_feasible
 from jaxonnx._core.loops import bounded_loop, step_by_step
 from jaxonnx._core.named_activations import ACTIVATIONS, Activation, named_activation

@@ -1,5 +1,6 @@
 """Steering XLA's loop fusion on CPUs."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,11 +26,12 @@ def unfused(function: Callable[..., Any], *operands: Any) -> Any:
     loops share with all its indices. JAX 0.10 fuses across an optimization barrier, but not across a call.
     """
     function = jax.jit(function)
+    return lax.platform_dependent(*operands, cpu=functools.partial(in_call, function), default=function)
 
-    def in_call(*operands: Any) -> Any:
-        return set_xla_metadata(function(*operands), inlineable="false")
 
-    return lax.platform_dependent(*operands, cpu=in_call, default=function)
+def in_call(function: Callable[..., Any], *operands: Any) -> Any:
+    """`unfused`, for code that only a CPU runs."""
+    return set_xla_metadata(jax.jit(function)(*operands), inlineable="false")
 
 
 def unfused_squeezed(function: Callable[..., Any], *operands: Any) -> Any:

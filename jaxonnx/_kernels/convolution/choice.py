@@ -25,6 +25,9 @@ def convolve(x: Array, w: Array, window: Window, group: int, channel_axis: int =
         formulation = convolve_plainly if is_symbolic(x.shape[1:], w.shape) else _for_cpu
         return formulation(widened(x), widened(w), window, group, channel_axis).astype(x.dtype)
 
+    is_matmul = group == math.prod(w.shape[2:]) == 1 and channel_axis == x.ndim - 1 and x.dtype == jnp.float32
+    if is_matmul:  # on every platform, which spares tracing and differentiating two branches
+        return on_cpu(x, w.astype(x.dtype))
     cpu = on_cpu if is_float(x.dtype) else plain
     return lax.platform_dependent(x, w.astype(x.dtype), cpu=cpu, default=plain)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, unfused, with_gradients
+from jaxonnx._core import Array, in_call, with_gradients
 from jaxonnx._kernels import Window, sliding_window
 from jaxonnx._kernels.convolution.stamps import within_stamps
 
@@ -46,7 +46,7 @@ def by_shifts(x: Array, w: Array, window: Window) -> Array:
     def filter_gradient(planes: Array, rows: Array, dy: Array) -> Array:
         return patches(planes) @ lax.collapse(dy, 0, -1)
 
-    parts = (functools.partial(unfused, part) for part in (forward, image_gradient, filter_gradient))
+    parts = (functools.partial(in_call, part) for part in (forward, image_gradient, filter_gradient))
     return with_gradients(*parts)(window.pad(jnp.moveaxis(x, -1, 1), 0), lax.collapse(_taps_first(w), 0, -1))
 
 

@@ -4,11 +4,10 @@ import functools
 import math
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxonnx._core import Array, Tensor, unfused, with_gradients
+from jaxonnx._core import Array, Tensor, in_call, with_gradients
 from jaxonnx._kernels import MOST_UNROLLED_TAPS, Window
 from jaxonnx._kernels.convolution.stamps import Product, spread_out, within_stamps
 
@@ -33,7 +32,7 @@ def _depthwise(x: Array, w: Array, window: Window, channel_axis: int) -> Array:
 
     def slide(padded: Array, w: Array, window: Window) -> Array:
         loop = functools.partial(_shifted_sum, window=window, first_axis=first_axis, weighted=weighted)
-        return unfused(loop, padded, lax.collapse(w, 1).T)
+        return in_call(loop, padded, lax.collapse(w, 1).T)
 
     def forward(x: Array, w: Array) -> Array:
         return slide(window.pad(x, 0, first_axis), w, window)
@@ -75,7 +74,6 @@ def _shifted_sum(padded: Array, rows: Array, window: Window, first_axis: int, we
 def _tap_products(padded: Array, dy: Array, window: Window, first_axis: int, channel_axis: int) -> Array:
     """The sum of `dy` times what each tap reads, row by row, since XLA is slow to sum over several axes."""
 
-    @jax.jit
     def add_row(total: Array, padded: Array, dy: Array, row: Array, corner: Array) -> Array:
         view = _span(padded, row * window.strides[0], window.kernel[0], window.dilations[0], first_axis)
         for axis in range(1, window.rank):
@@ -86,7 +84,7 @@ def _tap_products(padded: Array, dy: Array, window: Window, first_axis: int, cha
         """For the columns of the kernel that begin at `corners`: (columns, C, kernel[0])."""
 
         def add_rows(row: Array, totals: list[Array]) -> list[Array]:  # in calls, which XLA compiles once
-            return [unfused(add_row, total, padded, dy, row, at) for total, at in zip(totals, corners)]
+            return [in_call(add_row, total, padded, dy, row, at) for total, at in zip(totals, corners)]
 
         totals = lax.fori_loop(0, window.output[0], add_rows, [blank] * len(corners))
         return jnp.stack([jnp.einsum(total, range(dy.ndim), (channel_axis, first_axis)) for total in totals])
