@@ -31,6 +31,7 @@ parser.add_argument(
     "--against", type=Path, help="another checkout, which cold_start times too, cold and warm"
 )
 parser.add_argument("--models", nargs="+", choices=ZOO, default=[*ZOO], metavar="NAME", help="for cold_start")
+parser.add_argument("--runs", type=int, default=1, help="for cold_start: take the quickest of so many starts")
 parser.add_argument("--write", action="store_true", help="put the results in docs/performance.md")
 args = parser.parse_args()
 chosen = args.suites or NAMES
@@ -57,7 +58,7 @@ if rows and args.write:
 
 if "cold_start" in chosen:
     lines = [report.hardware()]
-    for line in cold_start.tables(args.models, args.against, args.seconds):
+    for line in cold_start.tables(args.models, args.against, args.seconds, args.runs):
         lines.append(line)
         print(line, flush=True)
     if args.write:

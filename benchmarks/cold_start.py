@@ -26,38 +26,35 @@ def _answer(process):
     return json.loads(line)
 
 
-def _measure(contenders, name, feeds, seconds):
-    """Each contender's seconds to start and for a warm call. They start one by one, and then take turns."""
-    processes, cold, warm = {}, {}, {contender: [] for contender in contenders}
+def _start(work, checkout, *files):
+    command = [sys.executable, "-P", "-Wignore", _ROOT / "benchmarks/fresh.py", work, *files]
+    settings = os.environ | {"PYTHONPATH": str(checkout), "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    return subprocess.Popen(command, env=settings, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def _measure(contenders, name, feeds, seconds, runs):
+    """Each contender's quickest start, and its median warm call. They start one by one, then take turns."""
+    processes, cold, warm = {}, dict.fromkeys(contenders, np.inf), {contender: [] for contender in contenders}
     with contextlib.ExitStack() as stack:
         np.savez(file := Path(stack.enter_context(tempfile.TemporaryDirectory())) / "feeds.npz", **feeds)
-        for contender, (work, checkout) in contenders.items():
-            command = [
-                sys.executable,
-                "-P",
-                "-Wignore",
-                _ROOT / "benchmarks/fresh.py",
-                work,
-                path_of(name),
-                file,
-            ]
-            settings = os.environ | {"PYTHONPATH": str(checkout), "JAX_ENABLE_COMPILATION_CACHE": "false"}
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            processes[contender] = stack.enter_context(subprocess.Popen(command, env=settings, **pipes))
-            cold[contender] = _answer(processes[contender])
+        for contender in [*contenders] * runs:
+            if contender in processes:
+                processes[contender].communicate()  # ends the earlier run
+            processes[contender] = stack.enter_context(_start(*contenders[contender], path_of(name), file))
+            cold[contender] = min(cold[contender], _answer(processes[contender]))
         for contender, process in [*processes.items()] * _TURNS:
             print(seconds / _TURNS, file=process.stdin, flush=True)
             warm[contender] += _answer(process)
     return cold, {contender: statistics.median(times[1:]) for contender, times in warm.items()}
 
 
-def _table(title, contenders, inputs, seconds):
+def _table(title, contenders, inputs, *effort):
     peers = [*contenders][1:]
     heads = [f"{name} {unit}{' (ratio)' * (name != US)}" for unit in ("s", "warm ms") for name in contenders]
     yield from ("", f"| {title} | {' | '.join(heads)} |", "|---" + "|--:" * len(heads) + "|")
     ratios = []
     for name, feeds in inputs.items():
-        cold, warm = _measure(contenders, name, feeds, seconds)
+        cold, warm = _measure(contenders, name, feeds, *effort)
         ratios.append([times[US] / times[peer] for times in (cold, warm) for peer in peers])
         cells = [
             f"{float(f'{times[who] * scale:.3g}'):g}" + f" ({times[US] / times[who]:.2f})" * (who != US)
@@ -70,15 +67,14 @@ def _table(title, contenders, inputs, seconds):
         yield f"| Geometric mean | {' | '.join(['', *means[: len(peers)], '', *means[len(peers) :]])} |"
 
 
-def tables(names, against, seconds):
+def tables(names, against, seconds, runs):
     """The lines of the tables, as they are measured. `against` is the root of the other checkout, or None."""
     checkouts = {US: _ROOT} | ({OTHER: against.resolve()} if against else {})
     inferring, training = (
         {k: (work, root) for k, root in checkouts.items()} for work in ("inference", "training")
     )
     inferring[ORT] = ("onnx_runtime", _ROOT)
-    yield from _table(
-        "Load and first call", inferring, {name: ZOO[name].inputs(1) for name in names}, seconds
-    )
+    inputs = {name: ZOO[name].inputs(1) for name in names}
+    yield from _table("Load and first call", inferring, inputs, seconds, runs)
     if trained := {name: feeds for name, feeds in INPUTS.items() if name in names}:
-        yield from _table("Compiling the training step", training, trained, seconds)
+        yield from _table("Compiling the training step", training, trained, seconds, runs)
