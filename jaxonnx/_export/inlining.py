@@ -22,6 +22,8 @@ from jaxonnx._core import (
     describe,
     element_type,
     is_float,
+    is_integer,
+    is_symbolic,
     is_text,
     listing,
     printable,
@@ -76,8 +78,35 @@ def record_model(
             raise UnsupportedError(f"the input {name!r} is no plain tensor, so the model cannot be exported")
     operands = [*weights.values(), *traced.values()]
     with RECORDER(None):
-        types = jax.eval_shape(function, *operands)
+        types = _declared_types(model, traced, outputs, function, operands)
+        types = types or jax.eval_shape(function, *operands)
     return Call(emit, types, function)(*operands)
+
+
+def _declared_types(
+    model: Model, feeds: Mapping[str, Any], outputs: Sequence[str], function: Any, operands: Sequence[Any]
+) -> list[Any] | None:
+    """The results of a model of tokens as its file declares them, if a trace at small sizes agrees.
+
+    Such a model has a table of positions, so JAX could only follow a free length that has an upper bound.
+    """
+    free = list(dict.fromkeys(size for x in feeds.values() for size in x.shape if is_symbolic(size)))
+    has_tokens = any(is_integer(x.dtype) and is_symbolic(x.shape[1:]) for x in feeds.values())
+    if not has_tokens or not all(str(size).isidentifier() for size in free):
+        return None
+    named = [(info.shape or (), feeds[info.name].shape) for info in model.inputs if info.name in feeds]
+    sizes = {name: size for axes in named for name, size in zip(*axes) if isinstance(name, str)}
+    declared = {info.name: info.shape for info in model.outputs if info.shape is not None}
+    if not all(y in declared and all(isinstance(n, int) or n in sizes for n in declared[y]) for y in outputs):
+        return None
+
+    def small(shape: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(3 + 2 * free.index(size) if is_symbolic(size) else size for size in shape)
+
+    shapes = [tuple(sizes[n] if isinstance(n, str) else n for n in declared[name]) for name in outputs]
+    found = jax.eval_shape(function, *(jax.ShapeDtypeStruct(small(x.shape), x.dtype) for x in operands))
+    agrees = [y.shape for y in found] == list(map(small, shapes))
+    return [jax.ShapeDtypeStruct(shape, y.dtype) for shape, y in zip(shapes, found)] if agrees else None
 
 
 def _is_data(x: Any) -> bool:

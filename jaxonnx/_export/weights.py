@@ -10,11 +10,12 @@ import jax
 import numpy as np
 
 from jaxonnx._core import canonical, is_float
-from jaxonnx._export.closures import is_a, variables_of
+from jaxonnx._export.closures import LIBRARIES, is_a, variables_of
 from jaxonnx._export.graph import Tensor
 from jaxonnx.model import Model
 
 TRAINING_REMEDY = "First call `module.eval()` in Flax, or `eqx.nn.inference_mode(module)` in Equinox"
+_NEAR = (jax.Array, np.ndarray, Mapping, list, tuple)
 
 
 class _Place(NamedTuple):
@@ -79,8 +80,13 @@ class Weights:
         elif isinstance(value, types.FunctionType):
             named = variables_of(value).items()
             yield from ((x, place.at(name) if place.path else _Place(name)) for name, x in named)
-        elif callable(value) or is_a(value, "flax.nnx", "Module") or isinstance(value, types.SimpleNamespace):
+        elif callable(value) or is_a(value, "flax.nnx", "Module"):
             yield from self._attributes(value, place)
+            yield type(value).__call__, place
+        elif jax.tree_util.all_leaves([value]):  # any other object, of which only what lies near is a weight
+            is_own = type(value).__module__.partition(".")[0] not in LIBRARIES
+            attributes = getattr(value, "__dict__", {}).items() if is_own else ()
+            yield from ((x, place.at(name)) for name, x in attributes if isinstance(x, _NEAR) or callable(x))
         else:
             group = "buffer" if is_a(value, "equinox.nn", "State") else None
             for path, x in jax.tree.leaves_with_path(value, is_leaf=lambda x: x is not value):
@@ -117,7 +123,7 @@ class Weights:
         if key not in self._places and isinstance(value, np.ndarray) and value.dtype == np.float32:
             key = _content(value)
         if key not in self._places and isinstance(value, jax.Array) and value.ndim and is_float(value.dtype):
-            self._places[key], self._seen[id(value)] = _Place("weight"), value
+            self._places[key], self._seen[id(value)] = _Place("table", group="buffer"), value  # a cache, say
         is_quantised = value.dtype.itemsize == 1 and value.dtype != np.bool_
         if key not in self._places or not (is_float(value.dtype) or is_quantised):
             return None

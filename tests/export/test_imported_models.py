@@ -95,6 +95,24 @@ def test_int64_functions_and_subgraphs():
     assert model.params.keys() == {"table", "inner"} and model.inputs[0].dtype == np.int64
 
 
+def test_a_free_length_under_a_table_of_positions():
+    text = """g (int64[N, T] ids) => (float[N, T, 2] y, float[N, T] misdeclared) {
+        zero = Constant<value = int64[1] {0}>()
+        length = Shape<start = 1>(ids)
+        places = Slice(positions, zero, length)
+        rows = Gather(table, ids)
+        y = Add(rows, places)
+        floats = Cast<to = 1>(ids)
+        misdeclared = Concat<axis = 1>(floats, floats)
+    }"""
+    source = jaxonnx.load(parse(text, 17, table=normal(20, 2), positions=normal(9, 2)))
+    tokens = integers("batch", "time")
+    assert_exports(lambda ids: source.run({"ids": ids}, outputs=["y"])["y"].mean(1), tokens)
+    assert_exports(
+        lambda ids: source.run({"ids": ids}, outputs=["misdeclared"])["misdeclared"].mean(1), tokens
+    )
+
+
 SCALES, ONES = np.float32([1, 1, 0.6, 1.7]), np.ones(3, np.float32)
 OLD_NODES = [
     ("Softmax", 11, [IMAGE], {"axis": 2}),

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import types
 from typing import NamedTuple
 
 import equinox as eqx
@@ -75,6 +76,13 @@ def test_weights_are_named_wherever_the_function_holds_them():
     model = assert_exports(functools.partial(function, extra=jnp.ones((1, 3))), ("n", 3))
     assert model.params.keys() == {"head.w", "head.b", "gain", "extra", "SHARED"} and not model.buffers
     assert_close(pickle.loads(pickle.dumps(model))(normal(2, 3)), function(normal(2, 3), 1.0))
+
+
+def test_weights_in_plain_objects_and_tables_in_caches():
+    holder, rotary = types.SimpleNamespace(w=jnp.asarray(normal(4, 4))), eqx.nn.RotaryPositionalEmbedding(4)
+    with jax.numpy_dtype_promotion("standard"):
+        model = assert_exports(lambda x: rotary(x @ holder.w), (3, 4))
+    assert list(model.params) == ["w"] and len(model.buffers) == 2
 
 
 def test_a_linen_module_s_variables():

@@ -234,6 +234,8 @@ def test_windows():
             pool(x, 0.0, lax.add, (1, 1, 2, 1), ones, "VALID", base_dilation=(1, 1, 2, 1)),
             pool(x, 0.0, lax.add, (1, *x.shape[1:3], 1), ones, "VALID"),
             pool(whole, np.iinfo(np.int32).min, lax.max, (1, 1, 3, 1), ones, "SAME"),
+            pool(x, jnp.array(-np.inf, x.dtype), lambda a, b: lax.max(b, a), (1, 1, 2, 2), ones, "SAME"),
+            lax.reduce(x, 0.0, lambda a, b: a + b, [0, 2]),
             pool(x[0, 0, :, 0], -np.inf, lax.max, (2,), (2,), "VALID"),
         )
 

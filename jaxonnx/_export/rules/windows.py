@@ -34,7 +34,7 @@ def _pool(kind: str, x: Array, *, out: Any, base_dilation: Sequence[int], **give
         for a, w in enumerate(windows)
         if is_symbolic(w.size) and w.size == x.shape[a] and w.padding == (0, 0)
     ]
-    x = getattr(jnp, kind)(x, tuple(whole), keepdims=True) if whole else x
+    x = getattr(jnp, kind)(x, tuple(whole), keepdims=True).astype(x.dtype) if whole else x
     windows = [_NO_WINDOW if axis in whole else window for axis, window in enumerate(windows)]
     if is_symbolic([window[:3] for window in windows]):
         raise UnsupportedError("a pooling window must have a fixed size, or be its whole axis")
@@ -59,6 +59,31 @@ def _pool(kind: str, x: Array, *, out: Any, base_dilation: Sequence[int], **give
 
 for _kind in _COMBINE:
     rewrite(f"reduce_window_{_kind}")(functools.partial(_pool, _kind))
+
+
+def _kind_of(jaxpr: Any) -> str:
+    """Which of the usual reductions a function of two elements is."""
+    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    match inner.eqns:
+        case [step] if {*map(id, step.invars)} == {*map(id, inner.invars)} and step.outvars == inner.outvars:
+            if (kind := {"add": "sum"}.get(step.primitive.name, step.primitive.name)) in _COMBINE:
+                return kind
+    raise UnsupportedError("a reduction by a function other than add, max or min has no ONNX form")
+
+
+@rewrite("reduce_window")
+def _pool_by_function(x: Array, start: Array, *_: Array, out: Any, jaxpr: Any, **given: Any) -> list[Array]:
+    """What JAX uses if it does not recognise the function, or the start is traced."""
+    kind = _kind_of(jaxpr)
+    return [_COMBINE[kind](_pool(kind, x, out=out[0], **given), start)]
+
+
+@rewrite("reduce")
+def _reduce_by_function(
+    x: Array, start: Array, *_: Array, jaxpr: Any, dimensions: Any, **given: Any
+) -> list[Array]:
+    kind = _kind_of(jaxpr)
+    return [_COMBINE[kind](getattr(jnp, kind)(x, dimensions).astype(x.dtype), start)]
 
 
 def _neutral(kind: str, dtype: np.dtype) -> np.ndarray:
