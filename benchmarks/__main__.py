@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import cold_start, models, operators, report
+from benchmarks import cold_start, dynamic, models, operators, report
 from benchmarks.harness import measure
 from tests.models.zoo import ZOO
 
@@ -13,6 +13,7 @@ SUITES = {
     for function in (
         *(operators.linear, operators.interpolation, operators.pooling, operators.convolution),
         *(models.transformer, models.inference, models.training),
+        *(dynamic.suppression, dynamic.decoding),
     )
 }
 NAMES = [*SUITES, "cold_start"]

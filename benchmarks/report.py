@@ -21,6 +21,8 @@ COMPARISONS = [
     ("Training step of a spatial transformer", TORCH),
     ("Inference", ORT),
     ("Training step", TORCH),
+    ("NonMaxSuppression", ORT),
+    ("Decoding", ORT),
 ]
 PEERS = (TORCH, ORT, SCIPY)
 HEADER = [

@@ -20,6 +20,7 @@ from jaxonnx._core import Array, namespace, varying_like
 _PAIRS_A_ROUND = 2**17  # on the host, testing so many pairs costs what a round's own steps do
 _MOST_PAIRS = 2**22  # in one round's table
 _SORTED_AT_ONCE = 2**14  # scores; larger temporaries leave the cache, and cost page faults
+_SURPLUS = 3  # of candidates over those likely to be needed, from which on the rest is not sorted
 _COMPILED_WINDOW = 256
 
 
@@ -42,10 +43,32 @@ def select_boxes(
     corners: np.ndarray, scores: np.ndarray, most: int, limit: float, least: float | None
 ) -> np.ndarray:
     """The rows (item, class, box) that are kept, for `corners` (4, N, M) and `scores` (N, C, M)."""
-    items, classes, boxes = scores.shape
     if most <= 0 or scores.size == 0:
         return np.zeros((0, 3), np.int64)
-    ranked, passed = _ranked(scores.reshape(-1, boxes), least)
+    passes = np.ones(scores.shape, bool) if least is None else scores > least
+    items, classes, boxes = scores.shape
+    groups = 3 * most + 24
+    if np.count_nonzero(passes) < _SURPLUS * groups * items * classes:
+        return _select_among(corners, scores, passes, most, limit)
+    # Sorting would take most of the time, so first try the boxes that beat the best of half the groups.
+    best = scores[..., : boxes - boxes % groups].reshape(items, classes, groups, -1).max(3)
+    are_good = scores >= np.partition(best, groups // 2)[..., groups // 2, None]
+    rows = _select_among(corners, scores, passes & are_good, most, limit)
+    lanes = rows[:, 0] * classes + rows[:, 1]
+    is_short = np.bincount(lanes, minlength=items * classes) < most
+    if not is_short.any():
+        return rows
+    again = _select_among(corners, scores, passes & is_short.reshape(items, classes, 1), most, limit)
+    rows = np.concatenate([rows[~is_short[lanes]], again])
+    return rows[np.argsort(rows[:, 0] * classes + rows[:, 1], stable=True)]
+
+
+def _select_among(
+    corners: np.ndarray, scores: np.ndarray, passes: np.ndarray, most: int, limit: float
+) -> np.ndarray:
+    """A lane is one class of one item."""
+    items, classes, boxes = scores.shape
+    ranked, passed = _ranked(scores.reshape(-1, boxes), passes.reshape(-1, boxes))
     # The last box pads the tables below, and overlaps nothing.
     table = np.concatenate([corners.reshape(4, -1), np.full((4, 1), np.nan, corners.dtype)], 1)
     padding, ends = items * boxes, passed.cumsum()
@@ -79,9 +102,8 @@ def select_boxes(
     return np.stack([*np.divmod(lanes, classes), kept[kept != padding] % boxes], 1)
 
 
-def _ranked(scores: np.ndarray, least: float | None) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's columns that score above `least`, best first and NaN last, and how many each row has."""
-    passes = np.ones(scores.shape, bool) if least is None else scores > least
+def _ranked(scores: np.ndarray, passes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's columns that pass, best first and NaN last, and how many each row has."""
     step = max(1, len(scores) // (1 + int(np.count_nonzero(passes)) // _SORTED_AT_ONCE))
     parts = [_ranked_rows(scores[i : i + step], passes[i : i + step]) for i in range(0, len(scores), step)]
     return np.concatenate([columns for columns, _ in parts]), np.concatenate([counts for _, counts in parts])

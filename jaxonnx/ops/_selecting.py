@@ -164,7 +164,9 @@ def _corners(boxes: Tensor, scores: Tensor, center_point_box: int) -> Any:
 
 
 def _as_floats(x: Tensor) -> Any:
-    return widened(x) if is_float(x.dtype) else converted(x, np.float64)
+    if not is_float(x.dtype):
+        return converted(x, np.float64)
+    return widened(x) if x.itemsize < 4 else x
 
 
 @operator("NonMaxSuppression", since=10, runs="host", differentiable=False)

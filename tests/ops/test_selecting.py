@@ -55,9 +55,21 @@ def test_selections_equal_onnxruntime_s(kind):
 def test_selections_among_as_many_boxes_as_a_detector_has():
     boxes, scores = detections("scattered", 1, 80, 8400)
     assert (scores > 2.5).sum() < suppression._SORTED_AT_ONCE < (scores > 1).sum()
-    for limits in [(20, 0.3, 2.5), (100, 0.45, 1.0)]:
+    for limits in [(20, 0.3, 2.5), (300, 0.45, 1.0), (100, 0.45, -1.0)]:
         expected = selected_by_onnxruntime(boxes, scores, *limits)
         np.testing.assert_array_equal(ops.non_max_suppression(boxes, scores, *limits), expected)
+
+
+def test_a_class_that_its_best_boxes_do_not_fill_goes_on_to_the_rest():
+    boxes, scores = detections("crowded", count=2000)
+    scores[0, 1] += 5 * (boxes[0, :, :2] < 50).all(1)  # all its best are on one object
+    assert scores.shape[2] > suppression._SURPLUS * (3 * 4 + 24)
+    expected = selected_by_onnxruntime(boxes, scores, 4, 0.3, None)
+    assert len(expected) == 2 * 3 * 4
+    np.testing.assert_array_equal(ops.non_max_suppression(boxes, scores, 4, 0.3), expected)
+    scores[1, 0, ::2] = np.nan
+    expected = selected_by_onnxruntime(boxes, np.nan_to_num(scores, nan=-99), 4, 0.3, None)
+    np.testing.assert_array_equal(ops.non_max_suppression(boxes, scores, 4, 0.3), expected)
 
 
 def test_doubles_are_ranked_as_doubles_and_nan_comes_last():
