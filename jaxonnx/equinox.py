@@ -9,7 +9,7 @@ import jax
 from jaxonnx._convert.program import Program
 from jaxonnx._convert.run import unshared
 from jaxonnx._core import require
-from jaxonnx._kernels.sampler import Padding
+from jaxonnx._kernels.sampler import AnyPadding
 from jaxonnx.model import Model
 from jaxonnx.spatial._transformer import SmoothMode, Transform, Transformer
 
@@ -24,9 +24,10 @@ class SpatialTransformer(eqx.Module):
     Args:
         localisation: Maps the image to (features,). A linear head of zeros is added to it.
         features: The length of its output.
-        transform: "affine", "perspective", "thin_plate" or "bspline".
+        transform: "rigid", "similarity", "affine", "perspective", "thin_plate", "bspline" or "flow". For a
+            flow the network gives a map of any size, with `features` channels, laid out as the image is.
         rank: 2 for images, 3 for volumes.
-        control_points: How many a spline has along each axis.
+        control_points: How many a spline has along each axis: one number, or one for each in array order.
         output_shape: The result's spatial shape; by default the input's.
         mode, padding_mode, antialias, channels_last: As for `spatial.sample`.
     """
@@ -43,10 +44,10 @@ class SpatialTransformer(eqx.Module):
         *,
         transform: Transform = "affine",
         rank: int = 2,
-        control_points: int = 4,
+        control_points: int | Sequence[int] = 4,
         output_shape: Sequence[int] | None = None,
         mode: SmoothMode = "linear",
-        padding_mode: Padding = "zeros",
+        padding_mode: AnyPadding | Sequence[AnyPadding] = "zeros",
         antialias: bool = False,
         channels_last: bool = False,
     ) -> None:
@@ -55,14 +56,21 @@ class SpatialTransformer(eqx.Module):
         self.weight, self.bias = self._transformer.initial_head(features)
         self.localisation = localisation
 
-    def grid(self, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+    def grid(self, x: jax.Array, *fixed: jax.Array, key: jax.Array | None = None) -> jax.Array:
         """Where the layer reads `x`: (*output_shape, rank), in pixels."""
-        features = self.localisation(x) if key is None else self.localisation(x, key=key)
-        return self._transformer.grid(x[None], features[None], self.weight, self.bias)[0]
+        return self._transformer.grid(x[None], self._features(x, fixed, key), self.weight, self.bias)[0]
 
-    def __call__(self, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
-        """The warped image. A `key` goes to the localisation network."""
-        return self._transformer.resample(x[None], self.grid(x, key=key)[None])[0]
+    def matrix(self, x: jax.Array, *fixed: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        """The predicted (rank + 1, rank + 1), from output to input pixels. Splines and flows have none."""
+        return self._transformer.matrix(x[None], self._features(x, fixed, key), self.weight, self.bias)[0]
+
+    def __call__(self, x: jax.Array, *fixed: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        """The warped `x`. The localisation network gets `fixed` images as further channels, and any `key`."""
+        return self._transformer.resample(x[None], self.grid(x, *fixed, key=key)[None])[0]
+
+    def _features(self, x: jax.Array, fixed: Sequence[jax.Array], key: jax.Array | None) -> jax.Array:
+        seen = self._transformer.seen(x, fixed, batch_axes=0)
+        return (self.localisation(seen) if key is None else self.localisation(seen, key=key))[None]
 
 
 class OnnxModule(eqx.nn.StatefulLayer):

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 from jaxonnx._convert.run import unshared
-from jaxonnx._kernels.sampler import Padding
+from jaxonnx._kernels.sampler import AnyPadding
 from jaxonnx.model import Model
 from jaxonnx.spatial._transformer import SmoothMode, Transform, Transformer
 
@@ -20,9 +20,10 @@ class SpatialTransformer(nnx.Module):
     Args:
         localisation: Maps the images to (N, features). A linear head of zeros is added to it.
         features: The width of its output.
-        transform: "affine", "perspective", "thin_plate" or "bspline".
+        transform: "rigid", "similarity", "affine", "perspective", "thin_plate", "bspline" or "flow". For a
+            flow the network gives a map of any size, with `features` channels, laid out as the image is.
         rank: 2 for images, 3 for volumes.
-        control_points: How many a spline has along each axis.
+        control_points: How many a spline has along each axis: one number, or one for each in array order.
         output_shape: The result's spatial shape; by default the input's.
         mode, padding_mode, antialias, channels_last: As for `spatial.sample`. Channels come last
             by default, as elsewhere in Flax.
@@ -35,10 +36,10 @@ class SpatialTransformer(nnx.Module):
         *,
         transform: Transform = "affine",
         rank: int = 2,
-        control_points: int = 4,
+        control_points: int | Sequence[int] = 4,
         output_shape: Sequence[int] | None = None,
         mode: SmoothMode = "linear",
-        padding_mode: Padding = "zeros",
+        padding_mode: AnyPadding | Sequence[AnyPadding] = "zeros",
         antialias: bool = False,
         channels_last: bool = True,
     ) -> None:
@@ -48,13 +49,23 @@ class SpatialTransformer(nnx.Module):
         )
         self.weight, self.bias = map(nnx.Param, self._transformer.initial_head(features))
 
-    def grid(self, x: jax.Array, **keywords: Any) -> jax.Array:
+    def grid(self, x: jax.Array, *fixed: jax.Array, **keywords: Any) -> jax.Array:
         """Where the layer reads `x`: (N, *output_shape, rank), in pixels."""
-        return self._transformer.grid(x, self.localisation(x, **keywords), self.weight[...], self.bias[...])
+        return self._transformer.grid(x, *self._features_and_head(x, fixed, keywords))
 
-    def __call__(self, x: jax.Array, **keywords: Any) -> jax.Array:
-        """The warped images. Keywords go to the localisation network."""
-        return self._transformer.resample(x, self.grid(x, **keywords))
+    def matrix(self, x: jax.Array, *fixed: jax.Array, **keywords: Any) -> jax.Array:
+        """The predicted (N, rank + 1, rank + 1), from output to input pixels. Splines and flows have none."""
+        return self._transformer.matrix(x, *self._features_and_head(x, fixed, keywords))
+
+    def __call__(self, x: jax.Array, *fixed: jax.Array, **keywords: Any) -> jax.Array:
+        """The warped `x`. The localisation network gets the keywords, and `fixed` as further channels."""
+        return self._transformer.resample(x, self.grid(x, *fixed, **keywords))
+
+    def _features_and_head(
+        self, x: jax.Array, fixed: Sequence[jax.Array], keywords: Any
+    ) -> tuple[jax.Array, ...]:
+        features = self.localisation(self._transformer.seen(x, fixed, batch_axes=1), **keywords)
+        return features, self.weight[...], self.bias[...]
 
 
 class OnnxModule(nnx.Module):

@@ -1,34 +1,33 @@
 """The sampler behind `spatial.sample` and `warp`, as GridSample, and an affine transformer's grid."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx import ops
 from jaxonnx._core import Array
-from jaxonnx._kernels.sampler import Sampling, fold_point, interpolate
+from jaxonnx._kernels.sampler import Mode, Sampling, extended, fold_point, interpolate
 
-_MARGIN = 3  # no tap of a folded position is further outside
+_MARGIN = 5  # no tap of a folded position is further outside
 
 
 def read_by_grid_sample(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
     """What `interpolate` gives for an image of floats, up to rounding."""
     rank, points = x.ndim - 2, coordinates[0].shape[1:]
-    if rank > 3 or (rank == 3 and how.mode == "cubic"):  # which runtimes lack
+    if rank > 3 or (rank == 3 and how.mode == "cubic") or how.mode == "spline":  # which runtimes lack
         return interpolate(x, coordinates, how)
     padding: Any = how.padding
-    if how.mode == "nearest" or padding == "wrap":
-        coordinates = [fold_point(c, size, how) for c, size in zip(coordinates, x.shape[2:])]
+    needs_margin = padding not in ("zeros", "border", "reflection")
+    if how.mode == "nearest" or needs_margin:
+        coordinates = [fold_point(c, x.shape[2 + a], how.along(a)) for a, c in enumerate(coordinates)]
     if how.mode == "nearest":  # ties are broken here, since the change of units would move them
-        coordinates, padding = (
-            list(map(jnp.round, coordinates)),
-            "border" if padding == "reflection" else padding,
-        )
-    if padding == "wrap":
-        for axis, size in enumerate(x.shape[2:], start=2):
-            x = jnp.take(x, (jnp.arange(size + 2 * _MARGIN) - _MARGIN) % size, axis, mode="clip")
+        coordinates = list(map(jnp.round, coordinates))
+        padding = "border" if padding == "reflection" else padding
+    if needs_margin:
+        for axis in range(rank):
+            x = extended(x, _MARGIN, 2 + axis, how.along(axis))
         coordinates, padding = [c + _MARGIN for c in coordinates], "zeros"
     if rank == 1:
         x, coordinates = x[:, :, None], [jnp.zeros_like(coordinates[0]), *coordinates]
@@ -37,7 +36,7 @@ def read_by_grid_sample(x: Array, coordinates: Sequence[Array], how: Sampling) -
     grid = grid * (2 / extent) + (1 / extent - 1)
     if grid.ndim != x.ndim:
         grid = grid.reshape(x.shape[0], *[1] * (len(sizes) - 1), -1, len(sizes))
-    y = ops.grid_sample(x.astype(grid.dtype), grid, mode=how.mode, padding_mode=padding)
+    y = ops.grid_sample(x.astype(grid.dtype), grid, mode=cast(Mode, how.mode), padding_mode=padding)
     return y.reshape(*x.shape[:2], *points).astype(x.dtype)
 
 

@@ -4,19 +4,32 @@ Positions are in pixels, with 0 at the first pixel's centre, and their last axis
 A grid or a flow says where each output pixel reads the input.
 """
 
-from jaxonnx.spatial._flows import compose, integrate_velocity, jacobian_determinant
+from jaxonnx.spatial._boxes import crop_and_resize
+from jaxonnx.spatial._fitting import fit_matrix
+from jaxonnx.spatial._flows import compose, integrate_velocity, invert_flow, jacobian_determinant, resize_flow
 from jaxonnx.spatial._grids import affine_grid, bspline_grid, identity_grid, perspective_grid, thin_plate_grid
+from jaxonnx.spatial._matrices import affine_matrix, to_normalized, to_pixels, transform_points
 from jaxonnx.spatial._sampling import sample, warp
+from jaxonnx.spatial._splatting import splat
 
 __all__ = [
     "affine_grid",
+    "affine_matrix",
     "bspline_grid",
     "compose",
+    "crop_and_resize",
+    "fit_matrix",
     "identity_grid",
     "integrate_velocity",
+    "invert_flow",
     "jacobian_determinant",
     "perspective_grid",
+    "resize_flow",
     "sample",
+    "splat",
     "thin_plate_grid",
+    "to_normalized",
+    "to_pixels",
+    "transform_points",
     "warp",
 ]

@@ -17,6 +17,7 @@ from jax.core import max_dim, min_dim
 
 from jaxonnx._core import Array, is_symbolic, varying_like
 from jaxonnx._kernels import read_beyond
+from jaxonnx._kernels.sampler import Sampling
 from jaxonnx.spatial._coordinates import extents, slopes
 
 # The size and generator of a rank-1 lattice. Unlike a square grid of probes, it has all of them at
@@ -26,7 +27,7 @@ _MOST_LEVELS = 26
 
 
 def average_footprints(
-    read: Callable[[Array, Array], Array], x: Array, points: Array, padding: str
+    read: Callable[[Array, Array], Array], x: Array, points: Array, how: Sampling
 ) -> tuple[Array, Array]:
     """The mean of `read(x, ...)` around each point, and whether the warp shrinks there."""
     count, generator = _LATTICES[points.shape[-1]]
@@ -41,7 +42,10 @@ def average_footprints(
     faces = (face for n in range(len(sides)) for face in itertools.combinations(octaves, n + 1))
     spacing = functools.reduce(jnp.maximum, ((sum(face) - math.log2(count)) / len(face) for face in faces))
     blur = _blurred_copies_in_a_loop if is_symbolic(x.shape[2:]) else _blurred_copies
-    stack, top = blur(x, count ** (1 / len(sides)), "wrap" if padding == "wrap" else "symmetric")
+    paddings = [how.along(axis).padding for axis in range(len(sides))]
+    stack, top = blur(
+        x, count ** (1 / len(sides)), ["wrap" if p == "wrap" else "symmetric" for p in paddings]
+    )
     level = jnp.clip(spacing, 0, top)
     # Each probe stands for the part of the footprint that their spread leaves over. They stop half a
     # spacing short of each end; a little of that is kept back for rounding.
@@ -51,8 +55,9 @@ def average_footprints(
     @jax.checkpoint
     def add_probe(total: Array, offset: Array) -> tuple[Array, None]:
         probe = points + sum(offset[axis] * side for axis, side in enumerate(sides))
-        if padding == "zeros":
-            probe = _with_sharp_edges(probe, share, x.shape[2:])
+        if "zeros" in paddings:
+            fades = lax.broadcast_to_rank(np.equal(paddings[::-1], "zeros"), probe.ndim)
+            probe = jnp.where(fades, _with_sharp_edges(probe, share, x.shape[2:]), probe)
         return total + read(stack, jnp.concatenate([probe, level], axis=-1)), None
 
     start = jnp.zeros((*x.shape[:2], *points.shape[1:-1]), x.dtype)
@@ -72,14 +77,14 @@ def _with_sharp_edges(points: Array, width: Array, sizes: tuple[int, ...]) -> Ar
     return jnp.where(points < 0, before, jnp.where(points > last, after, points))
 
 
-def _blurred_copies(x: Array, across: float, mode: str) -> tuple[Array, Array | int]:
+def _blurred_copies(x: Array, across: float, modes: list[str]) -> tuple[Array, Array | int]:
     """(N, C, level, *spatial), where level k is `x` under a tent that reaches 2**k pixels each way.
 
     Also the top level, at which as many probes as lie `across` a footprint span the longest side.
     """
     copies = [x]
     for level in range(math.ceil(math.log2(max(x.shape[2:]) / across))):
-        for axis, size in enumerate(x.shape[2:], start=2):
+        for axis, (size, mode) in enumerate(zip(x.shape[2:], modes), start=2):
             reach = 2**level
             widths = [(reach, reach) if a == axis else (0, 0) for a in range(x.ndim)]
             padded = jnp.pad(x, widths, mode=mode)
@@ -89,14 +94,14 @@ def _blurred_copies(x: Array, across: float, mode: str) -> tuple[Array, Array | 
     return jnp.stack(copies, axis=2), len(copies) - 1
 
 
-def _blurred_copies_in_a_loop(x: Array, across: float, mode: str) -> tuple[Array, Array | int]:
+def _blurred_copies_in_a_loop(x: Array, across: float, modes: list[str]) -> tuple[Array, Array | int]:
     """The same for symbolic sizes. No shape can be a logarithm, so a few levels past the top are spare."""
     longest = functools.reduce(max_dim, x.shape[2:])
     top = (jnp.asarray(longest) > (across * 2 ** np.arange(_MOST_LEVELS)).astype(np.int32)).sum()
 
     def blur(x: Array, reach: Array) -> tuple[Array, Array]:
         y = x
-        for axis, size in enumerate(x.shape[2:], start=2):
+        for axis, (size, mode) in enumerate(zip(x.shape[2:], modes), start=2):
             before, after = (read_beyond(y, jnp.arange(size) + step, mode, axis) for step in (-reach, reach))
             y = y / 2 + (before + after) / 4
         return y, x

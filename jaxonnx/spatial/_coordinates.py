@@ -39,6 +39,10 @@ def as_coordinates(*values: Numbers) -> list[Array]:
     return [array.astype(dtype) for array in arrays]
 
 
+def exact_matmul(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=FULL_PRECISION)
+
+
 def pixel_centres(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Every pixel's own position, (1, *shape, rank)."""
     axes = range(len(shape), 0, -1)

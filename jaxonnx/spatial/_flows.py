@@ -1,15 +1,32 @@
 """Displacement fields for registration. A flow is (N, *spatial, rank), in pixels, ordered (x, y, z)."""
 
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Literal, get_args
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.core import max_dim
 
-from jaxonnx._core import Array, Tensor, compiled, one_of, plain, require
-from jaxonnx.spatial._coordinates import as_coordinates, require_field, slopes
-from jaxonnx.spatial._sampling import warp
+from jaxonnx._core import Array, Ints, Tensor, compiled, divided, is_symbolic, one_of, plain, require
+from jaxonnx._kernels import read_beyond
+from jaxonnx._kernels.sampler import Sampling, interpolate
+from jaxonnx.spatial._coordinates import (
+    as_coordinates,
+    extents,
+    grid_shape,
+    pixel_centres,
+    require_field,
+    slopes,
+)
+from jaxonnx.spatial._sampling import sample, warp
 
 FlowPadding = Literal["border", "zeros", "wrap"]
+Differences = Literal["central", "corners"]
+_MOST_AT_ONCE, _SLABS = 2**22, 16  # a velocity of more elements is integrated a slab at a time
 
 
 @compiled
@@ -54,17 +71,132 @@ def integrate_velocity(velocity: Tensor, *, steps: int = 7, padding_mode: FlowPa
     require(isinstance(steps, int) and 0 <= steps <= 64, f"steps={steps!r}", "an integer from 0 to 64")
     require_field(velocity, "velocity")
     start = as_coordinates(velocity)[0] * 0.5**steps
-    return lax.fori_loop(0, steps, lambda _, flow: compose(flow, flow, padding_mode=padding_mode), start)
+    if is_symbolic(start.shape) or start.size <= _MOST_AT_ONCE:
+        return lax.fori_loop(0, steps, lambda _, flow: compose(flow, flow, padding_mode=padding_mode), start)
+    planes, how = jnp.moveaxis(start, -1, 1), Sampling(padding=padding_mode)
+    return jnp.moveaxis(lax.fori_loop(0, steps, lambda _, flow: _squared_in_slabs(flow, how), planes), 1, -1)
+
+
+def _squared_in_slabs(planes: Array, how: Sampling) -> Array:
+    """`compose` of an (N, rank, *spatial) flow with itself, in a third of the memory for its gradient."""
+    rank, size = planes.shape[1:3]
+    depth = -(-size // _SLABS)
+
+    def squared(first: Array) -> Array:
+        slab = lax.dynamic_slice_in_dim(planes, first, depth, axis=2)
+        pixels = [lax.broadcasted_iota(np.int32, slab[:, 0].shape, 1 + axis) for axis in range(rank)]
+        pixels[0] += first
+        points = [pixel.astype(slab.dtype) + slab[:, rank - 1 - axis] for axis, pixel in enumerate(pixels)]
+        return slab + interpolate(planes, points, how)
+
+    firsts = np.arange(0, size, depth, dtype=np.int32)
+    slabs = lax.map(jax.checkpoint(squared), np.minimum(firsts, size - depth))  # the last one may overlap
+    rows = lax.collapse(jnp.moveaxis(slabs, 0, 2), 2, 4)
+    overlap = len(firsts) * depth - size
+    return (
+        jnp.concatenate([rows[:, :, : firsts[-1]], rows[:, :, firsts[-1] + overlap :]], 2)
+        if overlap
+        else rows
+    )
 
 
 @compiled
-def jacobian_determinant(flow: Tensor) -> Array:
-    """The local change of volume under `p -> p + flow[p]`. At 0 and below, the flow folds.
+def resize_flow(flow: Tensor, *, shape: Ints) -> Array:
+    """The same motion for a resized image, as between the levels of a pyramid.
 
-    It is `det(I + d flow / d p)`. Derivatives are central differences, one-sided at the edges.
+    The flow is read linearly at the new pixels' centres, and each component grows as its axis does.
 
     Args:
         flow: (N, *spatial, rank), in pixels, ordered (x, y, z).
+        shape: The new (H, W) or (D, H, W). Static.
+
+    Returns:
+        (N, *shape, rank), in the new pixels.
+
+    >>> resize_flow(np.ones((1, 1, 1, 2)), shape=(1, 2)).tolist()
+    [[[[2.0, 1.0], [2.0, 1.0]]]]
+    """
+    require_field(flow, "flow")
+    (flow,), sizes = as_coordinates(flow), grid_shape(shape)
+    require(len(sizes) == flow.shape[-1], f"shape={sizes}", f"{flow.shape[-1]} sizes, as the flow has")
+    old, new = (lax.broadcast_to_rank(extents(n, flow.dtype), flow.ndim) for n in (flow.shape[1:-1], sizes))
+    points = (pixel_centres(sizes, flow.dtype) + 0.5) * divided(old, new) - 0.5
+    return plain(sample)(flow, points, padding_mode="border", channels_last=True) * divided(new, old)
+
+
+@compiled
+def invert_flow(flow: Tensor, *, iterations: int = 20) -> Array:
+    """The flow that undoes `flow`: `compose(flow, inverse)` is 0.
+
+    Each pixel takes damped Newton steps, so the flow may stretch or turn strongly. Beyond the image it goes
+    on as at its border. Where it folds there is no one inverse, and that composition shows what is left.
+    Derivatives are those of the exact inverse, so their memory does not grow with `iterations`.
+
+    Args:
+        flow: (N, *spatial, rank), in pixels, ordered (x, y, z).
+        iterations: From 1 to 1,000. Static.
+
+    Returns:
+        (N, *spatial, rank).
+
+    >>> invert_flow(np.array([[[0.0], [1.0], [2.0]]])).tolist()  # of p -> 2 * p
+    [[[0.0], [-0.5], [-1.0]]]
+    """
+    fits = isinstance(iterations, int) and 1 <= iterations <= 1000
+    require(fits, f"iterations={iterations!r}", "an integer from 1 to 1000")
+    require_field(flow, "flow")
+    (flow,) = as_coordinates(flow)
+    fixed = lax.stop_gradient(flow)
+
+    def improve(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        best, least, step, share = state
+        trial = best - share * step
+        miss, solve = _linearised(fixed, trial)
+        distance = (miss**2).sum(-1, keepdims=True)
+        is_better = ~(distance >= least)  # NaN too, which must show
+        new = (trial, distance, solve(miss), jnp.minimum(2 * share, 1))
+        return tuple(jnp.where(is_better, a, b) for a, b in zip(new, (best, least, step, share / 2)))
+
+    zeros, ones = jnp.zeros_like(fixed), jnp.ones_like(fixed[..., :1])
+    best, least, *_ = lax.fori_loop(0, iterations + 1, improve, (zeros, ones * jnp.inf, zeros, ones))
+    inverse = jnp.where(jnp.isnan(least), jnp.nan, best)
+    _, solve = _linearised(fixed, inverse)
+    for _ in range(2):  # these change no value, but each makes one more order of derivative right
+        miss = compose(flow, inverse)
+        inverse -= solve(miss - lax.stop_gradient(miss))
+    return inverse
+
+
+def _linearised(flow: Array, inverse: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """By how much `inverse` misses, and the function from a miss to the change that causes it."""
+    miss, slope = jax.linearize(functools.partial(compose, flow), inverse)
+    units = jnp.eye(flow.shape[-1], dtype=flow.dtype)
+    columns = [
+        jnp.unstack(slope(jnp.zeros_like(inverse) + lax.broadcast_to_rank(u, flow.ndim)), axis=-1)
+        for u in units
+    ]
+    determinant = _determinant(columns)[..., None]
+    is_flat = jnp.abs(determinant) < 1e-6
+
+    def solve(miss: Array) -> Array:  # by Cramer's rule
+        swapped = ([*columns[:i], jnp.unstack(miss, axis=-1), *columns[i + 1 :]] for i in range(len(columns)))
+        change = jnp.stack(list(map(_determinant, swapped)), axis=-1) / jnp.where(is_flat, 1, determinant)
+        return jnp.where(is_flat, miss, change)
+
+    return miss, solve
+
+
+@compiled
+def jacobian_determinant(flow: Tensor, *, differences: Differences = "central") -> Array:
+    """The local change of volume under `p -> p + flow[p]`. At 0 and below, the flow folds.
+
+    It is `det(I + d flow / d p)`.
+
+    Args:
+        flow: (N, *spatial, rank), in pixels, ordered (x, y, z).
+        differences: "central" measures a smooth flow best, but skips the pixel itself, and so misses a fold
+            between neighbours. "corners" is the least over each choice of the forward or backward difference
+            on each axis, and finds those. Both are one-sided at the edges. Static.
 
     Returns:
         (N, *spatial).
@@ -72,13 +204,25 @@ def jacobian_determinant(flow: Tensor) -> Array:
     >>> jacobian_determinant(identity_grid((2, 2))).tolist()  # p -> 2 * p
     [[[4.0, 4.0], [4.0, 4.0]]]
     """
+    one_of(differences, "differences", get_args(Differences))
     require_field(flow, "flow")
     (flow,) = as_coordinates(flow)
-    unit = jnp.eye(flow.shape[-1], dtype=flow.dtype)
-    return _determinant([jnp.unstack(slope + row, axis=-1) for slope, row in zip(slopes(flow), unit)])
+    rank = flow.shape[-1]
+    central = zip(slopes(flow))
+    choices = central if differences == "central" else (_one_sided(flow, a) for a in range(rank, 0, -1))
+    units = jnp.expand_dims(jnp.eye(rank, dtype=flow.dtype), range(1, flow.ndim))
+    rows = [[jnp.unstack(slope + unit, axis=-1) for slope in sides] for sides, unit in zip(choices, units)]
+    return functools.reduce(jnp.minimum, map(_determinant, itertools.product(*rows)))
 
 
-def _determinant(rows: list[tuple[Array, ...]]) -> Array:
+def _one_sided(flow: Array, axis: int) -> list[Array]:
+    """The backward and the forward difference. At an edge both are the one that exists."""
+    size = flow.shape[axis]
+    starts = (jnp.clip(jnp.arange(size) + step, 0, max_dim(size - 2, 0)) for step in (-1, 0))
+    return [read_beyond(flow, i + 1, "edge", axis) - read_beyond(flow, i, "edge", axis) for i in starts]
+
+
+def _determinant(rows: Sequence[tuple[Array, ...]]) -> Array:
     """By cofactors: a polynomial, so it is smooth where the matrix is singular."""
     if len(rows) == 1:
         return rows[0][0]

@@ -1,23 +1,27 @@
 """Grid generators. Each gives, for every output pixel, the input position that `sample` should read."""
 
+import math
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import max_dim
 
-from jaxonnx._core import Array, ArrayLike, Ints, Tensor, compiled, is_symbolic, require, surely, working_type
+from jaxonnx._core import Array, ArrayLike, Ints, Tensor, compiled, is_symbolic, require, surely
 from jaxonnx.spatial._coordinates import (
     FULL_PRECISION,
     Numbers,
     as_coordinates,
     common_batch,
-    extents,
+    exact_matmul,
     grid_shape,
     pixel_centres,
-    with_exact_quarter_turns,
 )
+from jaxonnx.spatial._matrices import affine_parts, moved_by, over_points, times_each
 
 _LARGEST_BASIS = 2**25  # pixels times controls along one axis
+_MOST_TERMS = 2**22  # a thin-plate spline with more pixels times controls takes some rows at a time
 
 
 def identity_grid(shape: Ints) -> Array:
@@ -70,28 +74,10 @@ def affine_grid(
     [[[[-0.5, 3.0], [1.5, 3.0]]]]
     """
     sizes = grid_shape(shape)
+    matrix, center, translation = affine_parts(rotation, scale, shear, translation, center, sizes)
     rank = len(sizes)
-    planes = () if rank == 2 else (3,)
-    rotation, shear = (np.zeros(planes, np.float32) if v is None else v for v in (rotation, shear))
-    center = (extents(sizes, np.dtype(np.float32)) - 1) / 2 if center is None else center
-    given_type = working_type(jnp.asarray(rotation).dtype)
-    rotation, scale, shear, translation, center = as_coordinates(rotation, scale, shear, translation, center)
-    rotation, shear = _batched(rotation, "rotation", planes), _batched(shear, "shear", planes)
-    scale = _batched(scale, "scale", (rank,), spreads=True)
-    center = _batched(center, "center", (rank,), spreads=True)
-    translation = _batched(translation, "translation", (rank,), spreads=True)
-    common_batch(rotation=rotation, scale=scale, shear=shear, translation=translation, center=center)
-
-    turn = _turn(rotation) if rank == 2 else _rodrigues(rotation)
-    angle = jnp.abs(rotation) if rank == 2 else jnp.abs(rotation).sum(axis=1)
-    epsilon = max(float(jnp.finfo(dtype).eps) for dtype in (given_type, turn.dtype))
-    turn = with_exact_quarter_turns(turn, angle * epsilon)
-    rows, columns = np.triu_indices(rank, 1)
-    unit = jnp.broadcast_to(jnp.eye(rank, dtype=shear.dtype), (shear.shape[0], rank, rank))
-    slant = unit.at[:, rows, columns].set(shear.reshape(shear.shape[0], len(rows)))
-    matrix = _matmul(turn, slant) * scale[:, None]
-    relative = pixel_centres(sizes, matrix.dtype) - _spread(center, rank)
-    return _times(matrix, relative) + _spread(center + translation, rank)
+    relative = pixel_centres(sizes, matrix.dtype) - over_points(center, rank)
+    return times_each(matrix, relative) + over_points(center + translation, rank)
 
 
 @compiled
@@ -109,18 +95,8 @@ def perspective_grid(matrix: Numbers, *, shape: Ints) -> Array:
     [[[[2.0, 0.0], [1.5, 0.0]]]]
     """
     sizes = grid_shape(shape)
-    rank = len(sizes)
     (matrix,) = as_coordinates(matrix)
-    fits = matrix.ndim in (2, 3) and matrix.shape[-2:] in ((rank + 1, rank + 1), (rank, rank + 1))
-    expected = f"(N, {rank + 1} or {rank}, {rank + 1}) for shape={sizes}"
-    require(fits, f"matrix of shape {matrix.shape}", expected)
-    matrix = matrix if matrix.ndim == 3 else matrix[None]
-    mapped = _times(matrix[..., :rank], pixel_centres(sizes, matrix.dtype)) + _spread(matrix[..., rank], rank)
-    if matrix.shape[1] == rank:
-        return mapped
-    # A point on the horizon goes far away instead of to infinity, which has no gradient.
-    depth = mapped[..., rank:]
-    return mapped[..., :rank] / jnp.where(depth == 0, 1e-7, depth)
+    return moved_by(matrix, pixel_centres(sizes, matrix.dtype))
 
 
 @compiled
@@ -169,13 +145,21 @@ def thin_plate_grid(controls: Numbers, targets: Numbers, smoothing: ArrayLike = 
     # Unlike a solve, an inverse leaves a sharded batch in place. One refinement restores the accuracy.
     system = jnp.concatenate([top, bottom], axis=1)
     inverse = jnp.linalg.inv(system)
-    weights = _matmul(inverse, moves)
-    weights += _matmul(inverse, moves - _matmul(system, weights))
+    weights = exact_matmul(inverse, moves)
+    weights += exact_matmul(inverse, moves - exact_matmul(system, weights))
     weights = jnp.where(_degenerate(lax.stop_gradient(knots), smoothing)[:, None, None], jnp.nan, weights)
 
     centres = pixel_centres(sizes, controls.dtype)
-    terms = _thin_plate_terms((centres.reshape(1, -1, rank) - origin) / unit, knots)
-    return centres + _matmul(terms, weights).reshape(batch, *sizes, rank)
+
+    def bend(points: Array) -> Array:
+        return exact_matmul(_thin_plate_terms((points.reshape(1, -1, rank) - origin) / unit, knots), weights)
+
+    terms = knots.shape[0] * count * math.prod(sizes)
+    if is_symbolic(terms) or terms <= _MOST_TERMS:
+        return centres + bend(centres).reshape(batch, *sizes, rank)
+    rows = centres.reshape(-1, sizes[-1], rank)
+    bent = lax.map(jax.checkpoint(bend), rows, batch_size=max(len(rows) * _MOST_TERMS // terms, 1))
+    return centres + bent.swapaxes(0, 1).reshape(batch, *sizes, rank)
 
 
 @compiled
@@ -218,52 +202,6 @@ def _bspline_basis(size: int, count: int, dtype: np.dtype) -> Tensor:
     else:
         distance = abs(np.linspace(1, count - 2, size)[:, None] - np.arange(count))
     return (((2 - distance).clip(0) ** 3 - 4 * (1 - distance).clip(0) ** 3) / 6).astype(dtype)
-
-
-def _batched(value: Array, name: str, item: tuple[int, ...], *, spreads: bool = False) -> Array:
-    """`value` as (N or 1, *item). If it `spreads`, one number serves every axis."""
-    fits = item in (value.shape, value.shape[1:]) or (spreads and value.shape in ((), (*value.shape[:1], 1)))
-    expected = f"({item[0]},) or (N, {item[0]})" if item else "() or (N,)"
-    if spreads:
-        expected += ", or a number. A flat list runs over the axes; one number for each item is (N, 1)"
-    require(fits, f"{name} of shape {value.shape}", expected)
-    return jnp.broadcast_to(value, (value.shape[0] if value.ndim > len(item) else 1, *item))
-
-
-def _matmul(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=FULL_PRECISION)
-
-
-def _spread(vectors: Array, rank: int) -> Array:
-    return jnp.expand_dims(vectors, range(1, rank + 1))
-
-
-def _times(matrix: Array, grid: Array) -> Array:
-    """Apply (N, rows, rank) to each point. Products and sums fuse with what reads them; a matmul does not."""
-    rank = grid.shape[-1]
-    terms = [_spread(matrix[..., axis], rank) * grid[..., axis, None] for axis in range(rank)]
-    return sum(terms[1:], terms[0])
-
-
-def _turn(angle: Array) -> Array:
-    cos, sin = jnp.cos(angle), jnp.sin(angle)
-    return jnp.stack([cos, -sin, sin, cos], axis=-1).reshape(angle.shape[0], 2, 2)
-
-
-def _rodrigues(vector: Array) -> Array:
-    """The matrices of rotation vectors. A series near 0 keeps every derivative finite and accurate."""
-    square = jnp.sum(vector**2, axis=-1)[:, None, None]
-    small = square < 0.01
-    angle = jnp.sqrt(jnp.where(small, 1, square))
-    first = jnp.where(small, _sinc_series(square), jnp.sin(angle) / angle)
-    half = jnp.where(small, _sinc_series(square / 4), jnp.sin(angle / 2) / (angle / 2))
-    identity = jnp.eye(3, dtype=vector.dtype)
-    cross = jnp.cross(identity, vector[:, None])
-    return identity + first * cross + half**2 / 2 * _matmul(cross, cross)
-
-
-def _sinc_series(square: Array) -> Array:
-    return 1 - square / 6 * (1 - square / 20 * (1 - square / 42 * (1 - square / 72)))
 
 
 def _thin_plate_terms(points: Array, knots: Array) -> Array:

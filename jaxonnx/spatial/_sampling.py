@@ -2,8 +2,9 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
 
@@ -22,23 +23,23 @@ from jaxonnx._core import (
     widened,
     working_type,
 )
-from jaxonnx._kernels.sampler import Mode, Padding, Sampling, interpolate
+from jaxonnx._kernels.sampler import AnyMode, AnyPadding, Sampling, interpolate
 from jaxonnx.spatial._antialiasing import average_footprints
 from jaxonnx.spatial._coordinates import Numbers, as_coordinates, common_batch, pixel_centres, require_field
-from jaxonnx.spatial._fill import checking_fill
+from jaxonnx.spatial._mistakes import checked_before_jit
 
-PaddingMode = Literal[Padding, "constant"]
+PaddingMode = Literal[AnyPadding, "constant"]
 
 
-@checking_fill
+@checked_before_jit
 @compiled
 def sample(
     x: Tensor,
     points: Tensor,
     fill_value: Numbers | None = None,
     *,
-    mode: Mode = "linear",
-    padding_mode: PaddingMode = "zeros",
+    mode: AnyMode = "linear",
+    padding_mode: PaddingMode | Sequence[PaddingMode] = "zeros",
     antialias: bool = False,
     channels_last: bool = False,
 ) -> Array:
@@ -54,8 +55,9 @@ def sample(
             of 1, here or in `x`, serves every item of the other.
         fill_value: What lies outside under "constant" padding: a number, or one for each channel.
             NaN marks every result that draws on the outside. The type of `x` must be able to hold it.
-        mode: "linear", "nearest" or "cubic".
-        padding_mode: "zeros", "constant", "border", "reflection" or "wrap".
+        mode: "linear", "nearest", "cubic" or "spline", which is the most accurate on smooth images.
+        padding_mode: "zeros", "constant", "border", "reflection", "mirror" or "wrap"; or one of them for
+            each spatial axis, in array order.
         antialias: Where neighbouring points are over a pixel apart, average all that each output
             pixel covers. Needs "linear", and points that form a grid of the image's rank.
         channels_last: `x` is (N, *spatial, C), and the result (N, *output, C).
@@ -66,14 +68,15 @@ def sample(
     >>> sample(np.array([[[0.0, 10.0]]]), np.array([[[0.5], [1.0], [2.0]]]), padding_mode="wrap").tolist()
     [[[5.0, 10.0, 0.0]]]
     """
-    one_of(mode, "mode", get_args(Mode))
-    one_of(padding_mode, "padding_mode", get_args(PaddingMode))
-    found = f"padding_mode={padding_mode!r} with{'out' * (fill_value is None)} a fill_value"
-    fits = (padding_mode == "constant") == (fill_value is not None)
-    require(fits, found, "padding_mode='constant' and a fill_value together")
+    one_of(mode, "mode", get_args(AnyMode))
     require_rank(x, "x", 3, or_more=True)
-    require(x.dtype.kind != "c", f"x of type {x.dtype}", "real numbers: sample each part by itself")
     rank = x.ndim - 2
+    paddings = paddings_of(padding_mode, rank, get_args(PaddingMode))
+    found = f"padding_mode={padding_mode!r} with{'out' * (fill_value is None)} a fill_value"
+    fits = ("constant" in paddings) == (fill_value is not None)
+    require(fits, found, "padding_mode='constant' and a fill_value together")
+    require(not {"zeros", "constant"} <= {*paddings}, found, "not both 'zeros' and 'constant'")
+    require(x.dtype.kind != "c", f"x of type {x.dtype}", "real numbers: sample each part by itself")
     fits = points.ndim >= 2 and points.shape[-1] == rank
     require(fits, f"points of shape {points.shape}", f"(N, ..., {rank}) for x of shape {x.shape}")
     if flag(antialias, "antialias"):
@@ -92,20 +95,21 @@ def sample(
         fits = fill.shape in ((), (1,), x.shape[1:2])
         require(fits, f"fill_value of shape {fill.shape}", f"() or ({x.shape[1]},)")
         fill = fill.reshape(-1, *[1] * (points.ndim - 2))
-    how = Sampling(mode, "zeros" if padding_mode == "constant" else padding_mode)
+    rules: Any = tuple("zeros" if padding == "constant" else padding for padding in paddings)
+    how = Sampling(mode, rules[0] if len({*rules}) == 1 else rules)
     y = _resample(x, points, fill, how, antialias).astype(dtype)
     return jnp.moveaxis(y, 1, -1) if channels_last else y
 
 
-@checking_fill
+@checked_before_jit
 @compiled
 def warp(
     x: Tensor,
     flow: Tensor,
     fill_value: Numbers | None = None,
     *,
-    mode: Mode = "linear",
-    padding_mode: PaddingMode = "zeros",
+    mode: AnyMode = "linear",
+    padding_mode: PaddingMode | Sequence[PaddingMode] = "zeros",
     antialias: bool = False,
     channels_last: bool = False,
 ) -> Array:
@@ -130,6 +134,15 @@ def warp(
     return read(mode=mode, padding_mode=padding_mode, antialias=antialias, channels_last=channels_last)
 
 
+def paddings_of(padding_mode: Any, rank: int, choices: Sequence[str]) -> tuple[str, ...]:
+    """One for each axis."""
+    paddings = tuple(padding_mode) if isinstance(padding_mode, tuple | list) else (padding_mode,) * rank
+    require(len(paddings) == rank, f"padding_mode={padding_mode!r}", f"one, or {rank}: one for each axis")
+    for padding in paddings:
+        one_of(padding, "padding_mode", choices)
+    return paddings
+
+
 def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antialias: bool) -> Array:
     if RECORDER.value and not is_float(x.dtype):  # GridSample's rounding could cost a whole level
         with RECORDER(None):
@@ -143,7 +156,7 @@ def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antial
     y = read(image, points)
     copied = (points == jnp.round(points)).all(axis=-1)[:, None]
     if antialias and x.size and y.size:
-        average, shrinks = average_footprints(read, image, points, how.padding)
+        average, shrinks = average_footprints(read, image, points, how)
         y, copied = jnp.where(shrinks[:, None], average, y), copied & ~shrinks[:, None]
     if RECORDER.value:
         return y.astype(x.dtype)
@@ -156,20 +169,33 @@ def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antial
 
 def _read(x: Array, points: Array, fill: Array | None, how: Sampling) -> Array:
     coordinates = jnp.unstack(points, axis=-1)[::-1]
+    if isinstance(how.padding, tuple):  # anti-aliasing puts an axis of blurred copies first
+        levels: tuple[AnyPadding, ...] = ("border",)
+        how = replace(how, padding=levels * (len(coordinates) - len(how.padding)) + how.padding)
     y = (RECORDER.value.interpolate if RECORDER.value else interpolate)(x, coordinates, how)
     if fill is None:
         return y
     fill = fill.astype(y.dtype)
-    outside = 1 - math.prod(_weight_inside(c, size, how.mode) for c, size in zip(coordinates, x.shape[2:]))
+    axes = [
+        pair for axis, pair in enumerate(zip(coordinates, x.shape[2:])) if how.along(axis).padding == "zeros"
+    ]
+    outside = 1 - math.prod(_weight_inside(c, size, how.mode) for c, size in axes)
     if how.mode == "nearest":
         return jnp.where(outside == 1, fill, y)
     # A NaN or infinite fill is chosen, never multiplied, so that it stays out of every gradient.
     finite = jnp.isfinite(fill)
-    return jnp.where(finite | (outside == 0), y + outside * jnp.where(finite, fill, 0), fill)
+    is_inside = outside == 0
+    if how.mode == "spline":  # every reading draws on the outside a little
+        is_inside = functools.reduce(jnp.logical_and, ((c >= 0) & (c <= size - 1) for c, size in axes))[
+            :, None
+        ]
+    return jnp.where(finite | is_inside, y + outside * jnp.where(finite, fill, 0), fill)
 
 
-def _weight_inside(c: Array, size: int, mode: Mode) -> Array:
+def _weight_inside(c: Array, size: int, mode: AnyMode) -> Array:
     """How much of a reading comes from within the image along one axis, as (N, 1, *output)."""
     weight = interpolate(jnp.ones((c.shape[0], 1, size), c.dtype), [c], Sampling(mode))
+    if mode == "spline":
+        return weight
     # Away from the ends the weights must sum to 1 exactly, not only up to rounding.
     return jnp.where(((c >= 1) & (c < size - 2))[:, None], 1, weight)

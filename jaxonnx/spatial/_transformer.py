@@ -1,5 +1,7 @@
 """What the Flax and Equinox spatial transformers share: from a network's features to a warped image."""
 
+import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -7,20 +9,36 @@ from typing import Literal, get_args
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core import RECORDER, Array, Tensor, divided, namespace, one_of, require
-from jaxonnx._kernels.sampler import Padding
+from jaxonnx._core import (
+    RECORDER,
+    Array,
+    ModelWarning,
+    Tensor,
+    divided,
+    ints,
+    is_symbolic,
+    namespace,
+    one_of,
+    require,
+)
+from jaxonnx._kernels.sampler import AnyPadding
 from jaxonnx.spatial._coordinates import (
     FULL_PRECISION,
     as_coordinates,
+    exact_matmul,
     extents,
     grid_shape,
+    pixel_centres,
     with_exact_quarter_turns,
 )
+from jaxonnx.spatial._flows import resize_flow
 from jaxonnx.spatial._grids import bspline_grid, perspective_grid, thin_plate_grid
-from jaxonnx.spatial._sampling import sample
+from jaxonnx.spatial._matrices import affine_matrix, homogeneous
+from jaxonnx.spatial._sampling import paddings_of, sample
 
-Transform = Literal["affine", "perspective", "thin_plate", "bspline"]
-SmoothMode = Literal["linear", "cubic"]  # "nearest" would pass no gradient to the network
+Transform = Literal["rigid", "similarity", "affine", "perspective", "thin_plate", "bspline", "flow"]
+_LINEAR = get_args(Transform)[:4]
+SmoothMode = Literal["linear", "cubic", "spline"]  # "nearest" would pass no gradient to the network
 # A thin-plate spline inverts a matrix with a row for each control.
 _MOST_CONTROLS = {"thin_plate": 2**14, "bspline": 2**24}
 
@@ -30,15 +48,16 @@ class Transformer:
     """A spatial transformer's settings.
 
     A linear head turns features into offsets from the identity. They are measured in half widths of
-    the image, so that one learning rate suits every transform and size.
+    the image, so that one learning rate suits every transform and size. Only a flow is in the pixels
+    of its features, since each of its offsets moves one pixel and not the whole picture.
     """
 
     transform: Transform
     rank: int
-    control_points: int
+    control_points: int | Sequence[int]
     output_shape: Sequence[int] | None
     mode: SmoothMode
-    padding_mode: Padding
+    padding_mode: AnyPadding | Sequence[AnyPadding]
     antialias: bool
     channels_last: bool
 
@@ -46,38 +65,84 @@ class Transformer:
         one_of(self.transform, "transform", get_args(Transform))
         one_of(self.rank, "rank", (2, 3))
         one_of(self.mode, "mode", get_args(SmoothMode))
-        one_of(self.padding_mode, "padding_mode", get_args(Padding))
-        least = 4 if self.transform == "bspline" else 2
-        require(self.control_points >= least, f"control_points={self.control_points}", f"{least} or more")
-        if most := _MOST_CONTROLS.get(self.transform):
-            found = f"control_points={self.control_points} on each of {self.rank} axes"
-            require(self.control_points**self.rank <= most, found, f"at most {most} in all")
+        paddings = paddings_of(self.padding_mode, self.rank, get_args(AnyPadding))
+        if not isinstance(self.padding_mode, str):
+            object.__setattr__(self, "padding_mode", paddings)
+        if not isinstance(self.control_points, int):
+            object.__setattr__(self, "control_points", ints(self.control_points, "control_points"))
+        least, most = 4 if self.transform == "bspline" else 2, _MOST_CONTROLS.get(self.transform, math.inf)
+        found = f"control_points={self.control_points}"
+        require(len(self._lattice) == self.rank, found, f"one number, or {self.rank}: one for each axis")
+        require(min(self._lattice) >= least, found, f"{least} or more")
+        require(math.prod(self._lattice) <= most, f"{found} on {self.rank} axes", f"at most {most} in all")
         if self.output_shape is not None:
             shape = grid_shape(self.output_shape)
             fits = len(shape) == self.rank and 0 not in shape
             require(fits, f"output_shape={shape}", f"{self.rank} positive sizes, for rank={self.rank}")
             object.__setattr__(self, "output_shape", shape)  # hashable, as jit needs
 
+    @property
+    def _lattice(self) -> tuple[int, ...]:
+        counts = self.control_points
+        return (counts,) * self.rank if isinstance(counts, int) else tuple(counts)
+
     def initial_head(self, features: int) -> tuple[Array, Array]:
         """A weight and a bias of zeros, which give the identity whatever the features are."""
-        affine = self.rank * (self.rank + 1)
-        counts = {"affine": affine, "perspective": affine + self.rank}
-        count = counts.get(self.transform, self.control_points**self.rank * self.rank)
+        rank, affine = self.rank, self.rank * (self.rank + 1)
+        counts = {"rigid": affine // 2, "similarity": affine // 2 + 1, "affine": affine}
+        counts |= {"perspective": affine + rank, "flow": rank}
+        count = counts.get(self.transform, math.prod(self._lattice) * rank)
         return jnp.zeros((features, count), np.float32), jnp.zeros(count, np.float32)
+
+    def seen(self, x: Array, fixed: Sequence[Array], batch_axes: int) -> Array:
+        """What the localisation network gets: the moving image, and any fixed ones as further channels."""
+        if (
+            self.channels_last
+            and x.ndim == batch_axes + self.rank + 1
+            and _looks_channels_first(x.shape[batch_axes:])
+        ):
+            hint = f"an input of shape {x.shape} is read with its channels last. If they are first, pass"
+            warnings.warn(f"{hint} channels_last=False", ModelWarning, stacklevel=3)
+        if not fixed:
+            return x
+        axis, shapes = x.ndim - 1 if self.channels_last else batch_axes, [y.shape for y in (x, *fixed)]
+        fits = len({(shape[:axis], shape[axis + 1 :]) for shape in shapes}) == 1
+        require(fits, f"images of shapes {shapes}", "ones that differ only in their channels")
+        return jnp.concatenate([x, *fixed], axis)
 
     def grid(self, x: Array, features: Array, weight: Array, bias: Array) -> Array:
         """Where to read each of the images `x`, in their pixels."""
+        offsets, shape, ratio = self._predicted(x, features, weight, bias)
+        if RECORDER.value and self.transform == "affine":
+            source = x.shape[1:-1] if self.channels_last else x.shape[2:]
+            return RECORDER.value.affine_points(offsets, source, shape)
+        return self._output_grid(offsets, shape) * ratio + (ratio - 1) / 2
+
+    def matrix(self, x: Array, features: Array, weight: Array, bias: Array) -> Array:
+        """The matrices whose `perspective_grid` is `grid`."""
+        found = f"transform={self.transform!r}, which has no matrix"
+        require(self.transform in _LINEAR, found, f"one of {', '.join(_LINEAR)}. Use `grid`")
+        offsets, shape, ratio = self._predicted(x, features, weight, bias)
+        resizing = homogeneous(jnp.diag(ratio)[None], (jnp.asarray(ratio)[None] - 1) / 2)
+        return exact_matmul(resizing, self._output_matrix(offsets, shape))
+
+    def _predicted(
+        self, x: Array, features: Array, weight: Array, bias: Array
+    ) -> tuple[Array, tuple[int, ...], Tensor]:
+        """The head's offsets, the output's shape, and how many input pixels an output pixel is long."""
         require(x.ndim == self.rank + 2, f"a batch of shape {x.shape}", f"{self.rank} spatial axes")
-        expected = (x.shape[0], len(weight))
-        require(features.shape == expected, f"localisation features of shape {features.shape}", f"{expected}")
+        found, expected = f"localisation features of shape {features.shape}", (x.shape[0], len(weight))
+        if self.transform == "flow":
+            require(features.ndim == x.ndim, found, f"a map with {self.rank} spatial axes, for a flow")
+            features = features if self.channels_last else jnp.moveaxis(features, 1, -1)
+            require((features.shape[0], features.shape[-1]) == expected, found, f"{len(weight)} channels")
+        else:
+            require(features.shape == expected, found, f"{expected}")
         features, weight, bias = as_coordinates(features, weight, bias)
-        offsets = jnp.matmul(features, weight, precision=FULL_PRECISION) + bias
+        offsets = exact_matmul(features, weight) + bias
         source = x.shape[1:-1] if self.channels_last else x.shape[2:]
         shape = tuple(self.output_shape or source)
-        if RECORDER.value and self.transform == "affine":
-            return RECORDER.value.affine_points(offsets, source, shape)
-        ratio = _ratio(extents(source, offsets.dtype), extents(shape, offsets.dtype))
-        return self._output_grid(offsets, shape) * ratio + (ratio - 1) / 2
+        return offsets, shape, _ratio(extents(source, offsets.dtype), extents(shape, offsets.dtype))
 
     def resample(self, x: Array, grid: Array) -> Array:
         return sample(
@@ -90,15 +155,25 @@ class Transformer:
         )
 
     def _output_grid(self, offsets: Array, shape: tuple[int, ...]) -> Array:
-        rank, batch, count = self.rank, offsets.shape[0], self.control_points
-        half = extents(shape, offsets.dtype) / 2
+        if self.transform in _LINEAR:
+            return perspective_grid(self._output_matrix(offsets, shape), shape=shape)
+        if self.transform == "flow":
+            flow = offsets if offsets.shape[1:-1] == shape else resize_flow(offsets, shape=shape)
+            return pixel_centres(shape, flow.dtype) + flow
+        rank, batch, half = self.rank, offsets.shape[0], extents(shape, offsets.dtype) / 2
         if self.transform == "bspline":
-            return bspline_grid(offsets.reshape(batch, *[count] * rank, rank) * half, shape=shape)
-        if self.transform == "thin_plate":
-            lattice = np.indices([count] * rank).reshape(rank, -1).T
-            controls = np.linspace(0, 2, count, dtype=half.dtype)[lattice] * half - 0.5
-            targets = controls + offsets.reshape(batch, len(controls), rank) * half
-            return thin_plate_grid(controls, targets, shape=shape)
+            return bspline_grid(offsets.reshape(batch, *self._lattice, rank) * half, shape=shape)
+        lines = (np.linspace(0, 2, count, dtype=half.dtype) for count in self._lattice[::-1])
+        controls = np.stack(np.meshgrid(*lines, indexing="ij"), -1).reshape(-1, rank) * half - 0.5
+        targets = controls + offsets.reshape(batch, len(controls), rank) * half
+        return thin_plate_grid(controls, targets, shape=shape)
+
+    def _output_matrix(self, offsets: Array, shape: tuple[int, ...]) -> Array:
+        rank, batch, half = self.rank, offsets.shape[0], extents(shape, offsets.dtype) / 2
+        if self.transform in ("rigid", "similarity"):
+            shift, turn, growth = jnp.split(offsets, [rank, rank * (rank + 1) // 2], axis=1)
+            scale = jnp.exp(growth) if self.transform == "similarity" else 1.0
+            return affine_matrix(turn[:, 0] if rank == 2 else turn, scale, None, shift * half, shape=shape)
 
         # The last row is bounded, which keeps the horizon out of the picture.
         affine, tilt = jnp.split(offsets, [rank * (rank + 1)], axis=1)
@@ -113,7 +188,11 @@ class Transformer:
         shift = xp.pad((half - 0.5)[:, None], [(0, 1), (rank, 0)])
         from_middle, to_middle = identity + shift, identity - shift
         change = jnp.einsum("ij,njk,kl->nil", from_middle, change, to_middle, precision=FULL_PRECISION)
-        return perspective_grid(jnp.eye(rank + 1, dtype=half.dtype) + change, shape=shape)
+        return jnp.eye(rank + 1, dtype=half.dtype) + change
+
+
+def _looks_channels_first(shape: tuple[int, ...]) -> bool:
+    return not is_symbolic(shape) and shape[0] in (1, 3) and min(shape[1:]) >= 8
 
 
 def _ratio(a: Tensor, b: Tensor) -> Tensor:

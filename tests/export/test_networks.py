@@ -212,6 +212,8 @@ def test_equinox_attention_and_cells():
         *({"transform": transform} for transform in ("affine", "perspective", "thin_plate", "bspline")),
         {"output_shape": (4, 3), "mode": "cubic", "padding_mode": "reflection"},
         {"output_shape": (2, 3), "antialias": True},
+        {"transform": "similarity", "padding_mode": ("wrap", "mirror")},
+        {"transform": "rigid", "rank": 3},
         {"rank": 3, "padding_mode": "border"},
     ],
     ids=lambda options: "-".join(map(str, options.values())),
@@ -222,6 +224,11 @@ def test_spatial_transformers(options):
     layer = shaken(jaxonnx.flax.SpatialTransformer(localisation, 4, **options), 0.05)
     model = assert_exports(layer, ("batch", *shape), tolerance=1e-4)
     assert "GridSample" in op_types(model) and model.params.keys() == {"weight", "bias"}
+
+
+def test_a_dense_flow_between_two_images_with_spline_sampling():
+    layer = jaxonnx.flax.SpatialTransformer(lambda x: x[:, ::2], 2, transform="flow", mode="spline")
+    assert_exports(shaken(layer), ("batch", 6, 5, 1), ("batch", 6, 5, 1), tolerance=1e-4)
 
 
 @pytest.mark.parametrize("transform", ["affine", "thin_plate"])

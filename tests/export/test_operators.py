@@ -128,7 +128,9 @@ def test_tracing_for_export_leaves_jit_s_cache_alone():
 def test_sampling(mode):
     def function(x, points):
         far, halves = points * 6, jnp.round(points * 12) / 2  # ties, for the nearest pixel
-        paddings = itertools.product([far, halves], ["zeros", "border", "reflection", "wrap"])
+        paddings = itertools.product(
+            [far, halves], ["zeros", "border", "reflection", "wrap", ("border", "mirror")]
+        )
         filled = spatial.sample(x, far, np.float32([2, np.nan]), mode=mode, padding_mode="constant")
         return filled, [spatial.sample(x, p, mode=mode, padding_mode=padding) for p, padding in paddings]
 

@@ -74,7 +74,8 @@ def test_every_released_signature_holds():
     """Released parameters keep their order, kind and default. A new one is optional, and takes no place."""
     today = make.signatures()
     for name, released in json.loads((FORMAT_1 / "signatures.json").read_text()).items():
-        positional = [parameter for parameter in released if "KEYWORD_ONLY" not in parameter]
-        assert [p for p in today[name] if "KEYWORD_ONLY" not in p][: len(positional)] == positional, name
+        positional = [parameter for parameter in released if "POSITIONAL" in parameter]
+        assert [p for p in today[name] if "POSITIONAL" in p][: len(positional)] == positional, name
         assert set(released) <= set(today[name]), name
-        assert all(parameter.split(" ", 2)[2] for parameter in set(today[name]) - set(released)), name
+        added = (parameter for parameter in set(today[name]) - set(released) if "VAR_" not in parameter)
+        assert all(parameter.split(" ", 2)[2] for parameter in added), name

@@ -28,6 +28,21 @@ CASES = {
     "compose": (spatial.compose, [(1, 3, 4, 2), (1, 3, 4, 2)]),
     "integrate_velocity": (partial(spatial.integrate_velocity, steps=3), [(1, 3, 4, 2)]),
     "jacobian_determinant": (spatial.jacobian_determinant, [(1, 2, 3, 2, 3)]),
+    "corners": (partial(spatial.jacobian_determinant, differences="corners"), [(1, 3, 4, 2)]),
+    "spline": (
+        partial(spatial.sample, mode="spline", padding_mode=("mirror", "zeros")),
+        [(1, 1, 3, 4), (1, 5, 2)],
+    ),
+    "affine_matrix": (
+        partial(spatial.affine_matrix, shape=(2, 3), input_shape=(4, 4)),
+        [(2,), (2,), (), (2,)],
+    ),
+    "fit_matrix": (lambda a, b, w: spatial.fit_matrix(a, b, w**2, kind="similarity"), [(5, 3), (5, 3), (5,)]),
+    "transform_points": (spatial.transform_points, [(2, 3, 3), (1, 4, 2)]),
+    "crop_and_resize": (partial(spatial.crop_and_resize, shape=(2, 3)), [(1, 1, 3, 4), (1, 2, 4)]),
+    "resize_flow": (partial(spatial.resize_flow, shape=(4, 3)), [(1, 3, 4, 2)]),
+    "invert_flow": (lambda flow: spatial.invert_flow(flow / 8), [(1, 3, 4, 2)]),
+    "splat": (partial(spatial.splat, shape=(2, 3)), [(1, 2, 5), (1, 5, 2)]),
 }
 
 
@@ -63,4 +78,5 @@ def test_no_product_is_left_at_the_default_precision(name):
 def test_narrow_floats_give_coordinates_in_float32_and_images_in_their_own_type(name):
     function, shapes = CASES[name]
     result = jax.eval_shape(function, *(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes))
-    assert result.dtype == (jnp.bfloat16 if name in ("sample", "antialias", "warp") else np.float32)
+    is_image = name in ("sample", "antialias", "warp", "spline", "crop_and_resize", "splat")
+    assert result.dtype == (jnp.bfloat16 if is_image else np.float32)

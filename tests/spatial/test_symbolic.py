@@ -80,3 +80,24 @@ def test_the_flax_layer_exports():
     assert_close(
         called_at_free_sizes(layer.__call__, ["n, h, w, 2"], [[x]]), [jax.jit(layer.__call__)(x)], 1e-4, 1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (partial(spatial.sample, mode="spline", padding_mode="mirror"), ["n, 1, h", "n, w, 1"]),
+        (lambda a: spatial.transform_points(spatial.affine_matrix(a[:, 0], shape=(2, 3)), a), ["n, 2"]),
+        *((partial(spatial.fit_matrix, kind=kind), ["n, 9, 3"] * 2) for kind in ("rigid", "perspective")),
+        (lambda flow: spatial.to_normalized(flow, shape=flow.shape[1:3]), [FLOW]),
+        (partial(spatial.crop_and_resize, shape=(2, 2)), [IMAGE, "n, 2, 4"]),
+        (lambda x, flow: spatial.splat(x, flow, shape=x.shape[2:]), [IMAGE, FLOW]),
+        (lambda flow: spatial.invert_flow(flow / 8), ["n, h, 1"]),
+        (lambda flow: spatial.resize_flow(flow, shape=(2 * flow.shape[1], 3)), [FLOW]),
+        (partial(spatial.jacobian_determinant, differences="corners"), [FLOW]),
+    ],
+)
+def test_matrices_boxes_and_flows_take_free_sizes(function, shapes):
+    call = restored(function, *shapes)
+    sizes = {"n": 3, "h": 5, "w": 4}
+    inputs = [normal(*(int(sizes.get(n, n)) for n in s.split(", ")), seed=i) for i, s in enumerate(shapes)]
+    assert_close(call(*inputs), jax.jit(function)(*inputs), 1e-4, 1e-4)

@@ -5,6 +5,8 @@ Read `definition` first, then the tuned `forward` and `backward` passes, then `i
 
 from jaxonnx._kernels.sampler.definition import (
     TAP_COUNT,
+    AnyMode,
+    AnyPadding,
     Mode,
     Padding,
     Sampling,
@@ -15,3 +17,4 @@ from jaxonnx._kernels.sampler.definition import (
     fold_point,
 )
 from jaxonnx._kernels.sampler.interpolation import interpolate, require_countable
+from jaxonnx._kernels.sampler.spline import extended

@@ -107,7 +107,9 @@ def _numbered_tap(how: Sampling, sizes: tuple[int, ...], number: Array, *points:
     for axis, (c, size) in enumerate(zip(points, sizes)):
         digit = number // count ** (len(sizes) - 1 - axis) % count
         first, fraction = first_tap(c, how.mode)
-        tap = tap_at(first + digit, lax.select_n(digit, *tap_weights(fraction, how.mode)), size, how)
+        tap = tap_at(
+            first + digit, lax.select_n(digit, *tap_weights(fraction, how.mode)), size, how.along(axis)
+        )
         index, inside, weight = index * size + tap.pixel, inside & tap.inside, weight * tap.weight
     return jnp.where(inside, index, -1), weight
 

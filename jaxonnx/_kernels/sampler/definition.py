@@ -5,7 +5,7 @@ JAX differentiates this by itself. Every tuned formulation is tested against `sa
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeVar
 
 import jax
@@ -18,8 +18,10 @@ from jaxonnx._core import Array, divided, is_float, is_symbolic
 
 Mode = Literal["linear", "nearest", "cubic"]
 Padding = Literal["zeros", "border", "reflection", "wrap"]
+AnyMode = Literal[Mode, "spline"]  # with those that GridSample lacks
+AnyPadding = Literal[Padding, "mirror"]
 Distance = TypeVar("Distance", Array, np.ndarray)
-TAP_COUNT = {"nearest": 1, "linear": 2, "cubic": 4}
+TAP_COUNT = {"nearest": 1, "linear": 2, "cubic": 4, "spline": 4}
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,23 @@ class Sampling:
 
     Attributes:
         mode: The weights of the pixels around a position.
-        padding: What lies outside the image.
+        padding: What lies outside the image, or that for each axis.
         align_corners: Reflect about the outer pixels' centres, not about their edges.
         keeps_level: Blend differences from the first tap, so that equal taps give their value exactly.
             That takes more arithmetic, and only suits finite pixels.
     """
 
-    mode: Mode = "linear"
-    padding: Padding = "zeros"
+    mode: AnyMode = "linear"
+    padding: AnyPadding | tuple[AnyPadding, ...] = "zeros"
     align_corners: bool = False
     keeps_level: bool = False
+
+    def along(self, axis: int) -> "Sampling":
+        """With the one padding of GridSample's that holds on a spatial axis."""
+        padding = self.padding if isinstance(self.padding, str) else self.padding[axis]
+        if padding == "mirror":
+            return replace(self, padding="reflection", align_corners=True)
+        return replace(self, padding=padding)
 
 
 class Tap(NamedTuple):
@@ -57,22 +66,29 @@ def axis_taps(c: Array, size: int, how: Sampling) -> list[Tap]:
     return [tap_at(first + offset, w, size, how) for offset, w in enumerate(tap_weights(fraction, how.mode))]
 
 
-def first_tap(c: Array, mode: Mode) -> tuple[Array, Array]:
+def all_taps(points: Sequence[Array], sizes: tuple[int, ...], how: Sampling) -> list[list[Tap]]:
+    return [axis_taps(c, size, how.along(axis)) for axis, (c, size) in enumerate(zip(points, sizes))]
+
+
+def first_tap(c: Array, mode: AnyMode) -> tuple[Array, Array]:
     """The first pixel that a position reads, and how far the position is past its floor.
 
     Taps start from the floor even on a whole pixel, so that the slope there is not 0.
     """
     base = lax.stop_gradient(jnp.round(c) if mode == "nearest" else jnp.floor(c))
     first = base.astype(np.int32)
-    return first - 1 if mode == "cubic" else first, c - base
+    return first - 1 if TAP_COUNT[mode] == 4 else first, c - base
 
 
-def tap_weights(fraction: Array, mode: Mode) -> list[Array]:
+def tap_weights(fraction: Array, mode: AnyMode) -> list[Array]:
     """The weights of the first tap and those after it. They sum to 1."""
     if mode == "nearest":
         return [jnp.ones_like(fraction)]
     if mode == "linear":
         return [1 - fraction, fraction]
+    if mode == "spline":
+        sides = [((1 - t) ** 3 / 6, 2 / 3 - t * t * (1 - t / 2)) for t in (fraction, 1 - fraction)]
+        return [*sides[0], *sides[1][::-1]]
     return [cubic_far(fraction + 1), cubic_near(fraction), cubic_near(1 - fraction), cubic_far(2 - fraction)]
 
 
@@ -103,7 +119,9 @@ def fold_point(c: Array, size: int, how: Sampling) -> Array:
         mirrored = jnp.where(jnp.asarray(span) == 0, c * 0, mirrored) if is_symbolic(span) else mirrored
         c = jnp.where((c > low) & (c < low + span), c, mirrored)
     # Three pixels out, every tap is outside.
-    low, high = (-3.0, size + 2.0) if how.padding == "zeros" or how.mode == "cubic" else (0.0, size - 1.0)
+    low, high = (
+        (-3.0, size + 2.0) if how.padding == "zeros" or TAP_COUNT[how.mode] == 4 else (0.0, size - 1.0)
+    )
     # Unlike jnp.clip, the slope on the edge itself is 0, not a half. NaN passes through.
     return jnp.where(c <= low, low, jnp.where(c >= high, high, c))
 
@@ -114,7 +132,7 @@ def tap_at(pixel: Array, weight: Array, size: int, how: Sampling) -> Tap:
         return Tap(pixel, pixel.astype(np.uint32) < size, weight)
     if how.padding == "wrap":
         folded = pixel % size
-    elif how.padding == "reflection" and how.mode == "cubic" and size != 1:
+    elif how.padding == "reflection" and TAP_COUNT[how.mode] == 4 and size != 1:
         # In the other modes the point is already inside, so only a tap of weight 0 can be outside.
         period = max_dim(2 * size - 2, 1) if how.align_corners else 2 * size
         phase = pixel % period
@@ -129,7 +147,7 @@ def tap_at(pixel: Array, weight: Array, size: int, how: Sampling) -> Tap:
 
 def sample_plainly(how: Sampling, x: Array, *points: Array) -> Array:
     """(N, C, *spatial) at folded positions, one (N, P) array for each axis, gives (N, C, P)."""
-    taps = [axis_taps(c, size, how) for c, size in zip(points, x.shape[2:])]
+    taps = all_taps(points, x.shape[2:], how)
     y = blend(functools.partial(read_planes, lax.collapse(x, 2)), taps, x.shape[2:], how)
     if how.mode == "nearest" and is_float(x.dtype):  # no weight carries a position's NaN
         return jnp.where(jnp.isnan(sum(points))[:, None], jnp.nan, y)

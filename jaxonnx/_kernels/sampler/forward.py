@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxonnx._core import Array, in_parts, is_float, unfused_squeezed
-from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, Tap, axis_taps, blend, read_planes
+from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, Tap, all_taps, blend, read_planes
 
 _MOST_FUSED_TAPS = 16
 
@@ -24,8 +24,7 @@ def copy_nearest(how: Sampling, x: Array, *points: Array) -> Array:
 
     def locate(*points: Array) -> Array:
         index, inside, is_nan = jnp.int32(0), jnp.bool_(True), jnp.bool_(False)
-        for c, size in zip(points, x.shape[2:]):
-            (tap,) = axis_taps(c, size, how)
+        for c, size, (tap,) in zip(points, x.shape[2:], all_taps(points, x.shape[2:], how)):
             index, inside, is_nan = index * size + tap.pixel, inside & tap.inside, is_nan | jnp.isnan(c)
         return jnp.where(is_nan, undefined, jnp.where(inside, index, outside).astype(np.uint32))
 
@@ -68,7 +67,7 @@ def blend_cells(
     On AVX2 that took linear sampling from 1.2 to about 0.55 of PyTorch's time.
     """
     if not has_cells(how, sizes):
-        return blend(read, [axis_taps(c, size, how) for c, size in zip(points, sizes)], sizes, how)
+        return blend(read, all_taps(points, sizes, how), sizes, how)
     taps = [cell_taps(c, size) for c, size in zip(points, sizes)]
     # This changes no cell, but shows the compiler that no tap needs a check of its own.
     cell = jnp.minimum(cell, int(np.ravel_multi_index([size - 2 for size in sizes], sizes)))
@@ -77,7 +76,8 @@ def blend_cells(
 
 def has_cells(how: Sampling, sizes: tuple[int, ...]) -> bool:
     """Whether every point's taps lie in one cell, which float32 can locate."""
-    return how.mode == "linear" and how.padding != "wrap" and all(2 <= size <= 2**24 for size in sizes)
+    fits = (how.along(axis).padding != "wrap" and 2 <= size <= 2**24 for axis, size in enumerate(sizes))
+    return how.mode == "linear" and all(fits)
 
 
 def cells(points: Sequence[Array], sizes: tuple[int, ...]) -> Array:

@@ -12,6 +12,7 @@ from jax import lax
 from jaxonnx._core import Array, is_float, is_symbolic, require, snapped, surely, with_pull_back, working_type
 from jaxonnx._kernels.sampler import backward, forward
 from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, fold_point, sample_plainly
+from jaxonnx._kernels.sampler.spline import spline_coefficients
 
 _MOST_TAPS = 1024  # each is a gather of its own in the program
 _MOST_UNROLLED_READS, _MOST_UNROLLED_CHANNELS = 64, 4
@@ -51,11 +52,15 @@ def interpolate(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
     dtype = working_type(x.dtype, coordinates[0].dtype)
     if how.mode != "nearest" and not is_float(x.dtype):
         return _interpolate_integers(x, [c.astype(dtype) for c in coordinates], how)
-    points = [lax.collapse(fold_point(c.astype(dtype), n, how), 1) for c, n in zip(coordinates, sizes)]
+    result_type, coordinates = x.dtype, [c.astype(dtype) for c in coordinates]
+    if how.mode == "spline":
+        x, coordinates = spline_coefficients(x.astype(dtype), coordinates, how)
+    axes = enumerate(zip(coordinates, x.shape[2:]))
+    points = [lax.collapse(fold_point(c, size, how.along(axis)), 1) for axis, (c, size) in axes]
     points = lax.stop_gradient(points) if how.mode == "nearest" else points
     # Integers are only copied here. As floats, large ones would be rounded.
     y = sample_tuned(how, x.astype(dtype) if is_float(x.dtype) else x, *points)
-    return y.reshape(shape).astype(x.dtype)
+    return y.reshape(shape).astype(result_type)
 
 
 def _interpolate_integers(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
