@@ -48,7 +48,8 @@ def select_boxes(
     passes = np.ones(scores.shape, bool) if least is None else scores > least
     items, classes, boxes = scores.shape
     groups = 3 * most + 24
-    if np.count_nonzero(passes) < _SURPLUS * groups * items * classes:
+    # The shortcut below reads every score again, which costs as much as sorting a sixteenth of them.
+    if np.count_nonzero(passes) < max(_SURPLUS * groups * items * classes, scores.size // 16):
         return _select_among(corners, scores, passes, most, limit)
     # Sorting would take most of the time, so first try the boxes that beat the best of half the groups.
     best = scores[..., : boxes - boxes % groups].reshape(items, classes, groups, -1).max(3)
@@ -106,7 +107,8 @@ def _ranked(scores: np.ndarray, passes: np.ndarray) -> tuple[np.ndarray, np.ndar
     """Each row's columns that pass, best first and NaN last, and how many each row has."""
     step = max(1, len(scores) // (1 + int(np.count_nonzero(passes)) // _SORTED_AT_ONCE))
     parts = [_ranked_rows(scores[i : i + step], passes[i : i + step]) for i in range(0, len(scores), step)]
-    return np.concatenate([columns for columns, _ in parts]), np.concatenate([counts for _, counts in parts])
+    columns, counts = map(np.concatenate, zip(*parts))
+    return columns, counts
 
 
 def _ranked_rows(scores: np.ndarray, passes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -140,7 +142,7 @@ def _overlapping(table: np.ndarray, a: np.ndarray, b: np.ndarray, limit: float) 
     is_near &= high[0] >= second[0, :, None]
     is_near &= high[1] >= second[1, :, None]
     if a is b:
-        is_near &= ~np.tri(a.shape[1], dtype=bool)
+        is_near &= (order := np.arange(a.shape[1], dtype=np.int32))[:, None] < order
     pairs = np.flatnonzero(is_near)
     i = pairs // b.shape[1]
     j = pairs - (i - i // a.shape[1]) * b.shape[1]
