@@ -1,3 +1,4 @@
+import gc
 import inspect
 import os
 import re
@@ -37,6 +38,12 @@ def pytest_collection_modifyitems(config, items):
     in_id = re.compile(rf"(?<![a-z]){letters}(?![a-z])", re.I)
     in_source = re.compile(rf'(ops\.|"|= ){letters}(_with_\w+)?\b', re.I)
     items[:] = [i for i in items if in_id.search(i.nodeid) or in_source.search(inspect.getsource(i.function))]
+
+
+def pytest_collection_finish():
+    """Tracing makes many small objects, and each full collection would walk thousands of tests too."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(tryfirst=True)
