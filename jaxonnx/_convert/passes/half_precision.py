@@ -26,14 +26,20 @@ def with_float32_where_needed(graph: Graph) -> Graph:
         is_power = node.builtin_type == "Pow" or (node.builtin_type == "Mul" and len({*node.inputs}) == 1)
         return is_power and any(reader.builtin_type in _SUMS for reader, _ in flow.readers[node.outputs[0]])
 
+    statistics: set[str] = set()  # a norm's variance and what follows from it alone, which are no tables
+    for node in flow.nodes:
+        operands = computed.intersection(node.inputs)
+        if is_summed_square(node) or (operands and statistics.issuperset(operands)):
+            statistics.update(node.outputs)
+
     def rewritten(node: Node) -> Node:
         declared = node.operator
         if node.custom or declared.runs != "compiled":
             return node
-        if is_summed_square(node):  # a norm's variance, which float16 loses from values of 256
-            return _with_operands(node, _widened)
+        if is_summed_square(node):
+            return _with_operands(node, _widened)  # float16 cannot hold the square of 256
         is_simple = declared.channels_last is ELEMENTWISE or node.builtin_type in ("Concat", "Where")
-        if is_simple and node.same_type and node.outputs[0] in precise:
+        if is_simple and node.same_type and node.outputs[0] in precise and statistics.isdisjoint(node.inputs):
             return _with_operands(node, _promoted)
         if state := {i for i, role in declared.roles.items() if role in ("state", "block_scales")}:
             groups = (tuple(range(len(node.inputs))),) if node.same_type is None else node.same_type

@@ -93,9 +93,11 @@ def test_a_detector_adds_its_anchors_in_float32():
 
 def test_a_norm_that_is_spelled_out_does_not_overflow_float16():
     text = """g (float[8,6] x) => (float[8,6] y) { h = MatMul(x, w) p = Pow(h, two) m = ReduceMean(p, last)
-        r = Sqrt(m) n = Div(h, r) y = MatMul(n, v) }"""
-    proto = parse(text, w=300 * normal(6, 6), v=normal(6, 6), two=np.float32(2), last=[1])
-    assert_close([jaxonnx.load(proto).astype(jnp.float16)(X)], run_onnxruntime(proto, {"x": X}), 0, 0.02)
+        r = Sqrt(m) n = Div(h, r) y = Mul(n, v) }"""
+    proto = parse(text, w=300 * normal(6, 6), v=normal(6), two=np.float32(2), last=[1])
+    y = jaxonnx.load(proto).astype(jnp.float16)(X)
+    assert y.dtype == np.float16
+    assert_close([y], run_onnxruntime(proto, {"x": X}), 0, 0.02)
 
 
 def test_inside_a_loss_it_gives_float32_gradients():
