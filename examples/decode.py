@@ -65,5 +65,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     prompt = tokenizer.encode(args.prompt)
+    if not prompt:
+        parser.error("the prompt has no tokens")
     tokens = generate(jaxonnx.load(args.decoder), jnp.array([prompt]), len(prompt) + args.tokens)
     print(tokenizer.decode(tokens[0].tolist()))
