@@ -26,7 +26,8 @@ BATCH, SIDE = 32, 64
 
 
 def as_photos(digits):
-    return ops.resize(digits * 2 - 1, None, None, [digits.shape[0], 3, SIDE, SIDE], mode="linear")
+    grey = ops.resize(digits * 2 - 1, None, None, [digits.shape[0], 1, SIDE, SIDE], mode="linear")
+    return grey.repeat(3, axis=1)
 
 
 def train(loss, params, carried, data, steps, rate):

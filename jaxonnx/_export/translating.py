@@ -26,6 +26,7 @@ from jaxonnx._export.weights import Weights
 # the result, or a list of them. It gives a view, or a list of them.
 RULES: dict[str, Callable[..., Any]] = {}
 _NEVER_FOLDED: set[str] = set()
+_HINTS = ("accuracy", "sharding", "out_sharding")  # parameters that change no result
 RANDOM = "random numbers, which no other runtime would draw alike"
 
 
@@ -136,9 +137,10 @@ class Translator:
                 return [constant_view(self.builder, y) for y in folded(equation, operands)]
         if name not in RULES:
             raise UnsupportedError(f"the primitive {name!r} has no ONNX form")
+        params = {key: value for key, value in equation.params.items() if key not in _HINTS}
         if primitive.multiple_results:
-            return RULES[name](self, *operands, out=types, **equation.params)
-        return [RULES[name](self, *operands, out=types[0], **equation.params)]
+            return RULES[name](self, *operands, out=types, **params)
+        return [RULES[name](self, *operands, out=types[0], **params)]
 
     def refused(self, reason: str, operands: Sequence[View], types: Sequence[Any]) -> list[View]:
         """Stand-ins for results. They only make an error if an output needs them."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxonnx._core import UnsupportedError
@@ -21,6 +22,15 @@ def _call(translator: Translator, *operands: View, **params: Any) -> list[View]:
 @rule("custom_vmap_call", folds=False)
 def _call_with_own_batching(translator: Translator, *operands: View, call: Any, **_: Any) -> list[View]:
     return translator.jaxpr(call, operands)
+
+
+@rule("call_hi_primitive")
+def _call_of_a_definition(translator: Translator, *operands: View, out: Any, **params: Any) -> list[View]:
+    """JAX keeps some of its own functions whole in a jaxpr, such as `searchsorted` in later releases."""
+    whole = params["_prim"]
+    return translator.call(
+        lambda *arrays: whole.expand(*jax.tree.unflatten(whole.in_tree, arrays)), *operands
+    )
 
 
 @rule("platform_index")
