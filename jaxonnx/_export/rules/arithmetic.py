@@ -1,6 +1,7 @@
 """Elementwise primitives that ONNX lacks, or defines otherwise, in terms of those that it has."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -23,6 +24,8 @@ rewrite("is_finite")(lambda x, **_: jnp.abs(x) < np.inf)
 rewrite("exp2")(lambda x, **_: jnp.full_like(x, 2) ** x)
 rewrite("cbrt")(lambda x, **_: jnp.sign(x) * jnp.abs(x) ** (1 / 3))
 rewrite("pow")(lambda x, y, *, out: each("Pow", *jnp.broadcast_arrays(x, y.astype(x.dtype))))
+rewrite("fmuladd")(lambda a, b, c, **_: a * b + c)
+rewrite("polynomial")(lambda x, *terms, **_: functools.reduce(lambda y, term: y * x + term, terms[::-1]))
 # The order that sorts and searches use, in which NaN is the largest.
 rewrite("lt_to")(lambda a, b, **_: (a < b) | (jnp.isnan(b) & ~jnp.isnan(a)))
 rewrite("le_to")(lambda a, b, **_: (a <= b) | jnp.isnan(b))
