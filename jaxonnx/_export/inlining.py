@@ -85,7 +85,7 @@ def record_model(
 
 def _declared_types(
     model: Model, feeds: Mapping[str, Any], outputs: Sequence[str], function: Any, operands: Sequence[Any]
-) -> list[Any] | None:
+) -> list[Any]:
     """The results of a model of tokens as its file declares them, if a trace at small sizes agrees.
 
     Such a model has a table of positions, so JAX could only follow a free length that has an upper bound.
@@ -93,12 +93,12 @@ def _declared_types(
     free = list(dict.fromkeys(size for x in feeds.values() for size in x.shape if is_symbolic(size)))
     has_tokens = any(is_integer(x.dtype) and is_symbolic(x.shape[1:]) for x in feeds.values())
     if not has_tokens or not all(str(size).isidentifier() for size in free):
-        return None
+        return []
     named = [(info.shape or (), feeds[info.name].shape) for info in model.inputs if info.name in feeds]
     sizes = {name: size for axes in named for name, size in zip(*axes) if isinstance(name, str)}
     declared = {info.name: info.shape for info in model.outputs if info.shape is not None}
     if not all(y in declared and all(isinstance(n, int) or n in sizes for n in declared[y]) for y in outputs):
-        return None
+        return []
 
     def small(shape: Sequence[Any]) -> tuple[int, ...]:
         return tuple(3 + 2 * free.index(size) if is_symbolic(size) else size for size in shape)
@@ -106,7 +106,7 @@ def _declared_types(
     shapes = [tuple(sizes[n] if isinstance(n, str) else n for n in declared[name]) for name in outputs]
     found = jax.eval_shape(function, *(jax.ShapeDtypeStruct(small(x.shape), x.dtype) for x in operands))
     agrees = [y.shape for y in found] == list(map(small, shapes))
-    return [jax.ShapeDtypeStruct(shape, y.dtype) for shape, y in zip(shapes, found)] if agrees else None
+    return [jax.ShapeDtypeStruct(shape, y.dtype) for shape, y in zip(shapes, found)] if agrees else []
 
 
 def _is_data(x: Any) -> bool:
