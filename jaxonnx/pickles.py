@@ -9,7 +9,7 @@ from jaxonnx._core import UnsupportedError
 from jaxonnx.spatial._transformer import Transformer
 
 # Format 1 had no number, and named the classes themselves. Raise this whenever their fields change.
-FORMAT = 3
+FORMAT = 2
 
 
 def restore(format_number: int, what: str, fields: tuple[Any, ...]) -> Any:

@@ -48,14 +48,17 @@ def test_the_error_classes_are_also_the_built_in_ones():
     assert issubclass(jaxonnx.UnsupportedError, NotImplementedError)
 
 
+def choices(annotation):
+    """The words of a `Literal`, also inside a union."""
+    return [word for a in typing.get_args(annotation) for word in ([a] if isinstance(a, str) else choices(a))]
+
+
 def test_no_parameter_is_untyped_and_every_mode_is_a_literal():
     loose = []
     for name, function in FUNCTIONS.items():
         for p in inspect.signature(inspect.unwrap(function)).parameters.values():
             is_mode = isinstance(p.default, str) and p.default != ""
-            if p.annotation in (typing.Any, p.empty) or (
-                is_mode and p.default not in typing.get_args(p.annotation)
-            ):
+            if p.annotation in (typing.Any, p.empty) or (is_mode and p.default not in choices(p.annotation)):
                 loose.append(f"{name}: {p.name}")
     assert loose == []
 

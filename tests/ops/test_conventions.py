@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.test_util import check_grads
 
 import jaxonnx
 from jaxonnx import ops
@@ -70,8 +69,23 @@ def test_ranks_and_modes_that_pytorch_lacks(rank, mode, padding):
     (expected,) = run_reference(*node_model("GridSample", inputs, **options))
     assert_close(ops.grid_sample(x, grid, **options), expected, atol=2e-5)
     with jax.enable_x64():
-        function = functools.partial(ops.grid_sample, mode=mode, padding_mode=padding)
-        check_grads(function, (x.astype(float), grid.astype(float)), order=2 if rank < 3 else 1, eps=1e-6)
+        inputs = [x.astype(float), grid.astype(float)]
+        directions = [normal(*a.shape, seed=1, dtype=float) for a in inputs]
+
+        def loss(inputs):
+            return jnp.sin(ops.grid_sample(*inputs, **options)).sum()
+
+        def value_and_slope(t):
+            value, gradients = jax.value_and_grad(loss)([a + t * d for a, d in zip(inputs, directions)])
+            return jnp.stack([value, sum(map(jnp.vdot, gradients, directions))])
+
+        # Forward over reverse, in one program: both orders of derivative, against finite differences.
+        both = jax.jit(lambda t: jax.jvp(value_and_slope, (t,), (1.0,)) if rank < 3 else [value_and_slope(t)])
+        before, here, after = (np.array(both(t)) for t in (-1e-6, 0.0, 1e-6))
+    differences = (after[0] - before[0]) / 2e-6
+    assert_close(here[0, 1], differences[0])
+    if rank < 3:
+        assert_close(here[1], differences)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
