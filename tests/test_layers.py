@@ -173,7 +173,7 @@ def test_equinox_offsets_are_in_half_widths_and_gradients_reach_the_network():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"transform": "rigid"}, "transform='rigid'"),
+        ({"transform": "elastic"}, "transform='elastic'"),
         ({"transform": "bspline", "control_points": 3}, "4 or more"),
         ({"output_shape": (4, 4, 4)}, "rank=2"),
         ({"rank": 3}, "3 spatial axes"),

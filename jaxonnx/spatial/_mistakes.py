@@ -1,4 +1,4 @@
-"""Mistakes in a call of `sample` or `warp` that only show before jit hides its arguments."""
+"""Mistakes in a call of `sample` or `warp` that only show outside its jit."""
 
 import functools
 import warnings
@@ -16,6 +16,7 @@ from jaxonnx._core import (
     canonical,
     is_float,
     is_integer,
+    is_readable,
     known,
     require,
 )
@@ -32,22 +33,23 @@ def checked_before_jit(function: Callable[P, R]) -> Callable[P, R]:
         given = dict(zip(("x", "points", "fill_value"), args)) | kwargs
         if "x" in given and given.get("fill_value") is not None:
             _check_fill(given["x"], given["fill_value"])
-        if hint := _hint(given):
+        y = function(*args, **kwargs)
+        if hint := _hint(given, y):
             warnings.warn(hint, ModelWarning, stacklevel=2)
-        return function(*args, **kwargs)
+        return y
 
     return cast(Callable[P, R], checked)
 
 
-def _hint(given: dict[str, Any]) -> str | None:
+def _hint(given: dict[str, Any], y: Any) -> str | None:
     """For a call that works, but is seldom meant."""
     x, points = given.get("x"), given.get("points")
     if not isinstance(x, jax.Array | np.ndarray):
         return None
-    if "mode" not in given and (x.dtype == bool or (is_integer(x.dtype) and x.dtype.itemsize >= 4)):
+    if "mode" not in given and _has_invented_labels(x, y, given.get("fill_value")):
         return (
-            f"x is {x.dtype}, as labels are, and linear sampling invents labels between two others. "
-            'Pass mode="nearest", or mode="linear" if that is meant'
+            f"x is {x.dtype} with few distinct values, as labels are, and linear sampling has made others "
+            'between them. Pass mode="nearest", or mode="linear" if that is meant'
         )
     sizes = x.shape[1:-1] if given.get("channels_last") else x.shape[2:]
     is_bare_grid = len(sizes) > 1 and getattr(points, "shape", None) == (*sizes, len(sizes))
@@ -57,6 +59,15 @@ def _hint(given: dict[str, Any]) -> str | None:
             "If they are one grid, give it a batch axis: points[None]"
         )
     return None
+
+
+def _has_invented_labels(x: Any, y: Any, fill_value: Any) -> bool:
+    """Narrower integers are usually pictures, and are not read back from the device."""
+    if not is_integer(x.dtype) or x.dtype.itemsize < 4 or not is_readable((x, y, fill_value)):
+        return False
+    labels = np.unique(known(x, "x"))
+    outside = known(0 if fill_value is None else fill_value, "fill_value").ravel()
+    return 1 < len(labels) <= x.size // 4 and not np.isin(known(y, "y"), np.r_[labels, outside]).all()
 
 
 def _check_fill(x: Any, fill_value: Any) -> None:

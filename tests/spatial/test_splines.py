@@ -102,9 +102,10 @@ def test_paddings_that_do_not_fit(paddings, fill):
 
 
 def test_hints_for_labels_and_for_a_grid_without_its_batch_axis():
-    labels, grid = np.arange(6).reshape(1, 1, 2, 3), spatial.identity_grid((2, 3))
+    labels, grid = np.tile([0, 0, 4], (1, 1, 4, 1)), spatial.identity_grid((4, 3))
     with pytest.warns(jaxonnx.ModelWarning, match='mode="nearest"'):
-        spatial.warp(labels, grid * 0)
+        spatial.warp(labels, grid * 0 + 0.5)
     with pytest.warns(jaxonnx.ModelWarning, match=r"points\[None\]"):
         spatial.sample(np.float32(labels), grid[0])
-    assert_close(spatial.sample(labels, grid, mode="linear"), labels)
+    assert spatial.sample(labels, grid + 0.5, mode="linear")[0, 0, 0].tolist() == [0, 2, 2]
+    assert_close(spatial.sample(labels, grid), labels)

@@ -30,7 +30,9 @@ from jaxonnx._core import (
     known,
     on_host,
     plain,
+    require,
     slice_layout,
+    type_of,
 )
 
 # One element as a sum: (value's name, position in it) -> factor, with None for the constant term.
@@ -57,6 +59,8 @@ def _slice_of_fixed_length(node: Node, scope: Scope) -> Any:
     data, starts, ends, axes, steps = (scope.read(name) for name in (*node.inputs, "", "")[:5])
     if is_text(data) or not all(value is None or on_host(value) for value in (axes, steps)):
         return None
+    for name, bound in (("starts", starts), ("ends", ends)):
+        require(is_integer(type_of(bound)), f"{name} of type {type_of(bound)}", "integers")
     cut, strides = slice_layout(data.ndim, starts.size, ends.size, axes, steps)
     if is_symbolic([data.shape[axis] for axis in cut], starts, ends):
         return _unchecked_slice(node, scope, cut, strides)
