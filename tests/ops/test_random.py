@@ -64,3 +64,11 @@ def test_dropout_with_a_traced_ratio_and_mode():
 def test_dropout_outside_training_compiles_to_nothing(mode):
     text = jax.jit(lambda x: ops.dropout(x, 0.5, mode)).lower(normal(4)).compile().as_text()
     assert not any(word in text for word in ("u32", "conditional(", "divide(", "multiply(", "select("))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "distribution"), [("RandomNormal", "norm"), ("RandomUniform", "uniform")]
+)
+def test_a_node_without_inputs_runs_in_a_model(op_type, distribution):
+    model = jaxonnx.load(parse(f"g () => (float[{COUNT}] y) {{ y = {op_type}<shape=[{COUNT}]>() }}"))
+    assert scipy.stats.kstest(np.asarray(model()), distribution).pvalue > 1e-3

@@ -127,8 +127,9 @@ def _clipped(low: Any, high: Any, size: Any) -> Any:
 
 def rounded_fraction(node: Node, scope: Scope) -> np.ndarray | None:
     """`floor(size / 14)` and `int(size * 0.5)`, where the fraction in between has become data."""
-    source = scope.context.producers.get(node.inputs[0])
-    if node.builtin_type not in ("Floor", "Ceil", "Cast") or not source:
+    if node.builtin_type not in ("Floor", "Ceil", "Cast"):
+        return None
+    if not (source := scope.context.producers.get(node.inputs[0])):
         return None
     operands = [scope.find(name) for name in source.inputs]
     if source.builtin_type not in ("Mul", "Div") or not any(map(holds_sizes, operands)):
