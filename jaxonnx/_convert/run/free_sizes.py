@@ -13,6 +13,7 @@ import numpy as np
 from jax.errors import InconclusiveDimensionOperation
 
 from jaxonnx._convert.graph import Node
+from jaxonnx._convert.run.precision import cast_target
 from jaxonnx._convert.run.scope import Scope
 from jaxonnx._core import (
     as_sizes,
@@ -79,17 +80,16 @@ def folded_sizes(node: Node, inputs: list[Any], keywords: dict[str, Any], scope:
         result, dtype = node.call(*objects, **keywords), type_of(inputs[moved[0]])
         return tuple(as_sizes(y, dtype) for y in result) if op_type == "Split" else as_sizes(result, dtype)
     try:
-        return _computed(op_type, inputs, node.attributes)
+        return _computed(node, inputs)
     except InconclusiveDimensionOperation:
         if scope.context.wanted.isdisjoint(node.outputs):
             return None
         raise  # a shape or a branch hangs on it; the message names the constraint that would decide it
 
 
-def _computed(op_type: str, inputs: list[Any], attributes: Any) -> np.ndarray | None:
-    dtype = type_of(inputs[0])
-    if op_type in ("Cast", "CastLike"):
-        target = type_of(inputs[1]) if op_type == "CastLike" else element_type(attributes["to"])
+def _computed(node: Node, inputs: list[Any]) -> np.ndarray | None:
+    op_type, attributes, dtype = node.builtin_type or "", node.attributes, type_of(inputs[0])
+    if (target := cast_target(node, inputs)) is not None:
         if not holds_sizes(inputs[0]):
             return inputs[0].astype(target)
         if target == np.bool_ and _are_whole(inputs[0]):

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxonnx._convert.graph import Graph, Node, as_in_file, derived, role_of
 from jaxonnx._convert.run.free_sizes import folded_sizes, rounded_fraction
-from jaxonnx._convert.run.precision import harmonised
+from jaxonnx._convert.run.precision import cast_target, harmonised
 from jaxonnx._convert.run.scope import Context, Iterations, Scope
 from jaxonnx._convert.run.wide_integers import (
     as_index,
@@ -30,7 +30,6 @@ from jaxonnx._core import (
     canonical,
     constraint_advice,
     describe,
-    element_type,
     holds_sizes,
     is_float,
     is_half,
@@ -181,7 +180,7 @@ def _call_compiled(node: Node, inputs: list[Any], keywords: dict[str, Any], scop
         raise InvalidError(f"found an empty optional as its input {missing[0]}, expected a tensor")
     if declared.check:
         declared.check(*inputs, **node.attributes)
-    if any(is_text(inputs[i]) for i in data) or _cast_target(node, inputs) == np.dtype(object):
+    if any(is_text(inputs[i]) for i in data) or cast_target(node, inputs) == np.dtype(object):
         if not declared.folds:
             raise UnsupportedError("found strings, which this operator does not take")
         for position in data:
@@ -253,7 +252,7 @@ def _largest_size(node: Node, inputs: list[Any], data: list[int], keywords: dict
 
 def _trace(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any], context: Context) -> Any:
     """Compute a node in JAX. `data` are the positions of the inputs that go there."""
-    declared, target = node.operator, _cast_target(node, inputs)
+    declared, target = node.operator, cast_target(node, inputs)
     if canonical(np.float64) != np.float64 and np.float64 in (target, *(inputs[i].dtype for i in data)):
         context.warn_of_doubles(str(node))
     operands = [inputs[i] for i in data]
@@ -274,12 +273,6 @@ def _trace(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, A
         groups = (tuple(data),) if node.same_type is None else node.same_type
         inputs = harmonised(inputs, groups, context.compute_type)
     return node.call(*inputs, **keywords)
-
-
-def _cast_target(node: Node, inputs: list[Any]) -> np.dtype | None:
-    if node.builtin_type == "CastLike":
-        return type_of(inputs[1])
-    return element_type(node.attributes["to"]) if node.builtin_type == "Cast" else None
 
 
 def _trace_in_64_bits(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any]) -> Any:

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxonnx._convert.graph import Node
 from jaxonnx._convert.program import Program
-from jaxonnx._core import canonical, is_float, saturating_cast
+from jaxonnx._core import canonical, element_type, is_float, saturating_cast, type_of
 
 
 def compute_type(weights: Mapping[str, Any], program: Program) -> np.dtype | None:
@@ -29,3 +30,10 @@ def harmonised(inputs: list[Any], groups: Iterable[tuple[int, ...]], dtype: np.d
             for position in floats:
                 inputs[position] = saturating_cast(inputs[position], dtype)
     return inputs
+
+
+def cast_target(node: Node, inputs: list[Any]) -> np.dtype | None:
+    """The type that a Cast or CastLike gives; None for any other node."""
+    if node.builtin_type == "CastLike":
+        return type_of(inputs[1])
+    return element_type(node.attributes["to"]) if node.builtin_type == "Cast" else None
