@@ -27,6 +27,7 @@ lint: $(VENV)/.lint
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_spatial_transformer.py $(ARGS)
 
+# Short versions, which change no file. To run them in full and store their outputs: ARGS=--write.
 notebooks: $(VENV)/.notebooks
 	$(BIN)/python notebooks/run.py $(ARGS)
 
