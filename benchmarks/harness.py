@@ -1,5 +1,6 @@
 """Timing one row of the table: us and the peers on the same inputs, after checking that they agree."""
 
+import functools
 import os
 import statistics
 import time
@@ -8,16 +9,11 @@ from dataclasses import dataclass, field
 
 import jax
 import numpy as np
-import onnxruntime
-import torch
 
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-ON_GPU = jax.default_backend() == "gpu"
-DEVICE = "cuda" if ON_GPU else "cpu"
+from benchmarks.fresh import RATE, training_step
+from benchmarks.peers import DEVICE, HAS_ORT, HAS_TORCH, ON_GPU, PROVIDER, THREADS, onnxruntime, torch
+
 US, TORCH, ORT, SCIPY, COPY = "jaxonnx", "PyTorch", "ONNX Runtime", "map_coordinates", "copy"
-
-torch.set_num_threads(THREADS)
-torch.backends.cudnn.allow_tf32 = False
 
 
 @dataclass
@@ -34,23 +30,37 @@ class Row:
 
 
 class Compiled:
-    """A JAX function compiled ahead for its inputs, which are already on the device."""
+    """A JAX function and its inputs, which are already on the device. It compiles when first needed."""
 
     def __init__(self, function, *inputs, donate=()):
-        self.inputs = jax.device_put(inputs)
+        self.source, self.inputs, self.donate = function, jax.device_put(inputs), donate
+
+    @functools.cached_property
+    def _timed(self):
         start = time.perf_counter()
-        self.function = jax.jit(function, donate_argnums=donate).lower(*self.inputs).compile()
-        self.compile_seconds = time.perf_counter() - start
+        function = jax.jit(self.source, donate_argnums=self.donate).lower(*self.inputs).compile()
+        return function, time.perf_counter() - start
+
+    @functools.cached_property
+    def function(self):
+        return self._timed[0]
+
+    @property
+    def compile_seconds(self):
+        return self._timed[1]
+
+    @property
+    def peak_bytes(self):
         sizes = self.function.memory_analysis()
-        self.peak_bytes = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
-        self.peak_bytes -= sizes.alias_size_in_bytes
+        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+        return held - sizes.alias_size_in_bytes
 
     def __call__(self):
         return self.function(*self.inputs)
 
 
 def to_torch(array):
-    return torch.tensor(np.asarray(array), device=DEVICE)
+    return torch.tensor(np.asarray(array), device=DEVICE if HAS_TORCH else "cpu")
 
 
 def with_gradients(function, inputs, wanted, cotangent):
@@ -68,6 +78,8 @@ def with_gradients(function, inputs, wanted, cotangent):
 
 
 def torch_with_gradients(function, inputs, wanted, cotangent):
+    if not HAS_TORCH:
+        return None
     tensors = [to_torch(x).requires_grad_(i in wanted) for i, x in enumerate(inputs)]
     cotangent = to_torch(cotangent)
 
@@ -80,8 +92,7 @@ def torch_with_gradients(function, inputs, wanted, cotangent):
 
 def ort_runner(model, feeds):
     """ONNX Runtime with all its optimisations, or None if it cannot run the model on this device."""
-    provider = "CUDAExecutionProvider" if ON_GPU else "CPUExecutionProvider"
-    if provider not in onnxruntime.get_available_providers():
+    if not HAS_ORT:
         return None
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 3
@@ -89,10 +100,38 @@ def ort_runner(model, feeds):
         "session.force_spinning_stop", "1"
     )  # or it would slow the next contender
     source = model if isinstance(model, os.PathLike) else model.SerializeToString()
+    provider = (PROVIDER, {"use_tf32": "0"} if ON_GPU else {})
     session = onnxruntime.InferenceSession(source, options, providers=[provider])
+    if PROVIDER not in session.get_providers():  # its libraries did not load
+        return None
     values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x, DEVICE) for name, x in feeds.items()}
     names = [output.name for output in session.get_outputs()]
     return lambda: session.run_with_ort_values(names, values)
+
+
+def training_row(group, label, model, module, inputs):
+    """One step of gradient descent, the same on both sides."""
+    step = Compiled(training_step(model), model.params, inputs, donate=0)
+
+    def ours():
+        value, params = step()
+        step.inputs = (params, step.inputs[1])
+        return [value, *params.values()]
+
+    vars(ours).update(compile_seconds=step.compile_seconds, peak_bytes=step.peak_bytes)
+    if not HAS_TORCH:
+        return Row(group, label, {US: ours})
+    module, tensors = module.to(DEVICE).requires_grad_(), [to_torch(x) for x in inputs]
+    optimiser = torch.optim.SGD(module.parameters(), RATE)
+
+    def theirs():
+        optimiser.zero_grad()
+        value = sum((y**2).mean() for y in jax.tree.leaves(module(*tensors)))
+        value.backward()
+        optimiser.step()
+        return [value]
+
+    return Row(group, label, {US: ours, TORCH: theirs})
 
 
 def plain_copy(*arrays):
@@ -102,15 +141,15 @@ def plain_copy(*arrays):
 
 def _finished(function):
     results = jax.block_until_ready(function())
-    if ON_GPU:
+    if ON_GPU and HAS_TORCH:
         torch.cuda.synchronize()
     return results
 
 
 def _to_numpy(value):
-    if isinstance(value, torch.Tensor):
+    if torch and isinstance(value, torch.Tensor):
         return value.detach().cpu().numpy()
-    return value.numpy() if isinstance(value, onnxruntime.OrtValue) else np.asarray(value)
+    return value.numpy() if onnxruntime and isinstance(value, onnxruntime.OrtValue) else np.asarray(value)
 
 
 def _check_agreement(row):

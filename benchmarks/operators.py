@@ -5,7 +5,6 @@ import functools
 import jax
 import numpy as np
 from jax.scipy.ndimage import map_coordinates
-from torch.nn import functional
 
 from benchmarks.harness import (
     COPY,
@@ -19,6 +18,7 @@ from benchmarks.harness import (
     torch_with_gradients,
     with_gradients,
 )
+from benchmarks.peers import functional
 from jaxonnx import ops
 from tests.support import node_model, normal
 

@@ -1,15 +1,14 @@
-"""The table and chart of docs/performance.md."""
+"""Timing the suites, and the tables and chart that show them."""
 
 import platform
 import statistics
 from pathlib import Path
 
 import jax
-import onnxruntime
-import torch
-from matplotlib.figure import Figure
 
-from benchmarks.harness import COPY, ON_GPU, ORT, SCIPY, THREADS, TORCH, US
+from benchmarks.harness import COPY, ORT, SCIPY, TORCH, US, measure
+from benchmarks.peers import HAS_ORT, HAS_TORCH, ON_CPU, THREADS, onnxruntime, torch
+from benchmarks.suites import rows_of
 
 COMPARISONS = [
     ("Linear sampling", TORCH),
@@ -45,6 +44,17 @@ def line(row):
     return f"| {' | '.join(cells)} |"
 
 
+def measured(suites, seconds):
+    """Time each row in full float32, which a GPU would not use by itself, and print it."""
+    group = None
+    with jax.default_matmul_precision("highest"):
+        for row in (row for suite in suites for row in rows_of(suite)):
+            if group != row.group:
+                print(f"\n{(group := row.group)}", *HEADER, sep="\n")
+            print(line(measure(row, seconds)), flush=True)
+            yield row
+
+
 def _groups(rows):
     for group, peer in COMPARISONS:
         timed = [row.seconds for row in rows if row.group == group and peer in row.seconds]
@@ -63,10 +73,12 @@ def hardware():
     info = Path("/proc/cpuinfo")
     names = [x for x in info.read_text().splitlines() if x.startswith("model name")] if info.exists() else []
     processor = names[0].partition(": ")[2] if names else platform.processor()
-    vectors = torch.backends.cpu.get_cpu_capability()  # a virtual machine's name hides the generation
-    device = jax.devices()[0].device_kind if ON_GPU else f"{THREADS} cores of {processor} ({vectors})"
-    peers = f"PyTorch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}"
-    return f"{device}; JAX {jax.__version__}, {peers}."
+    if torch:
+        processor += f" ({torch.backends.cpu.get_cpu_capability()})"  # a virtual machine hides the generation
+    device = f"{THREADS} cores of {processor}" if ON_CPU else jax.devices()[0].device_kind
+    peers = [(TORCH, HAS_TORCH and torch), (ORT, HAS_ORT and onnxruntime)]
+    versions = (f"{name} {module.__version__}" for name, module in [("JAX", jax), *peers] if module)
+    return f"{device}; {', '.join(versions)}."
 
 
 def tables(rows):
@@ -77,6 +89,8 @@ def tables(rows):
 
 
 def chart(rows, path):
+    from matplotlib.figure import Figure  # only --write needs it
+
     groups = list(_groups(rows))
     figure = Figure(figsize=(9, 0.45 * len(groups) + 1), layout="constrained")
     axes = figure.subplots()

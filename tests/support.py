@@ -5,7 +5,6 @@ import contextlib
 import jax
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -45,6 +44,8 @@ def node_model(op_type, inputs, *, outputs=1, opset=22, domain="", stored=(), **
 
 
 def run_onnxruntime(model, feeds):
+    import onnxruntime  # here, so that all else works without it
+
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
