@@ -78,7 +78,8 @@ def compile_for_h100(function, *arguments, donate=()) -> Program:
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding()),
         jax.eval_shape(lambda *xs: xs, *arguments),
     )
-    compiled = jax.jit(function, donate_argnums=donate).lower(*shapes).compile()
+    # Without `out_shardings`, a function that reads no argument would compile for the CPU.
+    compiled = jax.jit(function, donate_argnums=donate, out_shardings=_sharding()).lower(*shapes).compile()
     text = compiled.as_text()
     counts = count_instructions(text)
     return Program(

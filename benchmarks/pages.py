@@ -1,4 +1,4 @@
-"""Putting results into the manual."""
+"""Results in the manual, each between a `<!-- section -->` and an `<!-- end of section -->`."""
 
 import re
 from pathlib import Path
@@ -6,10 +6,17 @@ from pathlib import Path
 DOCS = Path(__file__).parents[1] / "docs"
 
 
+def _find(page, section):
+    marked = rf"(?<=<!-- {section} -->\n).*(?=<!-- end of {section} -->)"
+    if found := re.search(marked, (DOCS / page).read_text(), re.DOTALL):
+        return found
+    raise SystemExit(f"{page} has no section marked {section!r}")
+
+
+def read_section(page, section):
+    return _find(page, section)[0]
+
+
 def write_section(page, section, text):
-    """Replace what lies between `<!-- section -->` and `<!-- end of section -->`."""
-    marked = re.compile(rf"(?<=<!-- {section} -->\n).*(?=<!-- end of {section} -->)", re.DOTALL)
-    written, count = marked.subn(lambda _: text + "\n", (DOCS / page).read_text())
-    if not count:
-        raise SystemExit(f"{page} has no section marked {section!r}")
-    (DOCS / page).write_text(written)
+    found = _find(page, section)
+    (DOCS / page).write_text(found.string[: found.start()] + text + "\n" + found.string[found.end() :])
