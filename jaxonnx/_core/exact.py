@@ -45,6 +45,23 @@ def _divide(x: Array, divisor: Array) -> Array:
     return opaque(x) / jnp.where(jnp.isnan(x), x, divisor)
 
 
+def _divide_in_float64(x: Array, divisor: Array) -> Array:
+    """A GPU's float32 division is approximate. This one's error is too small to change how it rounds."""
+    return (opaque(x).astype(jnp.float64) * (1 / opaque(divisor).astype(jnp.float64))).astype(x.dtype)
+
+
+def _lower_for_cuda(context: Any, *operands: Any) -> Any:
+    if context.avals_out[0].dtype != jnp.float32:
+        return mlir.lower_fun(_divide, multiple_results=False)(context, *operands)
+    with jax.enable_x64():
+        return mlir.lower_fun(_divide_in_float64, multiple_results=False)(context, *operands)
+
+
+def _divide_at_once(x: Array, divisor: Array) -> Array:
+    with jax.disable_jit(False):
+        return _compiled_division(x, divisor)
+
+
 def _divide_batch(operands: Sequence[Array], dims: Sequence[Any]) -> tuple[Array, int]:
     size = next(x.shape[dim] for x, dim in zip(operands, dims) if dim is not None)
     return divided(*(batching.bdim_at_front(x, dim, size) for x, dim in zip(operands, dims))), 0
@@ -52,9 +69,11 @@ def _divide_batch(operands: Sequence[Array], dims: Sequence[Any]) -> tuple[Array
 
 # A primitive, so that transformations see a plain division, which is linear in `x`.
 _division = Primitive("jaxonnx_division")
-_division.def_impl(jax.jit(_divide))
+_compiled_division = jax.jit(lambda x, divisor: _division.bind(x, divisor))
+_division.def_impl(_divide_at_once)
 _division.def_abstract_eval(lambda x, divisor: x)
 mlir.register_lowering(_division, mlir.lower_fun(_divide, multiple_results=False))
+mlir.register_lowering(_division, _lower_for_cuda, platform="cuda")
 ad.defjvp2(_division, lambda dx, y, x, divisor: dx / divisor, lambda dd, y, x, divisor: -dd * (y / divisor))
 ad.primitive_transposes[_division] = lambda dy, x, divisor: [ad.instantiate_zeros(dy) / divisor, None]
 batching.primitive_batchers[_division] = _divide_batch
