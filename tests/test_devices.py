@@ -1,6 +1,8 @@
 """A batch split over four devices, and lowering for hardware that the tests do not have."""
 
+import functools
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,11 +10,13 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxonnx
 from jaxonnx import ops, spatial
-from tests.support import assert_close, normal, parse
+from jaxonnx._core import exact
+from tests.support import assert_close, node_model, normal, parse, run_reference
 
 ROOT = Path(__file__).parents[1]
 TRANSFORMER = parse(
@@ -114,6 +118,140 @@ def test_the_training_step_lowers(name, platform):
     exported = jax.export.export(training_step(model), platforms=[platform])(model.params, x)
     assert [a.shape for a in exported.out_avals] == [p.shape for p in jax.tree.leaves(model.params)]
     assert "callback" not in exported.mlir_module()
+
+
+def lowered(platform, function, *inputs):
+    return jax.jit(function).trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
+
+
+def with_gradients(function):
+    def run(*inputs):
+        y, pull_back = jax.vjp(function, *inputs)
+        return y, pull_back(y)
+
+    return run
+
+
+def floats(*shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def codes(*shape, dtype=np.uint8):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+IMAGES = floats(8, 64, 112, 112)
+# A function, its inputs, and how often some operations occur in its program for a GPU or TPU.
+PROGRAMS = {
+    "depthwise Conv": (
+        with_gradients(functools.partial(ops.conv, group=64)),
+        [IMAGES, floats(64, 1, 7, 7)],
+        {"convolution": 3},
+    ),
+    "strided Conv": (
+        with_gradients(functools.partial(ops.conv, strides=[2, 2])),
+        [floats(8, 3, 224, 224), floats(64, 3, 3, 3)],
+        {"convolution": 3},
+    ),
+    "ConvTranspose": (
+        functools.partial(ops.conv_transpose, strides=[2, 2]),
+        [IMAGES, floats(64, 8, 3, 3)],
+        {"convolution": 1},
+    ),
+    "MaxPool": (
+        with_gradients(functools.partial(ops.max_pool, kernel_shape=[3, 3], strides=[2, 2])),
+        [IMAGES],
+        {"scatter": 0, "select_and_scatter": 0},
+    ),
+    "Resize": (
+        with_gradients(lambda x: ops.resize(x, None, None, [8, 64, 150, 150], mode="linear")),
+        [IMAGES],
+        {"scatter": 0},
+    ),
+    "ReduceMax": (lambda x: ops.reduce_max(x, [2, 3]), [IMAGES], {"reduce": 1}),
+    "MatMulInteger": (ops.matmul_integer, [codes(4, 1536), codes(1536, 8), codes()], {"dot_general": 1}),
+    "ConvInteger": (
+        ops.conv_integer,
+        [codes(2, 64, 5, 5), codes(8, 64, 3, 3)],
+        {"dot_general": 1, "convolution": 0},
+    ),
+    "ConvInteger with a large kernel": (
+        ops.conv_integer,
+        [codes(1, 1, 20, 20), codes(2, 1, 17, 17)],
+        {"convolution": 0},
+    ),
+    "Multinomial": (ops.multinomial, [floats(4, 1000)], {}),
+    "Unpack": (lambda x: ops.unpack(x, 40, radix=3, group_size=5), [codes(8)], {}),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_other_devices_get_no_loop_and_nothing_that_is_made_for_a_cpu(name):
+    function, inputs, expected = PROGRAMS[name]
+    traced = jax.jit(function).trace(*inputs)
+    for platform in ("cuda", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        counts = {op: len(re.findall(rf"= \"?stablehlo\.{op}\b", text)) for op in ["while", *expected]}
+        assert counts == {"while": 0, **expected}
+        assert "inlineable" not in text
+        assert name != "Resize" or "batching_dims" not in text
+
+
+@pytest.fixture
+def as_other_devices(monkeypatch):
+    monkeypatch.setattr(lax, "platform_dependent", lambda *args, **branches: branches["default"](*args))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("as_other_devices")
+@pytest.mark.parametrize(
+    ("a", "b", "a_zero", "b_zero"),
+    [
+        (codes(2, 3, 700), codes(700, 5, dtype=np.int8), codes(), codes(5, dtype=np.int8)),
+        (codes(3, 9, dtype=np.int8), codes(2, 9, 4), codes(3, 1, dtype=np.int8), None),
+        (codes(9), codes(2, 9, 4), None, codes(2, 1, 4)),
+        (np.full(9000, 255, np.uint8), np.full(9000, 255, np.uint8), None, None),
+    ],
+)
+def test_the_integer_product_of_other_devices_is_exact(a, b, a_zero, b_zero):
+    rows, columns = (x.astype(int) - (0 if zero is None else zero) for x, zero in ((a, a_zero), (b, b_zero)))
+    assert_close(ops.matmul_integer(a, b, a_zero, b_zero), rows @ columns)
+
+
+@pytest.mark.usefixtures("as_other_devices")
+@pytest.mark.parametrize(
+    ("x", "w", "options"),
+    [
+        (codes(2, 6, 9, 8), codes(4, 3, 3, 2), {"group": 2, "pads": [2, 0, 1, 1], "strides": [2, 3]}),
+        (codes(1, 3, 12, dtype=np.int8), codes(3, 1, 3), {"group": 3, "pads": [1, 4], "dilations": [2]}),
+    ],
+)
+def test_the_integer_convolution_of_other_devices_is_exact(x, w, options):
+    x_zero, w_zero = codes(dtype=x.dtype), codes(len(w))
+    centred = [np.float64(x) - x_zero, np.float64(w) - w_zero.reshape(-1, *[1] * (w.ndim - 1))]
+    (expected,) = run_reference(*node_model("Conv", centred, **options))
+    assert_close(ops.conv_integer(x, w, x_zero, w_zero, **options), expected.astype(np.int32))
+
+
+@pytest.mark.usefixtures("as_other_devices")
+def test_the_resize_of_other_devices_matches_the_reference():
+    inputs = [normal(2, 2, 5, 7), None, None, np.array([2, 2, 8, 5])]
+    (expected,) = run_reference(*node_model("Resize", inputs, mode="cubic"))
+    assert_close(ops.resize(*inputs, mode="cubic"), expected)
+
+
+def test_a_gpu_divides_float32_in_float64_which_rounds_correctly():
+    text = lowered("cuda", ops.div, floats(4), floats(4))
+    assert re.findall(r"stablehlo.divide.*tensor<4x(\w+)>", text) == ["f64"]
+    edges = np.float32([0, -0.0, np.inf, -np.inf, np.nan, 3e38, 2e-38, 1])
+    x, divisor = np.meshgrid(*[np.concatenate([edges, np.arange(200, dtype=np.float32), normal(200)])] * 2)
+    with jax.enable_x64(), np.errstate(all="ignore"):
+        actual, expected = np.asarray(jax.jit(exact._divide_in_float64)(x, divisor)), x / divisor
+    is_subnormal = np.abs(expected) < np.finfo(np.float32).tiny  # a CPU flushes those to zero
+    np.testing.assert_array_equal(actual[~is_subnormal], expected[~is_subnormal])
 
 
 def run_python(*arguments, **variables):

@@ -7,6 +7,7 @@ too, so the gradient can read through that.
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.core import max_dim
 
-from jaxonnx._core import Array, Tensor, unfused, with_pull_back
+from jaxonnx._core import Array, unfused, with_pull_back
 
 # With more taps than this, one read and one sum make a shorter program.
 _MOST_UNROLLED = 32
@@ -78,16 +79,23 @@ def _read(x: Array, index: np.ndarray, axis: int) -> Array:
     return read_along(x, index, axis)
 
 
-def read_along(x: Array, index: Tensor, axis: int) -> Array:
+@functools.partial(jax.jit, static_argnames="axis")  # the taps of an axis trace once
+def read_along(x: Array, index: Any, axis: int) -> Array:
     """`jnp.take`, for an `index` that is in bounds."""
 
-    def take(x: Array, index: Array) -> Array:
-        return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    def take(x: Array, index: Array, axis: int = 0) -> Array:
+        return x.at[(*[slice(None)] * axis, index)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    # With the leading axes as batches, XLA keeps the layout; else it puts `axis` first, and transposes.
-    for _ in range(axis):
-        take = jax.vmap(take)
-    return take(x, jnp.broadcast_to(index, x.shape[:axis] + index.shape))
+    def in_batches(x: Array, index: Array) -> Array:
+        # With the leading axes as batches, a CPU keeps the layout; else it puts `axis` first, and transposes.
+        batched = take
+        for _ in range(axis):
+            batched = jax.vmap(batched)
+        return batched(x, jnp.broadcast_to(index, x.shape[:axis] + index.shape))
+
+    if not axis:
+        return take(x, index)
+    return lax.platform_dependent(x, index, cpu=in_batches, default=functools.partial(take, axis=axis))
 
 
 def read_beyond(x: Array, index: Array, mode: str, axis: int) -> Array:

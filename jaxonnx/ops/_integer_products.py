@@ -1,13 +1,15 @@
 """Matrix products and convolutions of quantised tensors.
 
-XLA's integer products are slow on the CPU and partly missing on the GPU, so these run in float32,
-in pieces short enough that every partial sum is exact, and add the pieces up in int32.
+XLA's integer products are slow on a CPU, so there these run in float32, in pieces short enough that every
+partial sum is exact, and add the pieces up in int32. Other devices multiply signed bytes in one product.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -27,6 +29,7 @@ from jaxonnx._core import (
 )
 from jaxonnx._kernels import (
     AutoPad,
+    Window,
     centred,
     float_product,
     per_line,
@@ -57,16 +60,38 @@ def matmul_integer(
     _require_bytes(b, b_zero_point, "b")
     inner = max(b.ndim - 2, 0)
     require(a.shape[-1] == b.shape[inner], f"shapes {a.shape} and {b.shape}", "equal inner sizes")
-    a_zero, b_zero = per_line(a_zero_point, a, -1), per_line(b_zero_point, b, -2)
+    operands = a, b, per_line(a_zero_point, a, -1), per_line(b_zero_point, b, -2)
+    return lax.platform_dependent(*operands, cpu=_matmul_in_pieces, default=_matmul_of_bytes)
 
+
+@jax.jit  # like layers trace once
+def _matmul_in_pieces(a: Array, b: Array, a_zero: Array | None, b_zero: Array | None) -> Array:
     def product(start: Any, count: int) -> Array:
         rows = centred(lax.dynamic_slice_in_dim(a, start, count, a.ndim - 1), a_zero)
-        columns = centred(lax.dynamic_slice_in_dim(b, start, count, inner), b_zero)
+        columns = centred(lax.dynamic_slice_in_dim(b, start, count, max(b.ndim - 2, 0)), b_zero)
         return jnp.matmul(rows, columns, precision="highest")
 
     if is_symbolic(a.shape[-1]):
         return jnp.matmul(*(centred(*pair).astype(np.int32) for pair in ((a, a_zero), (b, b_zero))))
     return _sum_of_pieces(product, a.shape[-1], _EXACT_TERMS)
+
+
+@jax.jit
+def _matmul_of_bytes(a: Array, b: Array, a_zero: Array | None, b_zero: Array | None) -> Array:
+    """`(a - p) @ (b - q)` is `a @ b - p * sum(b) - sum(a - p) * q`."""
+    rows, p = _signed(a[None] if a.ndim == 1 else a, a_zero)
+    columns, q = _signed(b[:, None] if b.ndim == 1 else b, b_zero)
+    y = jnp.matmul(rows, columns, preferred_element_type=np.int32)
+    row_sums = centred(rows, p, np.int32).sum(-1, np.int32, keepdims=True)
+    y = y - p * columns.sum(-2, np.int32, keepdims=True) - row_sums * q
+    return y.squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+
+
+def _signed(codes: Array, zero: Array | None) -> tuple[Array, Array]:
+    """Codes in int8 and a zero point in int32, with the same differences."""
+    shift = 128 * (codes.dtype == np.uint8)
+    moved = jnp.asarray(0 if zero is None else zero).astype(np.int32) - shift
+    return (codes.astype(np.int32) - shift).astype(np.int8), moved
 
 
 @operator("QLinearMatMul", since=10, differentiable=False, state=range(8))
@@ -124,6 +149,28 @@ def conv_integer(
     _require_bytes(w, w_zero_point, "w")
     x_zero = None if x_zero_point is None else single(x_zero_point, "x_zero_point")
     w_zero = None if w_zero_point is None else spread(w_zero_point, None, w.shape, 0, 0)[0]
+    in_pieces = functools.partial(_conv_in_pieces, window=window, group=group)
+    if is_symbolic(window.size, w.shape) or 0 in (*x.shape, *w.shape, *window.output):
+        return in_pieces(x, w, x_zero, w_zero)
+    of_bytes = functools.partial(_conv_of_bytes, window=window, group=group)
+    return lax.platform_dependent(x, w, x_zero, w_zero, cpu=in_pieces, default=of_bytes)
+
+
+@functools.partial(jax.jit, static_argnames=("window", "group"))
+def _conv_of_bytes(x: Array, w: Array, x_zero: Any, w_zero: Any, window: Window, group: int) -> Array:
+    """A product of patches: cuDNN has no convolution that gives int32, and its float ones may round."""
+    border = jnp.asarray(0 if x_zero is None else x_zero).astype(x.dtype)
+    ends = [(0, 0, 0), *((before, after, 0) for before, after in window.reach), (0, 0, 0)]
+    patches = window.stacked_taps(lax.pad(jnp.moveaxis(x, 1, -1), border, ends), 1, last=True)
+    depth, count = w.size // len(w), len(w) // group
+    rows = patches.reshape(x.shape[0] * math.prod(window.output), group, depth).swapaxes(0, 1)
+    if w_zero is not None and w_zero.ndim:
+        w_zero = w_zero.reshape(group, 1, count)
+    y = _matmul_of_bytes(rows, w.reshape(group, count, depth).mT, x_zero, w_zero)
+    return jnp.moveaxis(y.swapaxes(0, 1).reshape(x.shape[0], *window.output, len(w)), -1, 1)
+
+
+def _conv_in_pieces(x: Array, w: Array, x_zero: Any, w_zero: Any, window: Window, group: int) -> Array:
     most_channels = _EXACT_TERMS // math.prod(window.kernel)
     if not most_channels:
         return convolve(centred(x, x_zero, np.int32), centred(w, w_zero, np.int32), window, group)

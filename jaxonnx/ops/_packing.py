@@ -103,7 +103,7 @@ def _digits(limbs: Array, base: int, count: int) -> Array:
         return quotient, rest
 
     highest_first = list(jnp.unstack(limbs, axis=-1))[::-1]
-    return jnp.moveaxis(lax.scan(divide, highest_first, length=count)[1], 0, -1)
+    return jnp.moveaxis(lax.scan(divide, highest_first, length=count, unroll=8)[1], 0, -1)
 
 
 def _group_layout(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int, int]:

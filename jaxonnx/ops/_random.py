@@ -184,7 +184,8 @@ def multinomial(
     # Inverting the distribution function costs C + sample_size a row, where Gumbel noise costs their product.
     totals = jnp.cumsum(jax.nn.softmax(widened(x)), 1)
     draws = (1 - jax.random.uniform(_seeded_key(key, seed), shape, totals.dtype)) * totals[:, -1:]
-    return jax.vmap(jnp.searchsorted)(totals, draws).astype(canonical(element_type(dtype)))
+    classes = jax.vmap(lambda *row: jnp.searchsorted(*row, method="scan_unrolled"))(totals, draws)
+    return classes.astype(canonical(element_type(dtype)))
 
 
 def _check_ratio(data: Tensor, ratio: Any = None, training_mode: Any = None, **_: Any) -> None:

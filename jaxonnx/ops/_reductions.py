@@ -10,6 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxonnx._core import (
     Array,
@@ -78,7 +79,12 @@ def _keeping_nan(extreme: Array, x: Array, axes: Axes) -> Array:
     """XLA's CPU kernels for long axes skip NaN."""
     if on_host(x) or not is_float(x.dtype):
         return extreme
-    return jnp.where(jnp.isnan(x).any(axes, keepdims=True), np.nan, extreme)
+    has_nan = lax.platform_dependent(
+        jnp.isnan(x),
+        cpu=lambda nans: nans.any(axes, keepdims=True),
+        default=lambda _: jnp.zeros_like(extreme, bool),
+    )
+    return jnp.where(has_nan, np.nan, extreme)
 
 
 def _max(x: Array, axes: Axes) -> Array:
