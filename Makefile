@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Arguments for pytest, the demo or the benchmarks, such as ARGS="-k minilm".
 ARGS ?=
 
-.PHONY: test test-quick lint demo notebooks test-models fine-tune bench docs
+.PHONY: test test-quick lint demo notebooks test-models fine-tune bench gpu-programs test-gpu docs
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q $(ARGS)
@@ -40,6 +40,17 @@ fine-tune: $(VENV)/.demo $(VENV)/.peers
 bench: $(VENV)/.peers $(VENV)/.packaged-models
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# The plugin stays out of the environment, where JAX would look for a card at every start.
+gpu-programs: $(VENV)/.peers $(VENV)/.cuda-plugin
+	PYTHONPATH=$(VENV)/cuda-plugin $(BIN)/python -m benchmarks.gpu_programs $(ARGS)
+
+# An accelerator's JAX is the user's to install, so this takes $(PYTHON) if that has JAX, and installs nothing.
+test-gpu:
+	@python=$(PYTHON); \
+	$$python -c 'import jax, onnx' 2>/dev/null || { $(MAKE) $(VENV)/.test || exit; python=$(BIN)/python; }; \
+	$$python -m tests.accelerator $(ARGS); status=$$?; \
+	$$python -m benchmarks.accelerator $(ARGS) && exit $$status
+
 docs: $(VENV)/.test
 	$(BIN)/python -m docs.list_operators
 
@@ -49,6 +60,12 @@ $(BIN)/python:
 # Only their ONNX files are read, so their dependencies are not needed.
 $(VENV)/.packaged-models: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps silero-vad==6.3 magika==1.0.3 rapidocr-onnxruntime==1.4.4
+	touch $@
+
+$(VENV)/.cuda-plugin: $(VENV)/.peers
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/cuda-plugin \
+		jax-cuda13-{pjrt,plugin}==$$version
 	touch $@
 
 $(VENV)/.%: pyproject.toml | $(BIN)/python

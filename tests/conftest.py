@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import importlib.util
 import inspect
 import os
 import re
@@ -6,22 +8,63 @@ import re
 # Must come before JAX starts: the sharding tests need four devices.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
 
-import hypothesis
 import jax
 import pytest
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=25,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
+# `make test` installs these. On a machine that lacks one, the tests that import it are skipped.
+OPTIONAL = {"chex", "equinox", "flax", "hypothesis", "onnx_ir", "onnxruntime", "optax", "PIL"}
+OPTIONAL |= {"skimage", "skl2onnx", "sklearn", "torch", "transformers"}
+
+if importlib.util.find_spec("hypothesis"):
+    import hypothesis
+
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=25,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
-jax.config.update("jax_default_matmul_precision", "highest")
+jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU would multiply in TF32
+
+
+@contextlib.contextmanager
+def _skipped_without_optional_packages():
+    try:
+        yield
+    except Exception as error:
+        cause = error
+        while cause and not isinstance(cause, ModuleNotFoundError):
+            cause = cause.__cause__
+        if cause and cause.name in OPTIONAL:
+            pytest.skip(f"needs {cause.name}", allow_module_level=True)
+        raise
+
+
+class _Module(pytest.Module):
+    def collect(self):
+        with _skipped_without_optional_packages():
+            return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return _Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with _skipped_without_optional_packages():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_runtest_setup")
+def pytest_runtest_setup_of_fixtures():
+    with _skipped_without_optional_packages():
+        return (yield)
 
 
 def pytest_addoption(parser):
@@ -49,7 +92,7 @@ def pytest_collection_finish():
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """LLVM's optimiser takes a third of the tests' time, so only those marked `tuned` run it, as users do."""
-    is_plain = item.get_closest_marker("tuned") is None
+    is_plain = item.get_closest_marker("tuned") is None and jax.default_backend() == "cpu"
     if jax.config.read("jax_disable_most_optimizations") != is_plain:
         jax.config.update("jax_disable_most_optimizations", is_plain)
         jax.clear_caches()

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
-import optax
 import pytest
 from onnx import helper, numpy_helper
 
@@ -88,6 +87,8 @@ def test_new_weights_compile_nothing_and_are_never_stale():
 
 
 def test_optax_takes_the_parameters_as_they_are(model):
+    import optax  # here, so that the other tests run without it
+
     optimiser = optax.partition({"on": optax.sgd(1.0), "off": optax.set_to_zero()}, {"w": "on", "b": "off"})
     updates, _ = optimiser.update(model.params, optimiser.init(model.params))
     assert type(model.params) is dict
