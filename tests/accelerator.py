@@ -75,6 +75,7 @@ def run(arguments, processes, seconds):
         for which in range(processes):
             stem = Path(folder, str(which))
             command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "tests.accelerator"]
+            command += ["-k", "not cpu"]  # cases that force a CPU's formulation
             command += ["-p", "no:cacheprovider", f"--basetemp={stem}", f"--counts={stem}.json"]
             command += [f"--deadline={deadline}", "--share", str(which), str(processes), *arguments]
             with stem.with_suffix(".log").open("w") as log:
