@@ -1,5 +1,7 @@
 """The cases of ONNX's suite that are expected to fail, each with its error and its reason."""
 
+import onnx
+
 _RANDOM = [
     *(f"test_bernoulli{kind}{form}" for kind in ("", "_double", "_seed") for form in ("", "_expanded")),
     *(f"test_training_dropout{kind}{mask}" for kind in ("", "_default") for mask in ("", "_mask")),
@@ -26,6 +28,11 @@ FAULTY_CASES = {
         (NotImplementedError, "a Gradient node; jax.grad takes its place"),
     ),
 }
+if onnx.defs.onnx_opset_version() < 29:
+    FAULTY_CASES |= dict.fromkeys(
+        (f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")),
+        (AssertionError, "stores values that onnx 1.24 has changed"),
+    )
 
 NEEDS_64_BITS = {
     "test_bitcast_float64_to_int64": (NotImplementedError, "reinterprets all 64 bits"),

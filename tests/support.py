@@ -1,6 +1,7 @@
 """Small models, and the independent runtimes that tests compare with."""
 
 import contextlib
+import unittest
 
 import jax
 import numpy as np
@@ -55,6 +56,8 @@ def run_onnxruntime(model, feeds):
 
 
 def run_reference(model, feeds):
+    if any(not i.domain and i.version > onnx.defs.onnx_opset_version() for i in model.opset_import):
+        raise unittest.SkipTest("needs a later onnx")
     return ReferenceEvaluator(model).run(None, feeds)
 
 
@@ -96,7 +99,8 @@ def derivatives(function, *inputs):
 def assert_matches(oracle, op_type, inputs, *, rtol=1e-5, atol=1e-5, **options):
     """Compare one node with `run_onnxruntime` or `run_reference`."""
     model, feeds = node_model(op_type, inputs, **options)
-    assert_close(run_ours(model, feeds), oracle(model, feeds), rtol, atol)
+    expected = oracle(model, feeds)
+    assert_close(run_ours(model, feeds), expected, rtol, atol)
 
 
 @contextlib.contextmanager

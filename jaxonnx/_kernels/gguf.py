@@ -229,7 +229,7 @@ def _codebook(name: str) -> np.ndarray:
         from onnx.reference.ops._gguf_codebooks import CODEBOOKS
     except ImportError as error:
         raise UnsupportedError(
-            "this release of onnx does not keep the GGUF codebooks where 1.24 does"
+            "this format needs the GGUF codebooks that onnx 1.24 has. Install that release"
         ) from error
     width, levels, bits, digits = CODEBOOKS[name]
     stream = np.unpackbits(np.frombuffer(bytes.fromhex(digits), np.uint8), bitorder="little")

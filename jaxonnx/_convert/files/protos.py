@@ -8,9 +8,18 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from jaxonnx._core import InvalidError, check_bounds, element_type, located, printable, require
+from jaxonnx._core import (
+    InvalidError,
+    UnsupportedError,
+    check_bounds,
+    element_type,
+    located,
+    printable,
+    require,
+)
 
 _TYPED_FIELDS = ("float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data")
+_READABLE_TYPES = frozenset(TensorProto.DataType.values())
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,10 @@ class ValueType:
 def decode_tensor(tensor: TensorProto) -> np.ndarray:
     try:
         dtype = element_type(tensor.data_type)
+        if tensor.data_type not in _READABLE_TYPES:
+            raise UnsupportedError(
+                f"tensor {tensor.name!r} holds {dtype}, which onnx {onnx.__version__} lacks. Upgrade onnx"
+            )
         require(min(tensor.dims, default=0) >= 0, f"the shape {list(tensor.dims)}", "no negative size")
         count = math.prod(tensor.dims)
         packed = dtype.kind == "V" and dtype.itemsize == 1

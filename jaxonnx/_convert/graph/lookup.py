@@ -17,6 +17,8 @@ from jaxonnx._core import REGISTRY, InvalidError, Operator, did_you_mean, listin
 # The newest revision of each domain that has been reviewed. A later one may mean something else.
 REVIEWED = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1, "com.microsoft": 1}
 
+_NEWEST_DESCRIBED = {domain: last for domain, (_, last) in defs.C.schema_version_map().items()}
+
 OLDEST_OPSET = 7  # of ai.onnx. Older files load only if their operators have kept their meaning.
 
 # Checkpoints of models that ran these through the user's own function have their inputs among `params`.
@@ -42,12 +44,16 @@ def schema_of(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
         return None
 
 
+def _exact_schema(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
+    """None for an opset past the installed onnx's, whose schemas may be out of date."""
+    return schema_of(domain, op_type, opset) if opset <= _NEWEST_DESCRIBED.get(domain, 0) else None
+
+
 @functools.lru_cache(maxsize=4096)
 def builtin(domain: str, op_type: str, opset: int, output_count: int) -> Operator | None:
     """The registration for this opset with the fewest outputs that are enough."""
-    schema = schema_of(domain, op_type, opset)
-    newest_described = defs.C.schema_version_map().get(domain, (0, 0))[1]
-    revision = schema.since_version if schema and opset <= newest_described else opset
+    schema = _exact_schema(domain, op_type, opset)
+    revision = schema.since_version if schema else opset
     usable = [o for o in REGISTRY.get((domain, op_type), ()) if o.since <= opset]
     if not usable or revision > REVIEWED.get(domain, 0):
         return None
@@ -123,7 +129,7 @@ def check_node(
     node: NodeProto, attributes: Mapping[str, AttributeProto], found: Operator, opset: int
 ) -> None:
     """Refuse attributes and inputs that this revision of the operator does not have, or needs and lacks."""
-    schema = schema_of(found.domain, found.op_type, opset)
+    schema = _exact_schema(found.domain, found.op_type, opset)
     declared = _attribute_types(schema) if schema else None
     for name, attribute in attributes.items():
         understood = snake_case(name) in found.signature.parameters and name not in ("key", "context")
