@@ -46,7 +46,8 @@ def draw_zone_plate() -> None:
     figure = Figure(figsize=(7.5, 5.3), layout="constrained")
     rows = dict(zip(["4x", "perspective"], figure.subplots(2, 3)))
     mild = zone_plate.centred(np.diag([1.5, 1.5, 1]), (326, 326))
-    for name, warp in (zone_plate.WARPS | {"1.5x": mild}).items():
+    oblong = zone_plate.centred(np.diag([8, 2, 1]), (244, 60))
+    for name, warp in (zone_plate.WARPS | {"1.5x": mild, "8x by 2x": oblong}).items():
         linear, smooth, reference = zone_plate.compare(*warp)
         before, after = zone_plate.error(linear, reference), zone_plate.error(smooth, reference)
         print(f"| {name} | {before:.3f} | {after:.3f} | {after / before:.2f} |")

@@ -1,111 +1,123 @@
 """Averaging an image over each output pixel's footprint, at a cost that does not grow with the shrink.
 
-A fixed number of probes covers the footprint, a parallelogram spanned by the steps to the
-neighbouring points. Once probes are over a pixel apart, they read a copy blurred to their spacing.
+A fixed number of probes covers the footprint, a parallelogram spanned by the steps to the neighbouring
+points. Once probes are over a pixel apart, they read a copy that is shrunk to their spacing.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import max_dim, min_dim
 
-from jaxonnx._core import Array, is_symbolic, varying_like
-from jaxonnx._kernels import read_beyond
-from jaxonnx._kernels.sampler import Sampling
-from jaxonnx.spatial._coordinates import extents, slopes
+from jaxonnx._core import RECORDER, Array, computed_once, in_parts, is_symbolic, varying_like
+from jaxonnx._kernels.sampler import Sampling, interpolate
+from jaxonnx.spatial._coordinates import slopes
+from jaxonnx.spatial._pyramid import located, packed, top_level
 
-# The size and generator of a rank-1 lattice. Unlike a square grid of probes, it has all of them at
-# distinct positions along each axis, so a long thin footprint needs no blur across it.
-_LATTICES = {1: (16, (1,)), 2: (34, (1, 13)), 3: (59, (1, 9, 13))}
-_MOST_LEVELS = 26
+# Each probe's place along each side. No two share one, so a long thin footprint needs no blur across it.
+# Of the patterns that are symmetric about the middle, this had the least error on zone plates.
+_PLACES = np.array([[0, 1, 2, 3, 4, 5, 6, 7], [1, 5, 3, 7, 0, 4, 2, 6], [1, 4, 7, 2, 5, 0, 3, 6]])
+_COUNT = _PLACES.shape[1]
+Vector = list[Array]  # one (N, P) array for each axis, in array order
 
 
-def average_footprints(
-    read: Callable[[Array, Array], Array], x: Array, points: Array, how: Sampling
-) -> tuple[Array, Array]:
-    """The mean of `read(x, ...)` around each point, and whether the warp shrinks there."""
-    count, generator = _LATTICES[points.shape[-1]]
-    offsets = (np.outer(np.arange(count) + 0.5, generator) / count) % 1 - 0.5
-    steps = [jnp.where(jnp.isfinite(step), step, 0) for step in slopes(points)]
-    squares = [jnp.maximum(jnp.sum(step**2, axis=-1, keepdims=True), 1) for step in steps]
+def average_footprints(x: Array, points: Array, fill: Array | None, how: Sampling) -> tuple[Array, Array]:
+    """The mean of `x` around each point, and whether the warp shrinks there."""
+    planes = jnp.unstack(points, axis=-1)[::-1]
+    steps = [[_finite(c[..., 0]) for c in step] for step in zip(*(slopes(p[..., None]) for p in planes))]
+    shrinks = functools.reduce(jnp.logical_or, (_square(step) > 1 for step in steps))
+    fill = None if fill is None else fill.reshape(1, -1, 1).astype(x.dtype)
+    mean = functools.partial(_mean, packed(x, how), x.shape[2:], fill, how)
+    # Small parts stay in the cache, but each fills a whole pyramid in the gradient, so they must be few.
+    cost = 1 if is_symbolic(shrinks.size, x.shape[1]) else min(max(2**24 // shrinks.size, 1), 8 * x.shape[1])
+    y = in_parts(mean, *(lax.collapse(c, 1) for v in (planes, *steps) for c in v), axis=-1, cost=cost)
+    return y.reshape(*x.shape[:2], *points.shape[1:-1]), shrinks
+
+
+def _mean(pyramid: Array, sizes: tuple[int, ...], fill: Array | None, how: Sampling, *parts: Array) -> Array:
+    """(N, C, P), from the components of each footprint's centre and then of its steps."""
+    centre, *steps = ([*parts[i : i + len(sizes)]] for i in range(0, len(parts), len(sizes)))
+    squares = [jnp.maximum(_square(step), 1) for step in steps]
     # An axis that does not shrink gets no width, so magnified parts stay sharp.
-    sides = [step * (1 - square**-2) for step, square in zip(steps, squares)]
+    sides = [[c * (1 - square**-2) for c in step] for step, square in zip(steps, squares)]
+    centre, sides, share = _part_inside(centre, sides, sizes, how)
+    y = _mean_of_probes(pyramid, sizes, centre, sides, _spacing(squares), how)
+    if share is None:
+        return y
+    y, outside = jnp.where(share[:, None] == 0, 0, y * share[:, None]), 1 - share[:, None]
+    if fill is None:
+        return y
+    # A NaN or infinite fill is chosen, never multiplied, so that it stays out of every gradient.
+    return jnp.where(jnp.isfinite(fill) | (outside == 0), y + outside * _finite(fill), fill)
 
-    # Probes are furthest apart along an edge, over a face or through the volume.
+
+def _square(vector: Vector) -> Array:
+    return functools.reduce(jnp.add, (c * c for c in vector))
+
+
+def _finite(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def _spacing(squares: list[Array]) -> Array:
+    """How far apart the probes are, in octaves: along an edge, over a face or through the volume."""
     octaves = [jnp.log2(square) / 2 for square in squares]
-    faces = (face for n in range(len(sides)) for face in itertools.combinations(octaves, n + 1))
-    spacing = functools.reduce(jnp.maximum, ((sum(face) - math.log2(count)) / len(face) for face in faces))
-    blur = _blurred_copies_in_a_loop if is_symbolic(x.shape[2:]) else _blurred_copies
-    paddings = [how.along(axis).padding for axis in range(len(sides))]
-    stack, top = blur(
-        x, count ** (1 / len(sides)), ["wrap" if p == "wrap" else "symmetric" for p in paddings]
-    )
-    level = jnp.clip(spacing, 0, top)
-    # Each probe stands for the part of the footprint that their spread leaves over. They stop half a
-    # spacing short of each end; a little of that is kept back for rounding.
-    extent, spread = (functools.reduce(jnp.add, map(jnp.abs, vectors)) for vectors in (steps, sides))
-    share = jnp.minimum(jnp.maximum(extent, 1) - spread * (1 - 0.9 / count), 1)
-
-    @jax.checkpoint
-    def add_probe(total: Array, offset: Array) -> tuple[Array, None]:
-        probe = points + sum(offset[axis] * side for axis, side in enumerate(sides))
-        if "zeros" in paddings:
-            fades = lax.broadcast_to_rank(np.equal(paddings[::-1], "zeros"), probe.ndim)
-            probe = jnp.where(fades, _with_sharp_edges(probe, share, x.shape[2:]), probe)
-        return total + read(stack, jnp.concatenate([probe, level], axis=-1)), None
-
-    start = jnp.zeros((*x.shape[:2], *points.shape[1:-1]), x.dtype)
-    start = varying_like(start, jax.eval_shape(read, x, points))
-    total, _ = lax.scan(add_probe, start, offsets.astype(points.dtype))
-    return total / count, functools.reduce(jnp.maximum, squares)[..., 0] > 1
+    faces = (face for n in range(len(octaves)) for face in itertools.combinations(octaves, n + 1))
+    spacings = ((functools.reduce(jnp.add, face) - math.log2(_COUNT)) / len(face) for face in faces)
+    return functools.reduce(jnp.maximum, spacings)
 
 
-def _with_sharp_edges(points: Array, width: Array, sizes: tuple[int, ...]) -> Array:
-    """Move points near the image's edge, so that linear readings fade out over `width` and not a pixel.
+def _part_inside(
+    centre: Vector, sides: list[Vector], sizes: tuple[int, ...], how: Sampling
+) -> tuple[Vector, list[Vector], Array | None]:
+    """The footprint cut to the image along the axes that are padded with zeros, and the share that is left.
 
     The image reaches half a pixel past its outer centres, and a footprint within that must not darken.
     """
-    last = lax.expand_dims(extents(sizes, points.dtype) - 1, range(points.ndim - 1))
-    before = jnp.minimum((points + 0.5) / width - 0.5, 0)
-    after = jnp.maximum((points - last - 0.5) / width + 0.5, 0) + last
-    return jnp.where(points < 0, before, jnp.where(points > last, after, points))
+    centre, sides, share = [*centre], [[*side] for side in sides], None
+    for axis, size in enumerate(sizes):
+        if how.along(axis).padding == "zeros":
+            # The width of a box with the footprint's variance, less a little for rounding.
+            square = jnp.maximum(0.99 * _square([side[axis] for side in sides]), 1)
+            per_width, rooms = lax.rsqrt(square), (centre[axis] + 0.5, size - 0.5 - centre[axis])
+            before, after = (jnp.clip(0.5 - room * per_width, 0, 1) for room in rooms)
+            kept = 1 - before - after
+            centre[axis] += (before - after) * square * per_width / 2
+            for side in sides:
+                side[axis] *= kept
+            share = kept if share is None else share * kept
+    return centre, sides, share
 
 
-def _blurred_copies(x: Array, across: float, modes: list[str]) -> tuple[Array, Array | int]:
-    """(N, C, level, *spatial), where level k is `x` under a tent that reaches 2**k pixels each way.
+def _mean_of_probes(
+    pyramid: Array, sizes: tuple[int, ...], centre: Vector, sides: list[Vector], spacing: Array, how: Sampling
+) -> Array:
+    """Each probe reads one level. In the second half of an octave they rise to the next, one after another.
 
-    Also the top level, at which as many probes as lie `across` a footprint span the longest side.
+    The one on its way reads both, which keeps the mean continuous for one reading more.
     """
-    copies = [x]
-    for level in range(math.ceil(math.log2(max(x.shape[2:]) / across))):
-        for axis, (size, mode) in enumerate(zip(x.shape[2:], modes), start=2):
-            reach = 2**level
-            widths = [(reach, reach) if a == axis else (0, 0) for a in range(x.ndim)]
-            padded = jnp.pad(x, widths, mode=mode)
-            before, after = (lax.slice_in_dim(padded, at, at + size, axis=axis) for at in (0, 2 * reach))
-            x = x / 2 + (before + after) / 4
-        copies.append(x)
-    return jnp.stack(copies, axis=2), len(copies) - 1
+    spacing = jnp.clip(spacing, 0, jnp.asarray(top_level(sizes), spacing.dtype))
+    level = spacing.astype(np.int32)
+    risen = jnp.maximum(2 * (spacing - level.astype(spacing.dtype)) - 1, 0) * _COUNT
+    read = RECORDER.value.interpolate if RECORDER.value else interpolate
 
+    @jax.checkpoint
+    def add_reading(total: Array, reading: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        number, own, previous = reading  # those after the rising probe's first reading are one probe behind
+        has_risen = number < risen
+        shifts = [[c * jnp.where(has_risen, own[i], previous[i]) for c in s] for i, s in enumerate(sides)]
+        probe = [functools.reduce(jnp.add, terms) for terms in zip(centre, *shifts)]
+        at = located(probe, jnp.where(has_risen, level + 1, level), sizes, how)
+        distance = jnp.where(has_risen, risen - number, number - risen)[:, None]
+        y = read(pyramid, [computed_once(c) for c in at], Sampling())
+        return total + y * jnp.where(distance < 1, distance, 1), None
 
-def _blurred_copies_in_a_loop(x: Array, across: float, modes: list[str]) -> tuple[Array, Array | int]:
-    """The same for symbolic sizes. No shape can be a logarithm, so a few levels past the top are spare."""
-    longest = functools.reduce(max_dim, x.shape[2:])
-    top = (jnp.asarray(longest) > (across * 2 ** np.arange(_MOST_LEVELS)).astype(np.int32)).sum()
-
-    def blur(x: Array, reach: Array) -> tuple[Array, Array]:
-        y = x
-        for axis, (size, mode) in enumerate(zip(x.shape[2:], modes), start=2):
-            before, after = (read_beyond(y, jnp.arange(size) + step, mode, axis) for step in (-reach, reach))
-            y = y / 2 + (before + after) / 4
-        return y, x
-
-    levels = min_dim(8 + longest // int(across * 2**8), _MOST_LEVELS)
-    _, copies = lax.scan(blur, x, 1 << jnp.arange(levels + 1))
-    return jnp.moveaxis(copies, 0, 2), top.astype(x.dtype)
+    offsets = ((_PLACES[: len(sides)].T + 0.5) / _COUNT - 0.5).astype(pyramid.dtype)
+    numbers = np.arange(_COUNT + 1, dtype=pyramid.dtype)
+    readings = numbers, np.concatenate([offsets, offsets[-1:]]), np.concatenate([offsets[:1], offsets])
+    start = jnp.zeros((*pyramid.shape[:2], spacing.shape[1]), pyramid.dtype)
+    return lax.scan(add_reading, varying_like(start, pyramid, spacing), readings)[0] / _COUNT

@@ -156,7 +156,7 @@ def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antial
     y = read(image, points)
     copied = (points == jnp.round(points)).all(axis=-1)[:, None]
     if antialias and x.size and y.size:
-        average, shrinks = average_footprints(read, image, points, how)
+        average, shrinks = average_footprints(image, points, fill, how)
         y, copied = jnp.where(shrinks[:, None], average, y), copied & ~shrinks[:, None]
     if RECORDER.value:
         return y.astype(x.dtype)

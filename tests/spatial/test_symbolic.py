@@ -33,10 +33,11 @@ def test_a_free_batch_keeps_the_tuned_gradients(channels):
     assert_exports(spatial.sample, [f"n, {channels}, 3", "n, 6, 1"], SIZES[-1:])
 
 
-def test_antialiasing_has_the_levels_that_each_size_needs():
+@pytest.mark.parametrize("padding_mode", ["border", "zeros"])
+def test_antialiasing_has_the_levels_that_each_size_needs(padding_mode):
     def shrink(x):
         points = jax.numpy.linspace(0.1, 0.9, 2)[None, :, None] * x.shape[2]
-        return spatial.sample(x, points, antialias=True, padding_mode="border")
+        return spatial.sample(x, points, antialias=True, padding_mode=padding_mode)
 
     call = restored(shrink, "n, 1, h")
     for x in (normal(1, 1, 9), normal(2, 1, 33), normal(1, 1, 9000)):
