@@ -19,7 +19,17 @@ _LONGEST_TABLE = 2**12
 _BEFORE_THE_START = -(2**63)
 
 
-@rule("copy", "copy_p", "stop_gradient", "name", "sharding_constraint", "reshard", "mesh_cast", folds=False)
+@rule(
+    "copy",
+    "copy_p",
+    "stop_gradient",
+    "name",
+    "sharding_constraint",
+    "reshard",
+    "mesh_cast",
+    "jaxonnx_computed_once",
+    folds=False,
+)
 def _same(translator: Translator, x: View, **_: Any) -> View:
     return x
 
