@@ -63,11 +63,13 @@ def operators():
         yield label, functools.partial(compile_for_h100, function, *inputs)
 
 
-def _compile_training_step(name):
+def _compile_training_step(name, **options):
     from benchmarks.models import INPUTS, path_of
 
     model = jaxonnx.load(path_of(name))
-    return compile_for_h100(training_step(model), model.params, list(INPUTS[name].values()), donate=0)
+    return compile_for_h100(
+        training_step(model), model.params, list(INPUTS[name].values()), donate=0, **options
+    )
 
 
 def models():
@@ -82,14 +84,16 @@ PARTS = {part.__name__: part for part in (rows, operators, models)}
 
 
 def _cells(compile_it):
-    """A program's cells in the table, and whether it is straight: with neither a loop nor a branch."""
+    """A program's cells in the table, and whether it is plain: no loop, no branch, and no need of a device."""
     try:
-        program = compile_it()
+        program, note = compile_it(), ""
     except jax.errors.JaxRuntimeError as error:
-        reason = str(error).splitlines()[0][:160].replace("|", "/")
-        return [f"Needs a device to compile: {reason}", *[""] * 4], False
-    counts = (program.kernels, program.library_calls, program.loops, program.conditionals)
-    return [*map(str, counts), f"{program.temporary_bytes / 1e6:.1f}"], not any(counts[2:])
+        if "Couldn't find output tile sizes" not in str(error):
+            raise
+        # The tiles that XLA takes when it cannot time any do not fit one of the matrix products.
+        program, note = compile_it(triton=False), " (needs a device; this is with cuBLAS)"
+    counts = (f"{program.kernels}{note}", program.library_calls, program.loops, program.conditionals)
+    return [*map(str, counts), f"{program.temporary_bytes / 1e6:.1f}"], not (note or any(counts[2:]))
 
 
 def show(part, only, write):
@@ -99,10 +103,10 @@ def show(part, only, write):
     print(f"\n{part}", *HEADER, sep="\n")
     for label, compile_it in PARTS[part]():
         if re.search(only, label):
-            cells, is_straight = _cells(compile_it)
+            cells, is_plain = _cells(compile_it)
             table[label] = f"| {' | '.join([label, *cells])} |"
             print(table[label], flush=True)
-            if part == "operators" and is_straight:  # there are hundreds
+            if part == "operators" and is_plain:  # there are hundreds
                 del table[label]
     if write and table:
         write_section("devices.md", section, "\n".join([*HEADER, *table.values()]))

@@ -72,14 +72,18 @@ def _sharding() -> jax.sharding.Sharding:
     return jax.sharding.SingleDeviceSharding(topology.devices[0])
 
 
-def compile_for_h100(function, *arguments, donate=()) -> Program:
-    """`arguments` are trees of arrays or `ShapeDtypeStruct`s, of which only shapes and types matter."""
+def compile_for_h100(function, *arguments, donate=(), triton=True) -> Program:
+    """`arguments` are trees of arrays or `ShapeDtypeStruct`s, of which only shapes and types matter.
+
+    Without `triton`, cuBLAS takes every matrix product.
+    """
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding()),
         jax.eval_shape(lambda *xs: xs, *arguments),
     )
     # Without `out_shardings`, a function that reads no argument would compile for the CPU.
-    compiled = jax.jit(function, donate_argnums=donate, out_shardings=_sharding()).lower(*shapes).compile()
+    lowered = jax.jit(function, donate_argnums=donate, out_shardings=_sharding()).lower(*shapes)
+    compiled = lowered.compile({} if triton else {"xla_gpu_enable_triton_gemm": False})
     text = compiled.as_text()
     counts = count_instructions(text)
     return Program(

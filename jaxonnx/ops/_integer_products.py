@@ -170,7 +170,7 @@ def _conv_of_bytes(x: Array, w: Array, x_zero: Any, w_zero: Any, window: Window,
     return jnp.moveaxis(y.swapaxes(0, 1).reshape(x.shape[0], *window.output, len(w)), -1, 1)
 
 
-def _conv_in_pieces(x: Array, w: Array, x_zero: Any, w_zero: Any, window: Window, group: int) -> Array:
+def _conv_in_pieces(x: Tensor, w: Tensor, x_zero: Any, w_zero: Any, window: Window, group: int) -> Array:
     most_channels = _EXACT_TERMS // math.prod(window.kernel)
     if not most_channels:
         return convolve(centred(x, x_zero, np.int32), centred(w, w_zero, np.int32), window, group)
