@@ -84,7 +84,7 @@ PARTS = {part.__name__: part for part in (rows, operators, models)}
 
 
 def _cells(compile_it):
-    """A program's cells in the table, and whether it is plain: no loop, no branch, and no need of a device."""
+    """A program's cells, and whether it is plain: no loop, no branch, and no need of a device."""
     try:
         program, note = compile_it(), ""
     except jax.errors.JaxRuntimeError as error:
