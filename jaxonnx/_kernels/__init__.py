@@ -17,7 +17,8 @@ from jaxonnx._kernels.attention import (
     split_heads,
     with_past,
 )
-from jaxonnx._kernels.axis_maps import AxisMap, apply_maps, read_beyond
+from jaxonnx._kernels.axis_maps import AxisMap, apply_maps, pad_by_reading, read_beyond
+from jaxonnx._kernels.cumulative import running_sums
 from jaxonnx._kernels.gguf import decode_blocks
 from jaxonnx._kernels.layouts import (
     BY_SCALES,
@@ -50,6 +51,7 @@ from jaxonnx._kernels.quantization import (
     single,
     spread,
 )
+from jaxonnx._kernels.ranking import leading_places
 from jaxonnx._kernels.recurrence import (
     Direction,
     RecurrenceOptions,

@@ -5,7 +5,7 @@ too, so the gradient can read through that.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ from jaxonnx._core import Array, unfused, with_pull_back
 _MOST_UNROLLED = 32
 # Every row of a map is as wide as its widest. A transposed map that this inflates more often is scattered.
 _MOST_INFLATION = 16
+# A gradient that reads takes as many taps for every pixel as padding makes copies of any.
+_MOST_COPIES = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +108,30 @@ def read_beyond(x: Array, index: Array, mode: str, axis: int) -> Array:
         period = max_dim(2 * (size - 1 + doubled), 1)
         index = jnp.minimum(index % period, period - doubled - index % period)
     return read_along(x, index % size if mode == "wrap" else jnp.clip(index, 0, size - 1), axis)
+
+
+def pad_by_reading(
+    x: Array, widths: Sequence[tuple[int, int]], mode: Any, plainly: Callable[[Array], Array]
+) -> Array:
+    """Tuned: what `plainly` gives, which pads in a `mode` of `np.pad`, in one loop for all the axes."""
+    sources = {
+        axis: np.pad(np.arange(size, dtype=np.int32), ends, mode)
+        for axis, (size, ends) in enumerate(zip(x.shape, widths))
+        if any(ends)
+    }
+
+    def forward(x: Array) -> Array:
+        for axis, index in sources.items():
+            x = read_along(x, index, axis)
+        return x
+
+    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
+        if max(np.bincount(index).max() for index in sources.values()) > _MOST_COPIES:
+            return list(jax.vjp(plainly, *arguments)[1](dy))
+        maps = {a: AxisMap(i[:, None], np.ones((len(i), 1)), x.shape[a]) for a, i in sources.items()}
+        return [apply_maps(dy, {axis: taps.transposed() for axis, taps in maps.items()})]
+
+    return with_pull_back(forward, pull_back, None)(x) if jnp.issubdtype(x.dtype, jnp.inexact) else forward(x)
 
 
 def _weighted(x: Array, index: np.ndarray, weight: np.ndarray, axis: int) -> Array:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxonnx._core import (
     Activation,
@@ -16,23 +17,27 @@ from jaxonnx._core import (
     OutOfRangeError,
     Tensor,
     flag,
+    is_symbolic,
     named_activation,
     one_of,
     require,
     require_integers,
     require_rank,
     varying_like,
+    with_others_fixed,
     working_type,
 )
 
 State = tuple[Array, ...]
 
+# From these on, a CPU projects each step's inputs in the loop.
+_FEWEST_ROWS, _FEWEST_PROJECTED = 16, 2**20
+
 
 class Direction(NamedTuple):
     """What a cell needs for one direction."""
 
-    r: Array  # (hidden, gates * hidden)
-    r_bias: Array
+    carried: Callable[..., Array]  # of `h`, and perhaps a slice of the gates' rows: `h @ r.T` plus its bias
     peepholes: Array | None
     activations: Sequence[Activation]
     clip: float | None
@@ -41,6 +46,16 @@ class Direction(NamedTuple):
         if self.clip is not None:
             x = jnp.where(x < -self.clip, -self.clip, jnp.where(x > self.clip, self.clip, x))
         return self.activations[which](x)
+
+
+class _Weights(NamedTuple):
+    """One direction's."""
+
+    w: Array
+    w_bias: Array
+    r: Array
+    r_bias: Array
+    peepholes: Array | None
 
 
 @dataclass(frozen=True)
@@ -94,7 +109,7 @@ def run_lstm(
     coupled = flag(input_forget, "input_forget")
 
     def cell(d: Direction, x: Array, h: Array, c: Array) -> State:
-        *gates, candidate = jnp.split(x + fed_back(h) @ d.r + d.r_bias, 4, 1)
+        *gates, candidate = jnp.split(x + d.carried(fed_back(h)), 4, 1)
 
         def gate(i: int, c: Array) -> Array:
             return d.gate(
@@ -157,19 +172,78 @@ def run_recurrence(
 
     states, results = varying_like(states, inputs, w, r, b, peepholes), []
     for i, functions in enumerate(options.functions(default_activations, count)):
-        side = Direction(
-            r[i].T, r_bias[i], None if peepholes is None else peepholes[i], functions, options.clip
-        )
-        projected = inputs @ w[i].T + w_bias[i, None]
-        step, state = functools.partial(_step, functools.partial(cell, side)), tuple(s[i] for s in states)
-        results.append(lax.scan(step, state, (projected, active), reverse=reversals[options.direction][i]))
+        weights = _Weights(w[i], w_bias[i], r[i], r_bias[i], None if peepholes is None else peepholes[i])
+        scan = functools.partial(_scan, cell, functions, options.clip, reversals[options.direction][i])
+        results.append(_scan_as_suits(scan, weights, inputs, tuple(s[i] for s in states), active))
     last, y = jax.tree.map(lambda *sides: jnp.stack(sides, -3).astype(x.dtype), *results)
     return jnp.moveaxis(y, 2, 0) if batch_first else y, *map(swapped, last)
 
 
-def _step(cell: Callable[..., State], state: State, item: tuple[Array, Array | None]) -> tuple[State, Array]:
-    projected, active = item
-    new = cell(projected, *state)
-    if active is None:
-        return new, new[0]
-    return tuple(jnp.where(active, *pair) for pair in zip(new, state)), jnp.where(active, new[0], 0)
+def _scan(
+    cell: Callable[..., State],
+    activations: Sequence[Activation],
+    clip: float | None,
+    reverse: bool,
+    weights: _Weights,
+    inputs: Array,
+    state: State,
+    active: Array | None,
+    projects_first: bool = True,
+) -> tuple[State, Array]:
+    """The last state and every `h`, in one direction."""
+    steps, batch, _ = inputs.shape
+    carried = _affine(weights.r, weights.r_bias, batch)
+    project = _affine(weights.w, weights.w_bias, steps * batch if projects_first else batch)
+    side = Direction(carried, weights.peepholes, activations, clip)
+
+    def step(state: State, item: tuple[Array, Array | None]) -> tuple[State, Array]:
+        x, active = item
+        new = cell(side, x if projects_first else project(x), *state)
+        if active is None:
+            return new, new[0]
+        return tuple(jnp.where(active, *pair) for pair in zip(new, state)), jnp.where(active, new[0], 0)
+
+    return lax.scan(step, state, (project(inputs) if projects_first else inputs, active), reverse=reverse)
+
+
+def _affine(matrix: Array, bias: Array, vectors: int) -> Callable[..., Array]:
+    """`x @ matrix.T + bias`, for some or all rows of `matrix`, where `x` holds so many `vectors`."""
+    # For one vector XLA would really transpose the matrix, which takes longer than the product.
+    transposed = None if vectors == 1 else matrix.T
+
+    def affine(x: Array, rows: slice = slice(None)) -> Array:
+        y = jnp.inner(x, matrix[rows]) if transposed is None else x @ transposed[:, rows]
+        return y + lax.broadcast_to_rank(bias[:, rows], y.ndim)
+
+    return affine
+
+
+def _scan_as_suits(scan: Callable[..., Any], weights: _Weights, inputs: Array, *rest: Any) -> Any:
+    """Tuned: the projections of all steps of a large batch leave a CPU's cache, and cost page faults.
+
+    Derivatives take them all at once anyway, or the weights' gradient would be added up step by step.
+    """
+    steps, batch, _ = inputs.shape
+    if (
+        is_symbolic(inputs.shape)
+        or batch < _FEWEST_ROWS
+        or steps * batch * len(weights.w) < _FEWEST_PROJECTED
+    ):
+        return scan(weights, inputs, *rest)
+
+    leaves, structure = jax.tree.flatten((weights, inputs, *rest))
+
+    def run(*leaves: Array, projects_first: bool = True) -> Any:
+        return scan(*jax.tree.unflatten(structure, leaves), projects_first)
+
+    @jax.custom_jvp
+    def tuned(*leaves: Array) -> Any:
+        return lax.platform_dependent(*leaves, cpu=functools.partial(run, projects_first=False), default=run)
+
+    def jvp(leaves: Sequence[Array], tangents: Sequence[Any]) -> Any:
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        function = with_others_fixed(run, leaves, moving)
+        return jax.jvp(function, [leaves[i] for i in moving], [tangents[i] for i in moving])
+
+    tuned.defjvp(jvp, symbolic_zeros=True)
+    return tuned(*leaves)

@@ -17,19 +17,25 @@ from jaxonnx._core import (
     step_by_step,
     widened,
 )
+from jaxonnx._kernels import running_sums
 
 
 def _running(name: str, neutral: int, x: Tensor, axis: ArrayLike, exclusive: int, reverse: int) -> Array:
     xp, along = namespace(x), axis_of(scalar(axis, "axis"), x.ndim)
-    y = xp.flip(widened(x), along) if flag(reverse, "reverse") else widened(x)
+    y, backwards = widened(x), flag(reverse, "reverse")
     if flag(exclusive, "exclusive"):
         before = (slice(None),) * along
-        y = xp.concatenate([xp.full_like(y[(*before, slice(1))], neutral), y[(*before, slice(-1))]], along)
+        start = xp.full_like(y[(*before, slice(1))], neutral)
+        parts = [y[(*before, slice(1, None))], start] if backwards else [start, y[(*before, slice(-1))]]
+        y = xp.concatenate(parts, along)
+    if name == "cumsum" and xp is jnp and y.dtype.kind in "fiu":
+        return running_sums(y, along, backwards).astype(x.dtype)
+    y = xp.flip(y, along) if backwards else y
     if name == "cumprod" and is_symbolic(y.shape[along]):
         y = step_by_step(jnp.multiply, neutral, y, along)[1]
     else:
         y = getattr(xp, name)(y, along, dtype=y.dtype)
-    return (xp.flip(y, along) if reverse else y).astype(x.dtype)
+    return (xp.flip(y, along) if backwards else y).astype(x.dtype)
 
 
 @operator("CumSum", since=11, static=("axis",), folds=True)

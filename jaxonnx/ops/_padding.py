@@ -1,5 +1,6 @@
 """Operators that add to, or take from, the ends of axes."""
 
+import functools
 from collections.abc import Sequence
 from typing import Literal, cast, get_args
 
@@ -30,9 +31,10 @@ from jaxonnx._core import (
     sizes_of,
     widened,
 )
-from jaxonnx._kernels import PADDING, read_beyond
+from jaxonnx._kernels import PADDING, pad_by_reading, read_beyond
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
+_LONGEST_TABLE = 2**14  # of the positions that a padded axis reads
 
 
 def blank(x: Tensor) -> np.ndarray:
@@ -77,12 +79,20 @@ def _padded(
 
 
 def _with_copies(x: Array, widths: Sequence[tuple[int, int]], mode: PadMode) -> Array:
-    """`jnp.pad` alone would write out every repetition of an axis that is shorter than its pads."""
     if is_symbolic(x.shape, widths):
         for axis, (before, after) in enumerate(widths):
             if (before, after) != (0, 0):
                 x = read_beyond(x, jnp.arange(before + x.shape[axis] + after) - before, mode, axis)
         return x
+    plainly = functools.partial(_by_concatenation, widths=widths, mode=mode)
+    lengths = [size + sum(ends) for size, ends in zip(x.shape, widths) if any(ends)]
+    if len(lengths) < 2 or max(lengths) > _LONGEST_TABLE:
+        return plainly(x)
+    return lax.platform_dependent(x, cpu=lambda x: pad_by_reading(x, widths, mode, plainly), default=plainly)
+
+
+def _by_concatenation(x: Array, widths: Sequence[tuple[int, int]], mode: PadMode) -> Array:
+    """`jnp.pad` alone would write out every repetition of an axis that is shorter than its pads."""
     narrow = list(widths)
     for axis, (size, (before, after)) in enumerate(zip(x.shape, widths)):
         if mode == "edge" or max(before, after) < size:

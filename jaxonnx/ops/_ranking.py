@@ -14,7 +14,6 @@ from jaxonnx._core import (
     converted,
     flag,
     index_type,
-    is_float,
     namespace,
     on_host,
     operator,
@@ -22,6 +21,7 @@ from jaxonnx._core import (
     scalar,
     widened,
 )
+from jaxonnx._kernels import leading_places
 
 
 def _index_of_extreme(name: str, data: Tensor, axis: int, keepdims: int, select_last_index: int) -> Array:
@@ -79,13 +79,6 @@ def top_k(
         )
         return cast(tuple[Array, Array], (np.take_along_axis(x, order, axis), order))
     rows = jnp.moveaxis(x, axis, -1)
-    keys = lax.stop_gradient(rows)
-    if is_float(x.dtype):
-        # XLA orders by bit pattern, which tells apart the signs of zero and of NaN.
-        nan = np.copysign(np.nan, 1 if descending else -1).astype(x.dtype)
-        keys = jnp.where(jnp.isnan(keys), nan, jnp.where(keys == 0, 0, keys if descending else -keys))
-    elif not descending:
-        keys = ~keys
-    indices = lax.top_k(keys, count)[1]
+    indices = leading_places(lax.stop_gradient(rows), count, descending)
     values = jnp.take_along_axis(rows, indices, -1, mode="promise_in_bounds")
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis).astype(index_type())

@@ -54,7 +54,7 @@ def rnn(
     """
 
     def cell(d: Direction, x: Array, h: Array) -> tuple[Array]:
-        return (d.gate(0, x + h @ d.r + d.r_bias),)
+        return (d.gate(0, x + d.carried(h)),)
 
     options = RecurrenceOptions(
         hidden_size, direction, layout, clip, activations, activation_alpha, activation_beta
@@ -98,12 +98,9 @@ def gru(
 
     def cell(d: Direction, x: Array, h: Array) -> tuple[Array]:
         split = 2 * h.shape[1]
-        carried = h @ d.r + d.r_bias if linear_before_reset else h @ d.r[:, :split] + d.r_bias[:, :split]
+        carried = d.carried(h) if linear_before_reset else d.carried(h, slice(split))
         update, reset = jnp.split(d.gate(0, x[:, :split] + carried[:, :split]), 2, 1)
-        if linear_before_reset:
-            kept = reset * carried[:, split:]
-        else:
-            kept = (reset * h) @ d.r[:, split:] + d.r_bias[:, split:]
+        kept = reset * carried[:, split:] if linear_before_reset else d.carried(reset * h, slice(split, None))
         return ((1 - update) * d.gate(1, x[:, split:] + kept) + update * h,)
 
     options = RecurrenceOptions(

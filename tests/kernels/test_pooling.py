@@ -24,7 +24,16 @@ MAXIMA = {
     "padded tiles": ((7, 8), (2, 2), (2, 2), (1, 0, 0, 0), None, {"max_by_axis", *UNROLLED}),
     "overlapping": ((7, 8), (3, 3), (2, 2), (1, 1, 1, 1), (1, 2), {"max_by_axis", *UNROLLED}),
     "the most unrolled taps": ((100,), (64,), (16,), None, None, {"max_by_axis", *UNROLLED}),
-    "more taps": ((11, 16), (5, 13), (1, 2), (2, 0, 0, 3), None, {"max_by_axis"}),
+    "more taps": ((11, 16), (5, 13), (1, 2), (2, 0, 0, 3), None, {"max_by_axis", "winners_by_axis"}),
+    "more taps, dilated": (
+        (12, 9, 5),
+        (5, 5, 3),
+        (2, 1, 4),
+        (2, 1, 0, 0, 3, 2),
+        (2, 1, 1),
+        {"max_by_axis", "winners_by_axis"},
+    ),
+    "more taps that overlap one way": ((11, 26), (5, 13), (1, 13), None, None, {"max_by_axis"}),
     "long": ((700,), (600,), (50,), None, None, {"max_by_axis"}),
     "one long tile": ((600,), (600,), (600,), None, None, {"max_by_axis"}),
 }
@@ -76,7 +85,7 @@ def test_max_pooling_and_its_definition_match_a_loop(name, platform, monkeypatch
     window, x = sliding_window(*geometry), awkward(2, 4, *geometry[0])
     monkeypatch.setattr(lax, "platform_dependent", lambda *args, **branches: branches[platform](*args))
     monkeypatch.setattr(fusion, "_MOST_AT_ONCE", 250)
-    used = record(monkeypatch, maxima, "max_of_tiles", "max_by_axis", *UNROLLED)
+    used = record(monkeypatch, maxima, "max_of_tiles", "max_by_axis", "winners_by_axis", *UNROLLED)
     where = winners_by_hand(x, window)
     y, in_plane = x.flat[where], where % x[0, 0].size
     assert_close([maxima.max_plainly(x, window), maxima.winners_plainly(x, window)], [y, in_plane], 0, 0)
@@ -116,3 +125,23 @@ def test_window_sums_match_the_definition(taps, dilations, monkeypatch):
     padded = np.pad(x, [(0, 0), (0, 0), (4, 2), (1, 0)])
     rows, columns = window.positions(0) + 4, window.positions(1) + 1
     assert_close(expected[0], padded[:, :, rows].sum(3)[..., columns].sum(4))
+
+
+@pytest.mark.parametrize(
+    ("geometry", "reads"),
+    [
+        (((17, 14), (4, 7), (4, 4), (1, 3, 2, 0)), True),
+        (((17, 14), (3, 7), (3, 4), (1, 3, 2, 0)), False),
+        (((7, 3), (7, 1), (1, 2)), True),  # one window
+        (((30,), (4,), (11,), (2, 9), (2,), "NOTSET", 1), True),  # some pixels are in none
+    ],
+)
+def test_the_gradient_of_sums_with_long_strides_matches_the_definition(geometry, reads, monkeypatch):
+    x, window = normal(2, 2, *geometry[0]), sliding_window(*geometry)
+
+    def by_definition(x):
+        return functools.reduce(lax.add, (view for _, view in window.taps(window.pad(x, 0))))
+
+    used = record(monkeypatch, sums, "gradient_by_reading")
+    assert_close(derivatives(lambda x: window_sum(x, window), x), derivatives(by_definition, x))
+    assert bool(used) == reads

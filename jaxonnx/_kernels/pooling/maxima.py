@@ -25,8 +25,13 @@ def max_plainly(x: Array, window: Window, axes: Sequence[int] | None = None) -> 
 
 def winners_plainly(x: Array, window: Window) -> Array:
     """Where the maxima lie in their own flattened planes: the first of a tie, or the last NaN."""
+    return _winners_in_passes(x, window, [range(window.rank)])
+
+
+def _winners_in_passes(x: Array, window: Window, passes: Sequence[Sequence[int]]) -> Array:
+    """Each pass reduces the pixels, paired with their positions, along some axes."""
     count = math.prod(window.size)
-    positions = jnp.broadcast_to(_flat_positions(window.size), x.shape)
+    pairs = x, jnp.broadcast_to(_flat_positions(window.size), x.shape)
 
     def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         (u, i), (v, j) = a, b
@@ -38,7 +43,9 @@ def winners_plainly(x: Array, window: Window) -> Array:
         np.array(_lowest(x.dtype), x.dtype),
         jnp.int32(count) if is_symbolic(count) else np.int32(count),
     )
-    return jnp.minimum(_reduce((x, positions), initial, better, window, range(window.rank))[1], count - 1)
+    for axes in passes:
+        pairs = _reduce(pairs, initial, better, window, axes)
+    return jnp.minimum(pairs[1], count - 1)
 
 
 def _flat_positions(size: tuple[int, ...]) -> Array:
@@ -69,6 +76,11 @@ def _reduce(operands: Any, initial: Any, combine: Any, window: Window, axes: Any
 def max_by_axis(x: Array, window: Window) -> Array:
     """Tuned: one axis at a time, so a kernel of k by k takes 2k comparisons and not k squared."""
     return functools.reduce(lambda x, axis: max_plainly(x, window, [axis]), range(window.rank), x)
+
+
+def winners_by_axis(x: Array, window: Window) -> Array:
+    """Tuned likewise. The pixels of a window rank in one order, so its winner also wins its own row."""
+    return _winners_in_passes(x, window, [[axis] for axis in range(window.rank)])
 
 
 def max_of_tiles(x: Array, window: Window) -> Array:
@@ -144,8 +156,12 @@ def window_max(x: Array, window: Window) -> Array:
 
 def winners(x: Array, y: Array, window: Window) -> Array:
     x, y = lax.stop_gradient((x, y))
-    by_comparison = functools.partial(winners_by_comparison, window=window)
-    return in_parts(by_comparison, x, y, axis=1) if _unrolls(window) else winners_plainly(x, window)
+    if _unrolls(window):
+        return in_parts(functools.partial(winners_by_comparison, window=window), x, y, axis=1)
+    plainly = functools.partial(winners_plainly, window=window)
+    if is_symbolic(window.size) or sum(k > s for k, s in zip(window.kernel, window.strides)) < 2:
+        return plainly(x)  # only windows that overlap share rows
+    return lax.platform_dependent(x, cpu=functools.partial(winners_by_axis, window=window), default=plainly)
 
 
 def _unrolls(window: Window) -> bool:

@@ -1,16 +1,20 @@
-"""The sum of each window of (N, C, *spatial). JAX differentiates every formulation by itself."""
+"""The sum of each window of (N, C, *spatial)."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, is_symbolic
-from jaxonnx._kernels import Window
+from jaxonnx._core import Array, is_symbolic, with_pull_back
+from jaxonnx._kernels import AxisMap, Window, apply_maps
 
 _MOST_SLICES = 8
+_FEWEST_TAPS_A_READER = 3.5  # of a kernel, over the windows that read one pixel
+_LARGEST_TABLE = 2**20  # of what every tap of every window reads along an axis
 
 
 def sum_plainly(padded: Array, window: Window, axis: int) -> Array:
@@ -36,12 +40,44 @@ def _running_sum(x: Array, axis: int, taps: int, stride: int) -> Array:
     return lax.reduce_window(x, 0.0, lax.add, kernel, strides, "VALID")
 
 
+def gradient_by_reading(dy: Array, window: Window) -> Array:
+    """Tuned: each pixel reads the few windows that it is in, where JAX would sum zeros between strides."""
+    maps = {}
+    for axis in reversed(range(window.rank)):
+        size, pixels = window.size[axis], window.positions(axis)
+        windows, is_inside = np.arange(len(pixels))[:, None], (pixels >= 0) & (pixels < size)
+        maps[2 + axis] = AxisMap.of_entries(pixels, windows, is_inside, (size, len(pixels)))
+    return apply_maps(dy, maps)
+
+
+def _has_few_readers(window: Window) -> bool:
+    axes = list(zip(window.kernel, window.strides, window.dilations, window.output))
+    ratios = [k / min(-(-k * d // s), o) for k, s, d, o in axes if k > 1]
+    largest = max(*window.size, *(k * o for k, *_, o in axes))
+    return min(ratios, default=0) >= _FEWEST_TAPS_A_READER and largest <= _LARGEST_TABLE
+
+
 def window_sum(x: Array, window: Window) -> Array:
     """Sum along one axis after another, each by the formulation that suits its kernel."""
     if 0 in (*x.shape, *window.output):
         return jnp.zeros(x.shape[:2] + window.output, x.dtype)
-    if not is_symbolic(window.size):
+    if is_symbolic(window.size):
+        return _sum_of_free_sizes(x, window)
+
+    def forward(x: Array) -> Array:
         return _sum_by_axis(window.pad(x, 0), window)
+
+    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
+        by_reading, plainly = (
+            functools.partial(gradient_by_reading, window=window),
+            jax.vjp(forward, *arguments)[1],
+        )
+        return [lax.platform_dependent(dy, cpu=by_reading, default=lambda dy: plainly(dy)[0])]
+
+    return with_pull_back(forward, pull_back, (0, 0))(x) if _has_few_readers(window) else forward(x)
+
+
+def _sum_of_free_sizes(x: Array, window: Window) -> Array:
     # JAX cannot transpose a strided read that might be empty, so each axis gets one window too many.
     ends = [(0, 0, 0)] * 2 + [(before, after + 1, 0) for before, after in decidable_reach(window)]
     roomy = replace(window, output=tuple(count + 1 for count in window.output))
