@@ -17,6 +17,8 @@ COMPARISONS = [
     ("Max pooling, forward", ORT),
     ("Max pooling with its gradient", TORCH),
     ("Depthwise and few-channel convolutions", TORCH),
+    ("Pad, CumSum, large windows, TopK and LSTM", TORCH),
+    ("Pad, CumSum, large windows, TopK and LSTM", ORT),
     ("Training step of a spatial transformer", TORCH),
     ("Inference", ORT),
     ("Training step", TORCH),

@@ -9,6 +9,7 @@ SUITES = {
     "interpolation": "operators",
     "pooling": "operators",
     "convolution": "operators",
+    "stragglers": "stragglers",
     "transformer": "transformer",
     "inference": "models",
     "training": "models",
@@ -18,6 +19,7 @@ SUITES = {
 _ZOO = ("torch", "transformers", "PIL")
 _NEEDS = {
     "operators": (),
+    "stragglers": (),
     "transformer": ("torch",),
     "models": _ZOO,
     "dynamic": (*_ZOO, "onnxruntime", "pytest"),
