@@ -19,8 +19,10 @@ from jaxonnx._core import Array, namespace, varying_like
 
 _PAIRS_A_ROUND = 2**17  # on the host, testing so many pairs costs what a round's own steps do
 _MOST_PAIRS = 2**22  # in one round's table
+_MOST_OVER_AIM = 2  # of the survivors that a round tests in pairs, over the number that it aims for
 _SORTED_AT_ONCE = 2**14  # scores; larger temporaries leave the cache, and cost page faults
 _SURPLUS = 3  # of candidates over those likely to be needed, from which on the rest is not sorted
+_SAMPLE_STEP = 101
 _COMPILED_WINDOW = 256
 
 
@@ -49,7 +51,7 @@ def select_boxes(
     items, classes, boxes = scores.shape
     groups = 3 * most + 24
     # The shortcut below reads every score again, which costs as much as sorting a sixteenth of them.
-    if np.count_nonzero(passes) < max(_SURPLUS * groups * items * classes, scores.size // 16):
+    if boxes < groups or _rough_count(passes) < max(_SURPLUS * groups * items * classes, scores.size // 16):
         return _select_among(corners, scores, passes, most, limit)
     # Sorting would take most of the time, so first try the boxes that beat the best of half the groups.
     best = scores[..., : boxes - boxes % groups].reshape(items, classes, groups, -1).max(3)
@@ -64,6 +66,12 @@ def select_boxes(
     return rows[np.argsort(rows[:, 0] * classes + rows[:, 1], stable=True)]
 
 
+def _rough_count(passes: np.ndarray) -> int:
+    """From a sample, which is enough to choose between ways that give one result."""
+    step = 1 if passes.size <= _SORTED_AT_ONCE else _SAMPLE_STEP
+    return int(np.count_nonzero(passes.ravel()[::step])) * step
+
+
 def _select_among(
     corners: np.ndarray, scores: np.ndarray, passes: np.ndarray, most: int, limit: float
 ) -> np.ndarray:
@@ -75,7 +83,7 @@ def _select_among(
     padding, ends = items * boxes, passed.cumsum()
     taken, most = ends - passed, min(most, int(passed.max()))
     kept, counts = np.full((items * classes, most), padding), np.zeros(items * classes, np.int64)
-    survival, seen = 1.0, 8
+    survival, seen = 1.0, 6
     while (lanes := np.flatnonzero((taken < ends) & (counts < most))).size:
         earlier = kept[lanes, : counts[lanes].max()]
         # Survivors are tested in pairs, so aim for few of them. Where boxes crowd, that is a wide window.
@@ -88,24 +96,32 @@ def _select_among(
         window = np.where(
             is_alive, ranked.take(slots, mode="clip") + lanes[:, None] // classes * boxes, padding
         )
+        used = slots.shape[1]
         if earlier.size:
             is_alive.flat[_overlapping(table, earlier, window, limit)[1]] = False
-            window = _packed(window, is_alive, padding)
-        winners = (window != padding) & ~_beaten(*_overlapping(table, window, window, limit), window.shape)
+            if not is_alive.any():
+                taken[lanes] += used
+                survival, seen = 1 / (used + 1), seen + used
+                continue
+            # Where a crowd ends, far more survive than expected. They wait, or their pairs would fill memory.
+            if is_alive.sum(1).max() > _MOST_OVER_AIM * aim:
+                used = int((is_alive.cumsum(1).max(0) <= _MOST_OVER_AIM * aim).sum())
+            window = _packed(window[:, :used], is_alive[:, :used], padding)
+        winners = (window != padding) & _winners(table, window, limit)
         places = counts[lanes, None] + winners.cumsum(1) - 1
         winners &= places < most
         kept[lanes[winners.nonzero()[0]], places[winners]] = window[winners]
         gained = winners.sum(1)
         counts[lanes] += gained
-        taken[lanes] += slots.shape[1]
-        survival, seen = (gained.max() + 1) / (slots.shape[1] + 1), seen + slots.shape[1]
+        taken[lanes] += used
+        survival, seen = (gained.max() + 1) / (used + 1), seen + used
     lanes = np.repeat(np.arange(items * classes), counts)
     return np.stack([*np.divmod(lanes, classes), kept[kept != padding] % boxes], 1)
 
 
 def _ranked(scores: np.ndarray, passes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's columns that pass, best first and NaN last, and how many each row has."""
-    step = max(1, len(scores) // (1 + int(np.count_nonzero(passes)) // _SORTED_AT_ONCE))
+    step = max(1, len(scores) // (1 + _rough_count(passes) // _SORTED_AT_ONCE))
     parts = [_ranked_rows(scores[i : i + step], passes[i : i + step]) for i in range(0, len(scores), step)]
     columns, counts = map(np.concatenate, zip(*parts))
     return columns, counts
@@ -134,20 +150,45 @@ def _overlapping(table: np.ndarray, a: np.ndarray, b: np.ndarray, limit: float) 
     if a.shape[1] > b.shape[1]:  # NumPy is fast along a long last axis
         return _overlapping(table, b, a, limit)[::-1]
     first, second = table.take(a, 1), table.take(b, 1)
-    # Such a pair shares more than `limit` of either's width and height. That rules out most by comparisons.
-    margins = (first[2:] - first[:2]) * (0.99 * limit)
-    low, high = (first[:2] + margins)[..., None], (first[2:] - margins)[..., None]
-    is_near = low[0] <= second[2, :, None]
-    is_near &= low[1] <= second[3, :, None]
-    is_near &= high[0] >= second[0, :, None]
-    is_near &= high[1] >= second[1, :, None]
-    if a is b:
-        is_near &= (order := np.arange(a.shape[1], dtype=np.int32))[:, None] < order
-    pairs = np.flatnonzero(is_near)
+    pairs = _near(first[..., None], second[:, :, None], limit)
     i = pairs // b.shape[1]
     j = pairs - (i - i // a.shape[1]) * b.shape[1]
-    hits = np.flatnonzero(_overlap(first.reshape(4, -1).take(i, 1), second.reshape(4, -1).take(j, 1)) > limit)
-    return i[hits], j[hits]
+    is_hit = _overlap(first.reshape(4, -1).take(i, 1), second.reshape(4, -1).take(j, 1)) > limit
+    return i[is_hit], j[is_hit]
+
+
+def _winners(table: np.ndarray, window: np.ndarray, limit: float) -> np.ndarray:
+    """Which boxes of `window` no earlier winner in their row overlaps too much.
+
+    Each row is a ring, in which a box meets the half that follows it. So a pair is tested once, and with the
+    rows interleaved, NumPy compares the whole window in one long loop.
+    """
+    (rows, width), size = window.shape, window.size
+    boxes = table.take(window.T.ravel(), 1)
+    ring = np.concatenate([boxes, boxes], 1)
+    strides = (ring.strides[0], rows * ring.itemsize, ring.itemsize)
+    later = np.ndarray((4, width // 2, size), ring.dtype, ring, rows * ring.itemsize, strides)
+    pairs = _near(boxes[:, None], later, limit)
+    steps = pairs // size
+    i = pairs - steps * size
+    j = i + (steps + 1) * rows
+    j -= (j >= size) * size
+    is_hit = _overlap(boxes.take(i, 1), boxes.take(j, 1)) > limit
+    return ~_beaten(np.minimum(i, j)[is_hit], np.maximum(i, j)[is_hit], (width, rows)).T
+
+
+def _near(first: np.ndarray, second: np.ndarray, limit: float) -> np.ndarray:
+    """The flat positions of the pairs that may overlap too much, for corners that broadcast.
+
+    Such a pair shares more than `limit` of either's width and height. That rules out most by comparisons.
+    """
+    margins = (first[2:] - first[:2]) * (0.99 * limit)
+    low, high = first[:2] + margins, first[2:] - margins
+    is_near = low[0] <= second[2]
+    is_near &= low[1] <= second[3]
+    is_near &= high[0] >= second[0]
+    is_near &= high[1] >= second[1]
+    return is_near.ravel().nonzero()[0]
 
 
 def _packed(window: np.ndarray, is_alive: np.ndarray, padding: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """NonMaxSuppression and NonZero, on the host and with a fixed size."""
 
 import functools
+import tracemalloc
 
 import jax
 import numpy as np
@@ -70,6 +71,18 @@ def test_a_class_that_its_best_boxes_do_not_fill_goes_on_to_the_rest():
     scores[1, 0, ::2] = np.nan
     expected = selected_by_onnxruntime(boxes, np.nan_to_num(scores, nan=-99), 4, 0.3, None)
     np.testing.assert_array_equal(ops.non_max_suppression(boxes, scores, 4, 0.3), expected)
+
+
+def test_the_end_of_a_crowd_does_not_fill_memory():
+    """Windows widen over the first heap of boxes. All of the second survive it, and overlap each other."""
+    places = np.repeat([0, 10, 20, 30], [700, 3000, 1, 1])
+    boxes, scores = np.float32([places[:, None] + [0, 0, 1, 1]]), -np.float32([[np.arange(3702)]])
+    tracemalloc.start()
+    rows = ops.non_max_suppression(boxes, scores, 9999, 0.5)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows[:, 2].tolist() == [0, 700, 3700, 3701]
+    assert peak < 60e6
 
 
 def test_doubles_are_ranked_as_doubles_and_nan_comes_last():

@@ -80,6 +80,10 @@ def as_result(value: Any, what: str, alarm: Callable[[str, Any], None]) -> Array
     if not is_wide(value):
         return as_data(value, what)
     if on_host(value):
+        if (
+            (short := value.astype(canonical(value.dtype))) == value
+        ).all():  # the usual case, and far quicker
+            return as_data(short)
         return as_data(narrowed(np.where(_means_no_limit(value), as_index(value), value), what))
     narrow = as_index(value)
     with jax.enable_x64(True):
