@@ -10,7 +10,7 @@ import traceback
 
 from benchmarks.device import add_options, chosen_device
 from benchmarks.pages import publish
-from benchmarks.suites import SUITES, missing_packages
+from benchmarks.suites import SUITES, missing_packages, rows_of
 
 # Sampling and its training step first. The dynamic suites set our device against ONNX Runtime on the CPU.
 ORDER = [
@@ -43,17 +43,20 @@ def main():
     deadline = time.monotonic() + 60 * args.minutes
     chosen_device(args.rehearse)
     os.environ["HF_HUB_OFFLINE"] = "1"
-    from benchmarks import report  # starts JAX, which reads the environment once
+    import jax  # only now, since it reads the environment once
 
-    print(report.hardware())
+    from benchmarks import harness, report
+
+    jax.config.update("jax_default_matmul_precision", "highest")  # not TF32, like the peers
     rows, notes, failed = [], [], False
     for suite in args.suites or ORDER:
         if obstacle := "was not reached in time" if time.monotonic() > deadline else _obstacle(suite):
             notes.append(f"- `{suite}` {obstacle}.")
             continue
         try:
-            for row in report.measured([suite], args.seconds):
-                rows.append(row)
+            for row in rows_of(suite):
+                print(f"{row.group}: {row.label}", flush=True)
+                rows.append(harness.measure(row, args.seconds))
                 if time.monotonic() > deadline:
                     notes.append(f"- `{suite}` ran out of time after {row.label}.")
                     break
@@ -61,10 +64,8 @@ def main():
             traceback.print_exc()
             notes.append(f"- `{suite}` failed.")
             failed = True
-    print("", *report.summary(rows), "", *notes, sep="\n")
-    publish(
-        "accelerator timings", "\n".join([report.tables(rows), *[""] * bool(notes), *notes]), args.rehearse
-    )
+    print(text := "\n".join([report.tables(rows), *[""] * bool(notes), *notes]))
+    publish("accelerator timings", text, args.rehearse)
     raise SystemExit(int(failed or not rows))
 
 

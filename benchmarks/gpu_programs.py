@@ -31,7 +31,8 @@ MODELS = ("resnet-50", "mobilenet-v2", "minilm", "dinov2-small", "rt-detr")
 
 
 def rows():
-    for suite in (name for name, module in SUITES.items() if module == "operators"):
+    """Those of single operators, but for the suite that repeats some of them in a loop."""
+    for suite in (name for name, module in SUITES.items() if module == "operators" and name != "looped"):
         for row in rows_of(suite):
             if isinstance(ours := row.contenders[US], Compiled):
                 label = f"{suite}: {row.label}" + row.group.removeprefix("Max pooling") * (suite == "pooling")
