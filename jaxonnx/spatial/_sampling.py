@@ -153,18 +153,23 @@ def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antial
     is_wide_integer = not is_float(x.dtype) and x.dtype.itemsize > 2
     read = functools.partial(_read, fill=fill, how=replace(how, keeps_level=is_wide_integer))
     image = x.astype(points.dtype)
-    y = read(image, points)
+    # A fill, a spline's coefficients and the low bits of wide integers need a second reading to be exact.
+    is_exact = fill is None and how.mode != "spline" and not is_wide_integer
+    copies = is_exact and is_float(x.dtype) and not RECORDER.value
+    y = _read(image, points, None, replace(how, copies_whole=True)) if copies else read(image, points)
     copied = (points == jnp.round(points)).all(axis=-1)[:, None]
     if antialias and x.size and y.size:
         average, shrinks = average_footprints(image, points, fill, how)
         y, copied = jnp.where(shrinks[:, None], average, y), copied & ~shrinks[:, None]
     if RECORDER.value:
         return y.astype(x.dtype)
-    # Arithmetic would lose negative zeros, subnormal numbers and the low bits of wide integers.
+    y, unrounded = (y if is_float(x.dtype) else jnp.round(y)).astype(x.dtype), y
+    if is_exact:
+        return y
     nearest = _read(x, points, fill, Sampling("nearest", how.padding))
     if is_wide_integer:
-        copied |= y == nearest.astype(y.dtype)
-    return corrected((y if is_float(x.dtype) else jnp.round(y)).astype(x.dtype), copied, nearest)
+        copied |= unrounded == nearest.astype(unrounded.dtype)
+    return corrected(y, copied, nearest)
 
 
 def _read(x: Array, points: Array, fill: Array | None, how: Sampling) -> Array:

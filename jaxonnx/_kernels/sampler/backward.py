@@ -1,4 +1,4 @@
-"""Tuned formulations of the gradients of `sample_plainly`. `dy`, which is (N, C, P), is its cotangent.
+"""A CPU's formulations of the gradients of `sample_plainly`. `dy`, which is (N, C, P), is its cotangent.
 
 JAX's own reverse pass stores every tap. These gather again and scatter in tiles, which keeps the peak of
 memory within three times the inputs and outputs.
@@ -7,7 +7,7 @@ memory within three times the inputs and outputs.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxonnx._core import Array, is_symbolic, unfused_squeezed, with_others_fixed
 from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, first_tap, take, tap_at, tap_weights
-from jaxonnx._kernels.sampler.forward import blend_cells, blend_planes, cell_taps, cells, loop_over_points
+from jaxonnx._kernels.sampler.forward import blend_cells, cell_taps, cells, loop_over_points
 
 Points = Sequence[Array]  # one (N, P) array for each spatial axis
 # Elements scattered at a time on a CPU. Larger temporaries leave the cache, and cost page faults.
@@ -26,18 +26,11 @@ _TILE = 2**18
 # The points' gradient along some `axes`: each channel's slope times its `dy`, summed over the channels
 
 
-def slopes_at_once(
-    how: Sampling, x: Array, cell: Array, points: Points, axes: list[int], dy: Array
-) -> list[Array]:
-    """Take the slopes of all channels, and then sum them."""
-    sample = functools.partial(blend_planes, how, x.shape[2:], lax.collapse(x, 2), cell)
-    return [(_slope(sample, points, axis) * dy).sum(1) for axis in axes]
-
-
 def slopes_in_steps(
-    step: int, how: Sampling, x: Array, cell: Array, points: Points, axes: list[int], dy: Array
+    step: int, how: Sampling, x: Array, points: Points, axes: list[int], dy: Array
 ) -> list[Array]:
     """Sum `step` channels at a time, as they are read. XLA is slow to reduce over a short axis."""
+    cell = cells(points, x.shape[2:])
 
     def add_channels(totals: list[Array], start: Array) -> tuple[list[Array], None]:
         slopes, some = [], lax.dynamic_slice_in_dim(dy, start, step, 1)
@@ -68,11 +61,11 @@ def _packed_slopes(
         terms = (take(flat, index + (start.astype(index.dtype) + c) * pixels) * dy[:, c] for c in range(step))
         return jnp.asarray(sum(terms))
 
-    slopes = [_slope(functools.partial(blend_cells, read, how, shape[1:], cell), points, a) for a in axes]
+    slopes = [slope(functools.partial(blend_cells, read, how, shape[1:], cell), points, a) for a in axes]
     return lax.complex(*slopes) if len(slopes) == 2 else slopes[0]
 
 
-def _slope(function: Callable[..., Array], points: Points, axis: int) -> Array:
+def slope(function: Callable[..., Array], points: Points, axis: int) -> Array:
     """Points do not interact, so one JVP gives every point's slope along an axis."""
     c = points[axis]
     return jax.jvp(with_others_fixed(function, points, [axis]), (c,), (jnp.ones_like(c),))[1]
@@ -95,21 +88,29 @@ def _add_taps(how: Sampling, sizes: tuple[int, ...], total: Array, dy: Array, *p
 
     def add_tap(total: Array, number: Array) -> tuple[Array, None]:
         index, weight = unfused_squeezed(functools.partial(_numbered_tap, how, sizes), number, *points)
-        return _add_rows(total, index, rows * weight[..., None]), None
+        return add_rows(total, index, rows * weight[..., None]), None
 
     return lax.scan(add_tap, total, jnp.arange(TAP_COUNT[how.mode] ** len(sizes), dtype=np.int32))[0]
 
 
 def _numbered_tap(how: Sampling, sizes: tuple[int, ...], number: Array, *points: Array) -> tuple[Array, ...]:
-    """The flat index, or -1 outside, and the weight of a tap. Each digit of `number` picks one on an axis."""
     count = TAP_COUNT[how.mode]
+    return chosen_tap(
+        how, sizes, [number // count**place % count for place in range(len(sizes))][::-1], points
+    )
+
+
+def chosen_tap(
+    how: Sampling, sizes: tuple[int, ...], digits: Iterable[Array], points: Points
+) -> tuple[Array, ...]:
+    """The flat index, or -1 outside, and the weight of a tap. Each of `digits` picks one on an axis."""
     index, inside, weight = jnp.int32(0), jnp.bool_(True), jnp.ones((), points[0].dtype)
-    for axis, (c, size) in enumerate(zip(points, sizes)):
-        digit = number // count ** (len(sizes) - 1 - axis) % count
+    for axis, (digit, c, size) in enumerate(zip(digits, points, sizes)):
         first, fraction = first_tap(c, how.mode)
-        tap = tap_at(
-            first + digit, lax.select_n(digit, *tap_weights(fraction, how.mode)), size, how.along(axis)
-        )
+        chosen, *others = tap_weights(fraction, how.mode)
+        for place, other in enumerate(others, 1):
+            chosen = jnp.where(digit == place, other, chosen)
+        tap = tap_at(first + digit, chosen, size, how.along(axis))
         index, inside, weight = index * size + tap.pixel, inside & tap.inside, weight * tap.weight
     return jnp.where(inside, index, -1), weight
 
@@ -131,7 +132,7 @@ def _add_cells(sizes: tuple[int, ...], total: Array, dy: Array, *points: Array) 
         (near, far), is_far = cell_taps(c[..., None, None], size), corner >> (len(sizes) - 1 - axis) & 1
         rows = rows * jnp.where(is_far, far.weight, near.weight)
         rows = jnp.where(jnp.where(is_far, far.inside, near.inside), rows, 0)
-    return _add_rows(total, cells(points, sizes), lax.collapse(rows, 2))
+    return add_rows(total, cells(points, sizes), lax.collapse(rows, 2))
 
 
 def _in_tiles(
@@ -139,7 +140,7 @@ def _in_tiles(
 ) -> Array:
     """Fill zeros of `shape` by `add(total, dy, *points)`. It scatters each element of `dy` `width` times.
 
-    A CPU takes the points in tiles, `fewest` or more, unless their size would depend on a symbolic batch.
+    It takes the points in tiles, `fewest` or more, unless their size would depend on a symbolic batch.
     """
     count, blank = dy.shape[-1], jnp.zeros_like(dy, shape=shape)
     if is_symbolic(dy.size):
@@ -152,12 +153,9 @@ def _in_tiles(
         some = jnp.where((start + jnp.arange(tile, dtype=np.int32) >= fresh)[None, None], some, 0)
         return add(total, some, *here), None
 
-    return lax.platform_dependent(
-        cpu=lambda: lax.scan(add_tile, blank, jnp.arange(0, count, tile, dtype=np.int32))[0],
-        default=lambda: add(blank, dy, *points),
-    )
+    return lax.scan(add_tile, blank, jnp.arange(0, count, tile, dtype=np.int32))[0]
 
 
 @jax.vmap
-def _add_rows(table: Array, index: Array, rows: Array) -> Array:
+def add_rows(table: Array, index: Array, rows: Array) -> Array:
     return table.at[index].add(rows, mode="drop", wrap_negative_indices=False)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.core import max_dim
 
-from jaxonnx._core import Array, divided, is_float, is_symbolic
+from jaxonnx._core import Array, corrected, divided, is_float, is_symbolic
 
 Mode = Literal["linear", "nearest", "cubic"]
 Padding = Literal["zeros", "border", "reflection", "wrap"]
@@ -34,12 +34,15 @@ class Sampling:
         align_corners: Reflect about the outer pixels' centres, not about their edges.
         keeps_level: Blend differences from the first tap, so that equal taps give their value exactly.
             That takes more arithmetic, and only suits finite pixels.
+        copies_whole: A whole position gives its pixel bit for bit. Arithmetic would lose negative zeros and
+            subnormal numbers, and take in a neighbour's NaN. Not for "spline".
     """
 
     mode: AnyMode = "linear"
     padding: AnyPadding | tuple[AnyPadding, ...] = "zeros"
     align_corners: bool = False
     keeps_level: bool = False
+    copies_whole: bool = False
 
     def along(self, axis: int) -> "Sampling":
         """With the one padding of GridSample's that holds on a spatial axis."""
@@ -162,10 +165,13 @@ def blend(
     The index is (N, P). `read` gives (N, P) too, or (N, C, P).
     """
 
+    pixels: list[Array] = []  # what each choice reads, in row-major order
+
     def along(axis: int, index: Array | int, inside: Array | bool) -> Array:
         if axis == len(sizes):
             values = read(jnp.asarray(index))
-            return jnp.where(_for_channels(inside, values), values, jnp.zeros((), values.dtype))
+            pixels.append(jnp.where(_for_channels(inside, values), values, jnp.zeros((), values.dtype)))
+            return pixels[-1]
         parts = [along(axis + 1, index * sizes[axis] + tap.pixel, inside & tap.inside) for tap in taps[axis]]
         if how.mode == "nearest":  # copied, so that it may be of any type
             return parts[0]
@@ -174,7 +180,19 @@ def blend(
             return parts[0] + functools.reduce(lax.add, ((part - parts[0]) * w for part, w in weighted[1:]))
         return functools.reduce(lax.add, (part * w for part, w in weighted))
 
-    return along(0, 0, True)
+    y = along(0, 0, True)
+    return _with_whole_copied(y, pixels, taps) if how.copies_whole else y
+
+
+def _with_whole_copied(y: Array, pixels: list[Array], taps: Sequence[list[Tap]]) -> Array:
+    """A position is whole on an axis if one of its middle two taps has no weight, and the other has all."""
+    is_whole = jnp.bool_(True)
+    for on_axis in reversed(taps):
+        count, low = len(on_axis), len(on_axis) // 2 - 1
+        is_high, is_low = (_for_channels(tap.weight == 0, y) for tap in on_axis[low : low + 2])
+        pixels = [jnp.where(is_low, *pair) for pair in zip(pixels[low::count], pixels[low + 1 :: count])]
+        is_whole &= is_low | is_high
+    return corrected(y, is_whole, pixels[0])
 
 
 def _for_channels(of_points: Array | bool, values: Array) -> Array:

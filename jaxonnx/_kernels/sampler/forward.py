@@ -1,4 +1,4 @@
-"""Tuned formulations of `sample_plainly`.
+"""A CPU's formulations of `sample_plainly`.
 
 XLA emits no gather instructions for a CPU, so LLVM computes the address of each tap in scalar code.
 Both formulations find the addresses in a loop of their own, which it does vectorise.

@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxonnx._core import Array, is_float, is_symbolic, require, snapped, surely, with_pull_back, working_type
-from jaxonnx._kernels.sampler import backward, forward
+from jaxonnx._kernels.sampler import accelerators, backward, forward
 from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, fold_point, sample_plainly
 from jaxonnx._kernels.sampler.spline import spline_coefficients
 
@@ -79,37 +80,49 @@ def sample_tuned(how: Sampling, x: Array, *points: Array) -> Array:
     """`sample_plainly` and its gradients, each by the formulation that suits the shapes."""
     if is_symbolic(x.shape[1:], points[0].shape[1:]):  # only the batch may be free in those
         return sample_plainly(how, x, *points)
-    sample = functools.partial(forward.copy_nearest if how.mode == "nearest" else forward.blend_unfused, how)
+    on_cpu = forward.copy_nearest if how.mode == "nearest" else forward.blend_unfused
+    sample = _by_platform(functools.partial(on_cpu, how), functools.partial(accelerators.sample_stacked, how))
     if not is_float(x.dtype):
         return sample(x, *points)
     # The points are the items: one image under many vmapped grids stays one image, in its gradient too.
     item_axes = (None, *[1] * len(points), 2)
-    return with_pull_back(sample, functools.partial(_gradients, how), item_axes)(x, *points)
+    gradients = functools.partial(_gradients, replace(how, copies_whole=False))
+    return with_pull_back(sample, gradients, item_axes)(x, *points)
+
+
+def _by_platform(cpu: Callable[..., Any], default: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: lax.platform_dependent(*operands, cpu=cpu, default=default)
 
 
 def _gradients(how: Sampling, arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
-    (x, *points), axes = arguments, [position - 1 for position in wanted if position]
-    slopes = _point_gradients(how, x, points, axes, dy) if axes else []
-    image = [_image_gradient(how, x.shape[2:], points, dy).mT.reshape(x.shape)] if 0 in wanted else []
-    return image + slopes
+    axes = [position - 1 for position in wanted if position]
+
+    def by(scatter: Callable[..., Array], slopes: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
+        def gradients(dy: Array, x: Array, *points: Array) -> list[Array]:
+            image = [scatter(how, x.shape[2:], points, dy).reshape(x.shape)] if 0 in wanted else []
+            return image + (slopes(how, x, points, axes, dy) if axes else [])
+
+        return gradients
+
+    default = by(accelerators.scatter_at_once, accelerators.slopes_apart)
+    return _by_platform(by(_scatter_on_cpu, _slopes_on_cpu), default)(dy, *arguments)
 
 
-def _point_gradients(how: Sampling, x: Array, points: list[Array], axes: list[int], dy: Array) -> list[Array]:
-    channels, operands = x.shape[1], (how, x, forward.cells(points, x.shape[2:]), points, axes, dy)
-    at_once = functools.partial(backward.slopes_at_once, *operands)
+def _slopes_on_cpu(
+    how: Sampling, x: Array, points: Sequence[Array], axes: list[int], dy: Array
+) -> list[Array]:
     if math.prod(x.shape[1:]) >= 2**31:  # too many for one flat index
-        return at_once()
+        return accelerators.slopes_apart(how, x, points, axes, dy)
     most = max(min(_MOST_UNROLLED_READS // TAP_COUNT[how.mode] ** len(points), _MOST_UNROLLED_CHANNELS), 1)
-    step = max(n for n in range(1, most + 1) if channels % n == 0)
-    in_steps = functools.partial(backward.slopes_in_steps, step, *operands)
-    return in_steps() if step == channels else lax.platform_dependent(cpu=in_steps, default=at_once)
+    step = max(n for n in range(1, most + 1) if x.shape[1] % n == 0)
+    return backward.slopes_in_steps(step, how, x, points, axes, dy)
 
 
-def _image_gradient(how: Sampling, sizes: tuple[int, ...], points: list[Array], dy: Array) -> Array:
+def _scatter_on_cpu(how: Sampling, sizes: tuple[int, ...], points: Sequence[Array], dy: Array) -> Array:
     (_, channels, count), pixels = dy.shape, math.prod(sizes)
     if 2 * count * TAP_COUNT[how.mode] ** len(sizes) <= pixels:
         # So few points do not repay transposing the image: each plane is scattered into by itself.
         points, dy = [jnp.repeat(c, channels, 0) for c in points], dy.reshape(-1, 1, count)
     if forward.has_cells(how, sizes) and channels * 2 ** len(sizes) <= _CHEAP_ROW and pixels <= 3 * count:
-        return backward.scatter_by_cell(sizes, points, dy)
-    return backward.scatter_by_tap(how, sizes, points, dy)
+        return backward.scatter_by_cell(sizes, points, dy).mT
+    return backward.scatter_by_tap(how, sizes, points, dy).mT
