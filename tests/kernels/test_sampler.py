@@ -10,7 +10,7 @@ from jax.scipy.ndimage import map_coordinates
 
 from jaxonnx import ops
 from jaxonnx._core import fusion
-from jaxonnx._kernels.sampler import Sampling, backward, fold_point, forward
+from jaxonnx._kernels.sampler import Sampling, accelerators, backward, fold_point, forward
 from jaxonnx._kernels.sampler.definition import sample_plainly
 from jaxonnx._kernels.sampler.interpolation import sample_tuned
 from tests.support import assert_close, derivatives, normal
@@ -18,24 +18,24 @@ from tests.support import assert_close, derivatives, normal
 pytestmark = pytest.mark.tuned
 
 LINEAR = Sampling()
-# The image, the number of points, the sampling, and the formulations of the points' and the image's gradient.
+# The image, the number of points, the sampling, and a CPU's formulation of the image's gradient.
 CASES = {
-    "the widest cheap row": ((2, 1, 5, 6), 35, LINEAR, "in_steps", "by_cell"),
-    "a wider row": ((2, 2, 5, 6), 35, Sampling(padding="border"), "in_steps", "by_tap"),
-    "two channels on a line": ((2, 2, 7), 35, Sampling(padding="reflection"), "in_steps", "by_cell"),
-    "three pixels a point": ((1, 1, 5, 6), 10, LINEAR, "in_steps", "by_cell"),
-    "more pixels a point": ((1, 1, 5, 6), 9, LINEAR, "in_steps", "by_tap"),
-    "one cell": ((1, 1, 2, 2), 15, LINEAR, "in_steps", "by_cell"),
-    "no cell": ((1, 1, 1, 4), 15, LINEAR, "in_steps", "by_tap"),
-    "cells would wrap": ((1, 1, 3, 4), 15, Sampling(padding="wrap"), "in_steps", "by_tap"),
-    "a spare channel": ((2, 3, 5, 6), 35, Sampling(keeps_level=True), "in_steps", "by_tap"),
-    "the most channels in one step": ((2, 4, 4, 4), 3, LINEAR, "in_steps", "by_tap"),
-    "few points, plane by plane": ((2, 5, 4, 4), 2, LINEAR, "by_platform", "by_tap"),
-    "steps of three channels": ((2, 9, 4, 3), 35, LINEAR, "by_platform", "by_tap"),
-    "a volume": ((1, 2, 3, 4, 5), 45, LINEAR, "in_steps", "by_tap"),
-    "nearest": ((2, 2, 5, 6), 35, Sampling("nearest"), "in_steps", "by_tap"),
-    "the most fused taps": ((2, 1, 5, 6), 35, Sampling("cubic", "reflection", True), "in_steps", "by_tap"),
-    "points in parts": ((1, 2, 3, 4, 2), 37, Sampling("cubic"), "by_platform", "by_tap"),
+    "the widest cheap row": ((2, 1, 5, 6), 35, LINEAR, "by_cell"),
+    "a wider row": ((2, 2, 5, 6), 35, Sampling(padding="border"), "by_tap"),
+    "two channels on a line": ((2, 2, 7), 35, Sampling(padding="reflection"), "by_cell"),
+    "three pixels a point": ((1, 1, 5, 6), 10, LINEAR, "by_cell"),
+    "more pixels a point": ((1, 1, 5, 6), 9, LINEAR, "by_tap"),
+    "one cell": ((1, 1, 2, 2), 15, LINEAR, "by_cell"),
+    "no cell": ((1, 1, 1, 4), 15, LINEAR, "by_tap"),
+    "cells would wrap": ((1, 1, 3, 4), 15, Sampling(padding="wrap"), "by_tap"),
+    "a spare channel": ((2, 3, 5, 6), 35, Sampling(keeps_level=True), "by_tap"),
+    "the most channels in one step": ((2, 4, 4, 4), 3, LINEAR, "by_tap"),
+    "few points, plane by plane": ((2, 5, 4, 4), 2, LINEAR, "by_tap"),
+    "steps of three channels": ((2, 9, 4, 3), 35, LINEAR, "by_tap"),
+    "a volume": ((1, 2, 3, 4, 5), 45, LINEAR, "by_tap"),
+    "nearest": ((2, 2, 5, 6), 35, Sampling("nearest"), "by_tap"),
+    "the most fused taps": ((2, 1, 5, 6), 35, Sampling("cubic", "reflection", True), "by_tap"),
+    "points in parts": ((1, 2, 3, 4, 2), 37, Sampling("cubic"), "by_tap"),
 }
 
 
@@ -67,23 +67,59 @@ def used(monkeypatch):
         names.add(name)
         return function(*args, **kwargs)
 
-    for name in ("slopes_at_once", "slopes_in_steps", "scatter_by_tap", "scatter_by_cell"):
-        monkeypatch.setattr(backward, name, functools.partial(recorded, name, getattr(backward, name)))
-    monkeypatch.setattr(forward, "in_parts", functools.partial(recorded, "in_parts", forward.in_parts))
+    for module, formulations in (
+        (backward, ("slopes_in_steps", "scatter_by_tap", "scatter_by_cell")),
+        (accelerators, ("slopes_apart", "scatter_at_once")),
+        (forward, ("in_parts",)),
+    ):
+        for name in formulations:
+            monkeypatch.setattr(module, name, functools.partial(recorded, name, getattr(module, name)))
     return names
 
 
 @pytest.mark.parametrize("platform", ["cpu", "default"])
 @pytest.mark.parametrize("name", CASES)
 def test_each_formulation_matches_the_definition(name, platform, used, monkeypatch):
-    shape, count, how, slopes, scatter = CASES[name]
+    shape, count, how, scatter = CASES[name]
     monkeypatch.setattr(lax, "platform_dependent", lambda *args, **branches: branches[platform](*args))
     monkeypatch.setattr(backward, "_TILE", 50)
     monkeypatch.setattr(fusion, "_MOST_AT_ONCE", 200)
     actual = derivatives(after_folding(sample_tuned, how), *operands(shape, count))
     assert_close(actual, by_definition(name), 1e-4, 1e-4)
-    slopes = "at_once" if (slopes, platform) == ("by_platform", "default") else "in_steps"
-    assert used == {f"slopes_{slopes}", f"scatter_{scatter}", *["in_parts"] * (name == "points in parts")}
+    on_cpu = {"slopes_in_steps", f"scatter_{scatter}", *["in_parts"] * (name == "points in parts")}
+    assert used == (on_cpu if platform == "cpu" else {"slopes_apart", "scatter_at_once"})
+
+
+@pytest.mark.parametrize("platform", ["cpu", "default"])
+@pytest.mark.parametrize(
+    ("mode", "padding"), [("linear", "zeros"), ("linear", "wrap"), ("cubic", "reflection")]
+)
+def test_whole_positions_are_copied_and_keep_their_slopes(mode, padding, platform, monkeypatch):
+    monkeypatch.setattr(lax, "platform_dependent", lambda *args, **branches: branches[platform](*args))
+    how = Sampling(mode, padding, copies_whole=True)
+    x = np.float32([[[[-0.0, 1e-42, np.nan], [np.inf, 3, -1e-40]]]])
+    points = np.indices((2, 3), np.float32).reshape(2, 1, 6)
+    assert jax.jit(after_folding(sample_tuned, how))(x, *points).tobytes() == x.tobytes()
+
+    def with_slopes(sample, how):
+        inputs = operands((1, 2, 4, 5), 12)
+        return jax.jit(lambda *xs: jax.jvp(after_folding(sample, how), xs, xs))(*inputs)
+
+    assert_close(
+        with_slopes(sample_tuned, how), with_slopes(sample_plainly, Sampling(mode, padding)), 1e-4, 1e-4
+    )
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize(
+    ("mode", "rank", "loops"), [("linear", 2, 0), ("cubic", 2, 0), ("linear", 3, 0), ("cubic", 3, 1)]
+)
+def test_accelerators_scatter_once_and_get_nothing_of_a_cpu(mode, rank, loops, platform):
+    x, grid = (jax.ShapeDtypeStruct(s, np.float32) for s in ((2, 3, *[64] * rank), (2, *[64] * rank, rank)))
+    gradients = jax.jit(jax.grad(lambda *xs: (ops.grid_sample(*xs, mode=mode) ** 2).sum(), (0, 1)))
+    text = gradients.trace(x, grid).lower(lowering_platforms=(platform,)).as_text()
+    assert (text.count('"stablehlo.scatter"'), text.count("stablehlo.while")) == (1, loops)
+    assert "inlineable" not in text and "complex" not in text
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 5, 6), (1, 1, 1, 4), (1, 2, 3, 4, 5)], ids=str)
@@ -106,8 +142,9 @@ def test_nearest_pixels_are_copied(sample):
     assert_close(y, [[[np.inf, np.nan, 7, 0]]], 0, 0)
 
 
-@pytest.mark.parametrize(("side", "expected"), [(2**15 - 1, "slopes_in_steps"), (2**15, "slopes_at_once")])
-def test_channels_share_a_flat_index_only_where_it_fits(side, expected, used):
+@pytest.mark.parametrize(("side", "expected"), [(2**15 - 1, "slopes_in_steps"), (2**15, "slopes_apart")])
+def test_channels_share_a_flat_index_only_where_it_fits(side, expected, used, monkeypatch):
+    monkeypatch.setattr(lax, "platform_dependent", lambda *args, cpu, default: cpu(*args))
     x, c = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((1, 2, 2**15, side), (1, 3)))
     jax.eval_shape(jax.grad(lambda c, x: sample_tuned(LINEAR, x, c, c).sum()), c, x)
     assert used == {expected}
