@@ -25,7 +25,7 @@ from jaxonnx._convert.program import (
     to_proto,
     weights_in_type,
 )
-from jaxonnx._convert.run import Bucketed, plan_for, require_values
+from jaxonnx._convert.run import Bucketed, plan_for, require_values, run_keeping
 from jaxonnx._core import (
     RECORDER,
     InvalidError,
@@ -119,11 +119,15 @@ class Model:
         return list_nodes(onnx.load_model_from_string(self._program.skeleton), self._program.renamed)
 
     def __call__(self, *inputs: Any, key: jax.Array | None = None) -> Any:
-        """Run the compiled model on its own weights. Gives the one output, or a tuple of several."""
-        return self.apply(self.params, *inputs, key=key)
+        """Run the compiled model on its own weights. Gives the one output, or a tuple of several.
+
+        On a CPU it keeps what follows from the weights alone, such as their float32 form, between calls.
+        """
+        return _one_or_tuple(self._results(None, self._by_name(self.params, inputs), self.output_names, key))
 
     def apply(self, params: Mapping[str, Any], *inputs: Any, key: jax.Array | None = None) -> Any:
         """Run the model with `params`. Pure, so it goes inside `jit`, `grad`, `vmap` and the rest."""
+        require(params is not None, "None for params", "a dict like model.params")
         return _one_or_tuple(self._results(params, self._by_name(params, inputs), self.output_names, key))
 
     def apply_training(
@@ -169,7 +173,6 @@ class Model:
         if not isinstance(inputs, Mapping):
             raise InvalidError(f"found {describe(inputs)}, expected a dict of inputs by name")
         names = self.output_names if outputs is None else _names(outputs)
-        params = self.params if params is None else params
         return dict(zip(names, self._results(params, dict(inputs), names, key)))
 
     def bucketed(
@@ -251,14 +254,18 @@ class Model:
 
     def _results(
         self,
-        params: Mapping[str, Any],
+        params: Mapping[str, Any] | None,
         feeds: dict[str, Any],
         outputs: tuple[str, ...],
         key: jax.Array | None,
     ) -> list[Any]:
+        """With the model's own parameters, if `params` is None."""
         if recorder := RECORDER.value:
-            return recorder.model_call(self, params, feeds, outputs)
-        return plan_for(self._program, tuple(feeds), outputs).run(params, self.buffers, feeds, key)
+            return recorder.model_call(self, self.params if params is None else params, feeds, outputs)
+        plan = plan_for(self._program, tuple(feeds), outputs)
+        if params is None:
+            return run_keeping(self, plan, self.params, self.buffers, feeds, key)
+        return plan.run(params, self.buffers, feeds, key)
 
     def _by_name(self, params: Mapping[str, Any], inputs: tuple[Any, ...]) -> dict[str, Any]:
         names = self.input_names

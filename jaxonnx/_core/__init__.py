@@ -63,6 +63,7 @@ from jaxonnx._core.registry import (
     REGISTRY,
     ChannelsLast,
     Operator,
+    Preparation,
     declaration,
     plain,
     register,

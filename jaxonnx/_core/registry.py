@@ -33,6 +33,21 @@ class ChannelsLast(NamedTuple):
     is_preferred: bool = False
 
 
+class Preparation(NamedTuple):
+    """Work on an operator's weights alone, which a model on a CPU does once and keeps.
+
+    Attributes:
+        positions: The inputs that it reads.
+        make: Gets those and the attributes. Gives one float array, or None if there is nothing to do.
+        run: Gets the operator's function, then its inputs and attributes. That array is at the first of
+            `positions`.
+    """
+
+    positions: tuple[int, ...]
+    make: Callable[..., Any]
+    run: Callable[..., Any]
+
+
 @dataclass(frozen=True, eq=False)
 class Operator:
     """One function that runs an ONNX operator, from opset `since` until a later registration takes over.
@@ -54,6 +69,7 @@ class Operator:
         rearranges: It only moves or retypes its input, so what reads the result reads that.
         positions: The input that holds sampling positions, which stay float32 in half precision.
         channels_last: How it runs in that layout, if it can.
+        preparation: What it does to its weights at every call, if that is worth keeping.
         hides_literals: Its constant float operands must be kept from XLA, which would merge them.
         check: Sees the arguments before they enter JAX, to refuse known indices that are out of range.
         static_slopes: Gets the result and the inputs, and adds the derivative in static float inputs.
@@ -77,6 +93,7 @@ class Operator:
     rearranges: bool = False
     positions: str | None = None
     channels_last: ChannelsLast | None = None
+    preparation: Preparation | None = None
     hides_literals: bool = False
     check: Callable[..., None] | None = None
     static_slopes: Callable[..., Any] | None = None

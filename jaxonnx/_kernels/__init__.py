@@ -61,6 +61,7 @@ from jaxonnx._kernels.recurrence import (
     run_recurrence,
 )
 from jaxonnx._kernels.suppression import select_boxes, select_boxes_padded
+from jaxonnx._kernels.widening import WIDENED_WEIGHTS
 from jaxonnx._kernels.windows import (
     MOST_UNROLLED_TAPS,
     AutoPad,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxonnx._core import Array, ChannelsLast, Ints, Tensor, operator
-from jaxonnx._kernels import AutoPad
+from jaxonnx._kernels import WIDENED_WEIGHTS, AutoPad
 from jaxonnx._kernels.convolution import add_bias, conv_channels_last, conv_window, convolve
 
 
@@ -11,7 +11,12 @@ def _with_channels_last(_: object, *inputs: Any, **attributes: Any) -> Array:
     return conv_channels_last(*inputs, **attributes)
 
 
-@operator("Conv", channels_last=ChannelsLast(_with_channels_last, is_preferred=True), learned=("w", "b"))
+@operator(
+    "Conv",
+    channels_last=ChannelsLast(_with_channels_last, is_preferred=True),
+    learned=("w", "b"),
+    preparation=WIDENED_WEIGHTS,
+)
 def conv(
     x: Tensor,
     w: Tensor,

@@ -23,9 +23,10 @@ from jaxonnx._core import (
     require_rank,
     widened,
 )
+from jaxonnx._kernels import WIDENED_WEIGHTS
 
 
-@operator("MatMul", learned=("b",))
+@operator("MatMul", learned=("b",), preparation=WIDENED_WEIGHTS)
 def matmul(a: Tensor, b: Tensor) -> Array:
     """`a @ b`, with NumPy's rules for vectors and batches.
 
@@ -38,7 +39,7 @@ def matmul(a: Tensor, b: Tensor) -> Array:
     return jnp.matmul(a, b)
 
 
-@operator("Gemm", since=7, learned=("b", "c"))
+@operator("Gemm", since=7, learned=("b", "c"), preparation=WIDENED_WEIGHTS)
 def gemm(
     a: Tensor,
     b: Tensor,

@@ -1,5 +1,6 @@
 """One way to run a program: given these values, compute those."""
 
+import copy
 import functools
 import math
 from collections import Counter
@@ -13,9 +14,10 @@ import numpy as np
 
 from jaxonnx._convert.files import ValueType
 from jaxonnx._convert.graph import Node, find_statics
-from jaxonnx._convert.passes import rewritten
+from jaxonnx._convert.passes import WeightsWork, rewritten
 from jaxonnx._convert.program import Program, cut_advice
 from jaxonnx._convert.run.inputs import checked_input
+from jaxonnx._convert.run.interpreter import interpret
 from jaxonnx._convert.run.precision import compute_type
 from jaxonnx._convert.run.recompiling import ShapeWatch
 from jaxonnx._convert.run.scope import Context, Scope
@@ -81,6 +83,7 @@ class Plan:
 
     Attributes:
         updated: In training, the buffers whose new values follow the outputs.
+        has_no_work_ahead: `work_ahead` has found nothing to keep, so later calls need not ask.
     """
 
     def __init__(
@@ -131,6 +134,10 @@ class Plan:
         self._tails = find_tails(self.graph)
         self._watch = ShapeWatch(self._types, functools.partial(program.warn_once, "shapes"))
         self._outputs_in_file = outputs
+        self.has_no_work_ahead = False
+        self._kept: frozenset[str] = frozenset()  # results of `work_ahead`, which come with the buffers
+        self._ahead = jax.jit(self._trace_work_ahead)
+        self._rest = functools.lru_cache(maxsize=2)(self._plan_the_rest)
 
     def run(self, params: Weights, buffers: Weights, feeds: Mapping[str, Any], key: Any = None) -> list[Any]:
         """How far the first stretch gets follows from the call's signature, and `jit` keeps it by that."""
@@ -146,13 +153,44 @@ class Plan:
         except jax.errors.JaxRuntimeError as error:
             raise located(error, "XLA could not compile or run the model") from error
         except (TypeError, ValueError):
-            self._program.weights(params, buffers)  # names what `jit` could not take as an argument
+            self._weights(params, buffers)  # names what `jit` could not take as an argument
             raise
+
+    def work_ahead(self, params: Weights, buffers: Weights) -> tuple["Plan", dict[str, jax.Array]]:
+        """Do the work on the weights alone. Gives a plan for the rest, and what to add to its buffers."""
+        weights = self._weights(params, buffers)
+        if compute_type(weights, self._program) is not None:  # each node then settles its operands' types
+            return self, {}
+        read = {name: weights[name] for name in self._weights_work.graph.captures if name in weights}
+        self.has_no_work_ahead = not (read and jax.eval_shape(self._ahead, read))
+        results = {} if self.has_no_work_ahead else self._ahead(read)
+        return self._rest(frozenset(results)) if results else self, results
+
+    @functools.cached_property
+    def _weights_work(self) -> WeightsWork:
+        types = self._program.contents.weight_types
+        return WeightsWork(self.graph, types, self._context.constants.keys(), self._statics.wanted)
+
+    def _trace_work_ahead(self, weights: Weights) -> dict[str, jax.Array]:
+        work, scope = self._weights_work, self._scope(weights, {}, None)
+        results = dict(zip(work.graph.outputs, interpret(work.graph, scope)))
+        return {} if scope.context.alarms else work.worth_keeping(results)
+
+    def _plan_the_rest(self, kept: frozenset[str]) -> "Plan":
+        rest = copy.copy(self)
+        rest.graph, rest._kept = self._weights_work.rest(kept), kept
+        rest._first_stretch = jax.jit(rest._trace_first_stretch)
+        return rest
+
+    def _weights(self, params: Weights, buffers: Weights) -> dict[str, Any]:
+        """All in one dict, once they are seen to be the program's."""
+        own = {name: buffers[name] for name in buffers.keys() - self._kept} if self._kept else buffers
+        return self._program.weights(params, own) | {name: buffers[name] for name in self._kept}
 
     def _run_checked(
         self, params: Weights, buffers: Weights, feeds: Mapping[str, Any], key: Any, outcome: Any
     ) -> list[Any]:
-        weights = self._program.weights(params, buffers)
+        weights = self._weights(params, buffers)
         feeds, groups = self._checked(weights, feeds), (dict(params), dict(buffers))
         admitted = _admitted(feeds, self._statics.needed)
         if not is_numeric(admitted):
@@ -212,7 +250,7 @@ class Plan:
                 return _NEEDS_KNOWN_CONDITIONS, {}, {}
             return stop, values, scope.context.alarms
 
-        weights = self._program.weights(params, buffers)
+        weights = self._weights(params, buffers)
         arrays = {name: value for name, value in feeds.items() if isinstance(value, jax.Array)}
         traced = with_automatic_axes(stretch, {**feeds, **self._checked(weights, arrays)}, weights, key)
         self._watch.note_trace(feeds)

@@ -24,6 +24,7 @@ from jaxonnx._core import (
 )
 from jaxonnx._domains.microsoft.quantized import matmul_integer_to_float
 from jaxonnx._kernels import (
+    WIDENED_WEIGHTS,
     attention_scores,
     band,
     capped,
@@ -108,7 +109,7 @@ def _self_attention(
     return (y, jnp.stack([k, v])) if output_count > 1 and k.shape == v.shape else (y,)
 
 
-@microsoft("Attention", outputs=2)
+@microsoft("Attention", outputs=2, preparation=WIDENED_WEIGHTS)
 @with_attributes_of(_self_attention)
 def attention(
     x: Array,

@@ -29,7 +29,7 @@ from jaxonnx._core import (
     widened,
     with_attributes_of,
 )
-from jaxonnx._kernels import to_channels_last
+from jaxonnx._kernels import WIDENED_WEIGHTS, to_channels_last
 from jaxonnx._kernels.convolution import conv_channels_last
 from jaxonnx.ops import (
     clip,
@@ -204,7 +204,10 @@ def _fused_conv_channels_last(
 
 
 @microsoft(
-    "FusedConv", channels_last=ChannelsLast(_fused_conv_channels_last, is_preferred=True), learned=("w", "b")
+    "FusedConv",
+    channels_last=ChannelsLast(_fused_conv_channels_last, is_preferred=True),
+    learned=("w", "b"),
+    preparation=WIDENED_WEIGHTS,
 )
 @with_attributes_of(conv)
 def fused_conv(
@@ -247,7 +250,7 @@ def cdist(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Array:
     return (plain(sqrt)(total) if metric == "euclidean" else total).astype(a.dtype)
 
 
-@microsoft("FusedGemm")
+@microsoft("FusedGemm", preparation=WIDENED_WEIGHTS)
 def fused_gemm(
     a: Array,
     b: Array,
@@ -266,7 +269,7 @@ def fused_gemm(
     return _activated(y, activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
 
 
-@microsoft("FusedMatMul")
+@microsoft("FusedMatMul", preparation=WIDENED_WEIGHTS)
 def fused_matmul(
     a: Array,
     b: Array,

@@ -15,6 +15,7 @@ import numpy as np
 from jaxonnx._core import (
     Array,
     Ints,
+    Preparation,
     UnsupportedError,
     axis_of,
     divided,
@@ -68,14 +69,11 @@ def quantize(x: Array, y_scale: Array, y_zero_point: Array | None = None, *, axi
     return plain(quantize_linear)(x, y_scale, y_zero_point, axis=axis, precision=np.float32)
 
 
-@register("MatMulNBits", domain=MICROSOFT, state=("b", "scales", "zero_points", "g_idx"))
-def matmul_n_bits(
-    a: Array,
+def _unpacked(
     b: Array,
     scales: Array,
     zero_points: Array | None = None,
     g_idx: Array | None = None,
-    bias: Array | None = None,
     *,
     k: int,
     n: int,
@@ -83,16 +81,15 @@ def matmul_n_bits(
     bits: int = 4,
     accuracy_level: int = 0,  # the least precision allowed, so the highest always serves
     weight_prepacked: int = 0,
-) -> Array:
-    """`a @ w + bias`, where each of the `n` columns of `w` is packed in blocks along its `k` rows."""
+) -> Array | None:
+    """MatMulNBits' weights as floats of (n, k). None stands for a projection that is left out."""
     one_of(bits, "bits", (2, 4, 8))
     if weight_prepacked:
         raise UnsupportedError("found weights in a CUDA kernel's own layout; export with weight_prepacked=0")
     require(block_size > 0 and block_size % 8 == 0, f"block_size={block_size}", "a multiple of 8")
-    require(a.shape[-1:] == (k,), f"a of shape {a.shape}", f"a last size of K={k}")
-    blocks, wide = -(-k // block_size), working_type(a.dtype)
-    if not b.size:  # stands for a projection that is left out
-        return _biased(jnp.zeros((*a.shape[:-1], n), wide), bias).astype(a.dtype)
+    if not b.size:
+        return None
+    blocks, wide = -(-k // block_size), working_type(scales.dtype)
     require(b.dtype == np.uint8, f"b of type {b.dtype}", "uint8")
     codes = bit_fields(_shaped(b, (n, blocks, block_size * bits // 8), "b"), bits).astype(wide)
     steps = _shaped(scales, (n, blocks), "scales").astype(wide)
@@ -104,12 +101,39 @@ def matmul_n_bits(
     else:
         zeros = _shaped(zero_points, (n, blocks), "zero_points").astype(wide)
     if g_idx is None:
-        weights = ((codes - zeros[..., None]) * steps[..., None]).reshape(n, -1)[:, :k]
-    else:
-        weights = (codes.reshape(n, -1)[:, :k] - jnp.take(zeros, g_idx[:k], 1)) * jnp.take(
-            steps, g_idx[:k], 1
-        )
-    return _biased(jnp.inner(a.astype(wide), weights), bias).astype(a.dtype)
+        return ((codes - zeros[..., None]) * steps[..., None]).reshape(n, -1)[:, :k]
+    return (codes.reshape(n, -1)[:, :k] - jnp.take(zeros, g_idx[:k], 1)) * jnp.take(steps, g_idx[:k], 1)
+
+
+def _times_unpacked(
+    _: object, a: Array, weights: Array | None, *rest: Any, k: int, n: int, **__: Any
+) -> Array:
+    require(a.shape[-1:] == (k,), f"a of shape {a.shape}", f"a last size of K={k}")
+    wide, bias = working_type(a.dtype), rest[3] if len(rest) > 3 else None
+    if weights is None:
+        return _biased(jnp.zeros((*a.shape[:-1], n), wide), bias).astype(a.dtype)
+    return _biased(jnp.inner(a.astype(wide), weights.astype(wide)), bias).astype(a.dtype)
+
+
+@register(
+    "MatMulNBits",
+    domain=MICROSOFT,
+    state=("b", "scales", "zero_points", "g_idx"),
+    preparation=Preparation((1, 2, 3, 4), _unpacked, _times_unpacked),
+)
+@with_attributes_of(_unpacked)
+def matmul_n_bits(
+    a: Array,
+    b: Array,
+    scales: Array,
+    zero_points: Array | None = None,
+    g_idx: Array | None = None,
+    bias: Array | None = None,
+    **layout: Any,
+) -> Array:
+    """`a @ w + bias`, where each of the `n` columns of `w` is packed in blocks along its `k` rows."""
+    packed = scales, zero_points, g_idx
+    return _times_unpacked(None, a, _unpacked(b, *packed, **layout), *packed, bias, **layout)
 
 
 @register("GatherBlockQuantized", domain=MICROSOFT, block_scales=("scales",))
