@@ -14,6 +14,7 @@ from benchmarks.fresh import RATE, training_step
 from benchmarks.peers import DEVICE, HAS_ORT, HAS_TORCH, ON_GPU, PROVIDER, THREADS, onnxruntime, torch
 
 US, TORCH, ORT, SCIPY, COPY = "jaxonnx", "PyTorch", "ONNX Runtime", "map_coordinates", "copy"
+OPERATOR = "ops.grid_sample"
 
 
 @dataclass

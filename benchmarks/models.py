@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 import jaxonnx
-from benchmarks.harness import ORT, TORCH, US, Compiled, Row, ort_runner, to_torch, training_row
+from benchmarks.harness import ORT, TORCH, US, Row, ort_runner, to_torch, training_row
 from benchmarks.peers import DEVICE, HAS_TORCH
 from tests.models.zoo import ZOO, path_of
 from tests.support import normal
@@ -18,35 +18,50 @@ INPUTS = {
     "dinov2-small": {"pixel_values": normal(2, 3, 224, 224)},
     "rt-detr": {"pixel_values": normal(2, 3, 320, 320)},
 }
+WORDS = {name: ids[:1, :12] for name, ids in INPUTS["minilm"].items()}
+# What people serve: one short sentence, one small picture, one frame of sound.
+SMALL_INPUTS = {
+    "resnet-50": {"pixel_values": normal(1, 3, 96, 96)},
+    "mobilenet-v2": {"pixel_values": normal(1, 3, 224, 224)},
+    "minilm": WORDS,
+    "dinov2-small": {"pixel_values": normal(1, 3, 98, 98)},
+    "silero-vad": ZOO["silero-vad"].inputs(0),
+}
+# Rounding to 8 bits as it runs magnifies any difference between two runtimes.
+NARROW_FILES = {"minilm-fused-float16": 1e-2, "minilm-int8": 1e-1, "minilm-4bit": 1e-3}
 
 
-def _label(name):
-    return f"{name}, {'x'.join(map(str, next(iter(INPUTS[name].values())).shape))}"
+def _label(name, feeds):
+    return f"{name}, {'x'.join(map(str, next(iter(feeds.values())).shape))}"
+
+
+def _inference_row(group, name, feeds, tolerance=1e-3):
+    model = jaxonnx.load(path_of(name))
+    feeds = {info.name: feeds[info.name].astype(info.dtype) for info in model.inputs}
+    inputs = [x if x.ndim == 0 else jax.device_put(x) for x in feeds.values()]
+    contenders = {US: lambda: jax.tree.leaves(model(*inputs)), ORT: ort_runner(path_of(name), feeds)}
+    if HAS_TORCH and ZOO[name].source:
+        module, tensors = ZOO[name].source().to(DEVICE), [to_torch(x) for x in feeds.values()]
+        contenders[TORCH] = torch.inference_mode()(lambda: module(*tensors))
+    return Row(group, _label(name, feeds), contenders, tolerance)
 
 
 def inference():
-    for name, feeds in INPUTS.items():
-        model, module = jaxonnx.load(path_of(name)), ZOO[name].source().to(DEVICE if HAS_TORCH else "cpu")
-        inputs, tensors = jax.device_put(list(feeds.values())), [to_torch(x) for x in feeds.values()]
-        contenders = {
-            US: lambda model=model, inputs=inputs: jax.tree.leaves(model(*inputs)),
-            ORT: ort_runner(path_of(name), feeds),
-            TORCH: HAS_TORCH
-            and torch.inference_mode()(lambda module=module, tensors=tensors: module(*tensors)),
-        }
-        yield Row(
-            "Inference",
-            _label(name),
-            contenders,
-            peak_bytes=Compiled(model.apply, model.params, *inputs).peak_bytes,
-        )
+    for name, feeds in (*INPUTS.items(), *SMALL_INPUTS.items()):
+        yield _inference_row("Inference", name, feeds)
+
+
+def narrow_types():
+    for name, tolerance in NARROW_FILES.items():
+        for feeds in (INPUTS["minilm"], WORDS):
+            yield _inference_row("Inference of float16 and quantised files", name, feeds, tolerance)
 
 
 def training():
     for name, feeds in INPUTS.items():
         yield training_row(
             "Training step",
-            _label(name),
+            _label(name, feeds),
             jaxonnx.load(path_of(name)),
             ZOO[name].source(),
             list(feeds.values()),

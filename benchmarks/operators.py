@@ -1,6 +1,7 @@
 """The rows for single operators."""
 
 import functools
+from collections import deque
 
 import jax
 import numpy as np
@@ -8,10 +9,12 @@ from jax.scipy.ndimage import map_coordinates
 
 from benchmarks.harness import (
     COPY,
+    OPERATOR,
     ORT,
     SCIPY,
     TORCH,
     US,
+    Compiled,
     Row,
     ort_runner,
     plain_copy,
@@ -19,7 +22,7 @@ from benchmarks.harness import (
     with_gradients,
 )
 from benchmarks.peers import functional
-from jaxonnx import ops
+from jaxonnx import ops, spatial
 from tests.support import node_model, normal
 
 SAMPLED = [(64, 1, 28, 28), (8, 3, 256, 256), (4, 64, 64, 64), (1, 3, 720, 1280), (1, 1, 96, 96, 96)]
@@ -34,6 +37,7 @@ CONVOLVED = [
     ((64, 1, 28, 28), 10, 5, 1, 1),
     ((8, 3, 224, 224), 64, 7, 2, 1),
 ]
+_PASSES = {"forward": (), "both gradients": (0, 1)}
 TORCH_MODES = {"linear": "bilinear", "cubic": "bicubic", "nearest": "nearest"}
 
 
@@ -68,13 +72,15 @@ def _scipy_sample(x, grid):
     return jax.vmap(one_image)(x, grid)
 
 
-def _sampling_rows(group, mode, shape, workloads):
+def _warped(shape):
+    """An image, affine maps near the identity, and their grid."""
     rank = len(shape) - 2
-    x, theta = (
-        normal(*shape),
-        np.eye(rank, rank + 1, dtype=np.float32) + normal(shape[0], rank, rank + 1) / 10,
-    )
-    grid = np.asarray(ops.affine_grid(theta, shape))
+    theta = np.eye(rank, rank + 1, dtype=np.float32) + normal(shape[0], rank, rank + 1) / 10
+    return normal(*shape), theta, np.asarray(ops.affine_grid(theta, shape))
+
+
+def _sampling_rows(group, mode, shape, workloads):
+    x, theta, grid = _warped(shape)
     ours = functools.partial(ops.grid_sample, mode=mode)
     theirs = functools.partial(functional.grid_sample, mode=TORCH_MODES[mode], align_corners=False)
     node = node_model("GridSample", [x, grid], mode=mode)
@@ -102,10 +108,54 @@ def linear():
 
 
 def interpolation():
-    group = "Cubic and nearest sampling, and Resize"
     for mode in ("cubic", "nearest"):
-        for shape in SAMPLED[: -1 if mode == "cubic" else None]:  # PyTorch has no cubic in 3-D
-            yield from _sampling_rows(group, mode, shape, {"forward": (), "both gradients": (0, 1)})
+        for shape in SAMPLED[:-1]:
+            yield from _sampling_rows("Cubic and nearest sampling in 2-D", mode, shape, _PASSES)
+
+
+def looped():
+    """What small images cost inside a larger program, where no call has to start and end."""
+    (x, _, grid), count = _warped(SAMPLED[0]), 20
+    for mode, name in TORCH_MODES.items():
+        sample = functools.partial(functional.grid_sample, mode=name, align_corners=False)
+        for workload, wanted in _PASSES.items():
+            step = with_gradients(functools.partial(ops.grid_sample, mode=mode), [x, grid], wanted, x).source
+            theirs = torch_with_gradients(sample, [x, grid], wanted, x)
+
+            def ours(*operands, step=step):
+                def again(_, scale):  # XLA would lift work on operands that do not change out of the loop
+                    return step(*jax.lax.optimization_barrier((operands, scale))[0]), None
+
+                blank = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(step, *operands))
+                return jax.lax.scan(again, blank, np.arange(count))[0]
+
+            contenders = {
+                US: Compiled(ours, *[x] * bool(wanted), x, grid),
+                TORCH: theirs and (lambda theirs=theirs: deque((theirs() for _ in range(count)), 1)[0]),
+            }
+            label = f"{_name(x.shape)} {mode}, {workload}"
+            yield Row(f"Small images, {count} batches in one compiled loop", label, contenders)
+
+
+def pixels():
+    for shape in SAMPLED:
+        (x, _, grid), sizes = _warped(shape), shape[2:]
+        points = np.asarray(spatial.to_pixels(grid, shape=sizes))
+        flow = points - np.stack(np.indices(sizes, np.float32)[::-1], -1)
+        for function, positions in ((spatial.sample, points), (spatial.warp, flow)):
+            for workload, wanted in _PASSES.items():
+                # The positions' gradients differ by their units, so only what comes before them is compared.
+                theirs = with_gradients(ops.grid_sample, [x, grid], wanted, x)
+                contenders = {
+                    US: with_gradients(function, [x, positions], wanted, x),
+                    OPERATOR: lambda theirs=theirs: jax.block_until_ready(theirs())[:2],
+                }
+                yield Row(
+                    "spatial.sample and warp", f"{_name(shape)} {function.__name__}, {workload}", contenders
+                )
+
+
+def resize():
     for shape, size in RESIZED:
         for mode, name in TORCH_MODES.items():
             options = {"mode": mode}
@@ -115,7 +165,7 @@ def interpolation():
             node = node_model("Resize", [x, None, None, sizes], stored=[3], **options)
             for workload, wanted in (("forward", ()), ("gradient", (0,))):
                 yield _row(
-                    group,
+                    "Resize",
                     f"Resize {_name(shape)} to {_name(size)} {mode}, {workload}",
                     lambda x, sizes=sizes, options=options: ops.resize(x, None, None, sizes, **options),
                     functools.partial(functional.interpolate, size=size, mode=name),

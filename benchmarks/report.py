@@ -6,14 +6,17 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.harness import COPY, ORT, SCIPY, TORCH, US, measure
+from benchmarks.harness import COPY, OPERATOR, ORT, SCIPY, TORCH, US, measure
 from benchmarks.peers import HAS_ORT, HAS_TORCH, ON_CPU, THREADS, onnxruntime, torch
 from benchmarks.suites import rows_of
 
 COMPARISONS = [
     ("Linear sampling", TORCH),
     ("Linear sampling", SCIPY),
-    ("Cubic and nearest sampling, and Resize", TORCH),
+    ("Cubic and nearest sampling in 2-D", TORCH),
+    ("Small images, 20 batches in one compiled loop", TORCH),
+    ("spatial.sample and warp", OPERATOR),
+    ("Resize", TORCH),
     ("Max pooling, forward", ORT),
     ("Max pooling with its gradient", TORCH),
     ("Depthwise and few-channel convolutions", TORCH),
@@ -21,40 +24,48 @@ COMPARISONS = [
     ("Pad, CumSum, large windows, TopK and LSTM", ORT),
     ("Training step of a spatial transformer", TORCH),
     ("Inference", ORT),
+    ("Inference of float16 and quantised files", ORT),
     ("Training step", TORCH),
     ("NonMaxSuppression", ORT),
     ("Decoding", ORT),
 ]
-PEERS = (TORCH, ORT, SCIPY)
-HEADER = [
-    f"| Work | {US} ms |{''.join(f' {p} ms (ratio) |' for p in PEERS)} Copy ms | Peak MB | Compile s |",
-    "|---" + "|--:" * 7 + "|",
-]
+PEERS = (TORCH, ORT, SCIPY, OPERATOR)
 
 
 def _ms(seconds):
     return f"{float(f'{seconds * 1e3:.3g}'):g}"
 
 
-def line(row):
-    ours = row.seconds[US]
-    peers = [
-        f"{_ms(row.seconds[p])} ({ours / row.seconds[p]:.2f})" if p in row.seconds else "" for p in PEERS
-    ]
-    floor = _ms(row.seconds[COPY]) if COPY in row.seconds else ""
-    cells = [row.label, _ms(ours), *peers, floor, f"{row.peak_bytes / 1e6:.1f}", f"{row.compile_seconds:.1f}"]
-    return f"| {' | '.join(cells)} |"
+def table(rows):
+    """The lines for the rows of one group, with the columns that they fill."""
+
+    def cells(row):
+        ours, others = row.seconds[US], (p for p in PEERS if p in row.seconds)
+        return {
+            "Work": row.label,
+            f"{US} ms": _ms(ours),
+            **{f"{p} ms (ratio)": f"{_ms(row.seconds[p])} ({ours / row.seconds[p]:.2f})" for p in others},
+            **({"Copy ms": _ms(row.seconds[COPY])} if COPY in row.seconds else {}),
+            **({"Peak MB": f"{row.peak_bytes / 1e6:.1f}"} if row.peak_bytes else {}),
+            "Compile s": f"{row.compile_seconds:.1f}",
+        }
+
+    filled = [*map(cells, rows)]
+    order = ["Work", f"{US} ms", *(f"{p} ms (ratio)" for p in PEERS), "Copy ms", "Peak MB", "Compile s"]
+    heads = [head for head in order if any(head in row for row in filled)]
+    head, *body = (
+        f"| {' | '.join(row.get(h, '') for h in heads)} |" for row in (dict(zip(heads, heads)), *filled)
+    )
+    return [head, "|---" + "|--:" * (len(heads) - 1) + "|", *body]
 
 
 def measured(suites, seconds):
-    """Time each row in full float32, which a GPU would not use by itself, and print it."""
-    group = None
+    """Time each row in full float32, which a GPU would not use by itself, and print each suite."""
     with jax.default_matmul_precision("highest"):
-        for row in (row for suite in suites for row in rows_of(suite)):
-            if group != row.group:
-                print(f"\n{(group := row.group)}", *HEADER, sep="\n")
-            print(line(measure(row, seconds)), flush=True)
-            yield row
+        for suite in suites:
+            rows = [measure(row, seconds) for row in rows_of(suite)]
+            print(f"\n{rows[0].group}", *table(rows), sep="\n", flush=True)
+            yield from rows
 
 
 def _groups(rows):
@@ -86,7 +97,7 @@ def hardware():
 def tables(rows):
     lines = [hardware(), "", *summary(rows)]
     for group in dict.fromkeys(row.group for row in rows):
-        lines += ["", f"### {group}", "", *HEADER, *(line(row) for row in rows if row.group == group)]
+        lines += ["", f"### {group}", "", *table([row for row in rows if row.group == group])]
     return "\n".join(lines)
 
 

@@ -199,6 +199,7 @@ def _for_channels(of_points: Array | bool, values: Array) -> Array:
     return lax.expand_dims(of_points, range(1, values.ndim - 1))
 
 
+@jax.jit  # all taps trace once
 def read_planes(planes: Array, index: Array) -> Array:
     """(N, C, pixels) at flat indices of (N, P) gives (N, C, P).
 
@@ -208,6 +209,7 @@ def read_planes(planes: Array, index: Array) -> Array:
     return jax.vmap(take)(planes, jnp.broadcast_to(index[:, None], (*planes.shape[:2], index.shape[1])))
 
 
+@jax.jit
 @jax.vmap
 def take(table: Array, index: Array) -> Array:
     """Each image at its own indices. The batch stays a batching dimension, which sharding needs."""
