@@ -66,7 +66,8 @@ class Node:
 
     def inputs_for(self, parameters: Collection[str]) -> list[str]:
         """The values that go to the named parameters of the operator."""
-        return [name for name, p in zip(self.inputs, self.operator.inputs) if name and p in parameters]
+        named = zip(self.inputs, self.operator.inputs) if parameters else ()
+        return [name for name, parameter in named if name and parameter in parameters]
 
     def __str__(self) -> str:
         label = as_in_file(self.name or next(filter(None, self.outputs), ""))

@@ -34,14 +34,19 @@ def _upstream(
     starts: Mapping[str, str],
     slots: Callable[[Operator], tuple[str, ...]],
 ) -> frozenset[str]:
+    if not any(slots(node.operator) for node in nodes):
+        return frozenset()
     knowable = {"", *sources}
     for node in nodes:
         reads = _value_reads(node)
-        knowable.update(name for name in reads if starts.get(name) in knowable)
+        if starts:
+            knowable.update(name for name in reads if starts.get(name) in knowable)
         if "key" not in node.operator.keywords and knowable.issuperset(reads):
             knowable.update(node.outputs)
     found: set[str] = set()
     for node in reversed(nodes):
+        if not slots(node.operator) and found.isdisjoint(node.outputs):
+            continue
         reached = knowable.intersection(node.inputs_for(slots(node.operator)))
         reached.update(() if found.isdisjoint(node.outputs) else _value_reads(node))
         found |= reached | {starts[name] for name in reached if starts.get(name)}
