@@ -61,8 +61,9 @@ def gemm(
     require_rank(a, "a", 1, or_more=True)
     require_rank(b, "b", 2)
     wide = widened(a).dtype
-    left, right = a.mT if trans_a and a.ndim > 1 else a, b.T if trans_b else b
-    product = jnp.matmul(left, right, preferred_element_type=wide)
+    # For one row, XLA would transpose `b` at every call if it were asked to.
+    multiply = jnp.inner if trans_b else jnp.matmul
+    product = multiply(a.mT if trans_a and a.ndim > 1 else a, b, preferred_element_type=wide)
     if not is_float(wide) and not (float(alpha).is_integer() and float(beta).is_integer()):
         wide = canonical(np.float64)
     y = product.astype(wide) * np.array(alpha).astype(wide)

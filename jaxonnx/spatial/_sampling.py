@@ -174,9 +174,6 @@ def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antial
 
 def _read(x: Array, points: Array, fill: Array | None, how: Sampling) -> Array:
     coordinates = jnp.unstack(points, axis=-1)[::-1]
-    if isinstance(how.padding, tuple):  # anti-aliasing puts an axis of blurred copies first
-        levels: tuple[AnyPadding, ...] = ("border",)
-        how = replace(how, padding=levels * (len(coordinates) - len(how.padding)) + how.padding)
     y = (RECORDER.value.interpolate if RECORDER.value else interpolate)(x, coordinates, how)
     if fill is None:
         return y

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Mapping, Set
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -37,7 +37,7 @@ class WeightsWork:
         self._whole, self._prepared = whole, dict[Node, str]()
         known = {"", *constants} - set(whole.inputs)
         ready = known | (weights.keys() - set(whole.inputs))
-        sizes = {name: math.prod(map(int, type_.shape or ())) for name, type_ in weights.items()}
+        sizes = {name: math.prod(cast(tuple[int, ...], type_.shape)) for name, type_ in weights.items()}
         large = {name for name, size in sizes.items() if size * _MOST_CODES_A_BYTE >= SMALLEST_KEPT}
         nodes, makers = list[Node](), dict[Any, Node]()
         for node in whole.nodes:

@@ -29,7 +29,7 @@ def run_keeping(
     if plan.has_no_work_ahead or _has_tracers((feeds, key)) or not type(params) is type(buffers) is dict:
         return plan.run(params, buffers, feeds, key)
     weights = [*params, *buffers, *params.values(), *buffers.values()]
-    settings = (plan, jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision, len(weights))
+    settings = (plan, jax.enable_x64.value, jax.default_matmul_precision.value, len(weights))
     kept = _KEPT.get(owner)
     if not kept or kept.settings != settings or not all(map(operator.is_, kept.weights, weights)):
         _KEPT.pop(owner, None)

@@ -37,6 +37,7 @@ from jaxonnx._core import (
     is_text,
     listing,
     located,
+    narrowed,
     on_host,
     unwrap_known,
     with_automatic_axes,
@@ -144,8 +145,8 @@ class Plan:
         self._watch.calls += 1
         try:
             # The first stretch checks its arguments while it is traced, so a warm call need not.
-            if type(params) is type(buffers) is dict and all(map(self._is_ready, feeds.items())):
-                outcome = self._first_stretch(params, buffers, feeds, key)
+            if type(params) is type(buffers) is dict and (ready := self._ready(feeds)) is not None:
+                outcome = self._first_stretch(params, buffers, ready, key)
                 if outcome[0] is None:
                     return _finished(*outcome[1:])
                 return self._run_checked(params, buffers, feeds, key, outcome)
@@ -192,9 +193,10 @@ class Plan:
     ) -> list[Any]:
         weights = self._weights(params, buffers)
         feeds, groups = self._checked(weights, feeds), (dict(params), dict(buffers))
-        admitted = _admitted(feeds, self._statics.needed)
-        if not is_numeric(admitted):
-            return self._run_in_stretches(weights, admitted, key, None)
+        if not outcome or outcome[0] is not _NEEDS_KNOWN_CONDITIONS:
+            admitted = _admitted(feeds, self._statics.needed)
+            if not is_numeric(admitted):
+                return self._run_in_stretches(weights, admitted, key, None)
         stop, values, alarms = outcome or self._first_stretch(*groups, admitted, key)
         if stop is _NEEDS_KNOWN_CONDITIONS:
             # What the user's own jit closes over is fixed anyway, whatever its size.
@@ -208,11 +210,17 @@ class Plan:
             weights, admitted | values, key, stop if isinstance(stop, Stop) else None
         )
 
-    def _is_ready(self, feed: tuple[str, Any]) -> bool:
-        """Whether `jit` takes this input as it is, and does not narrow it."""
-        name, value = feed
-        is_array = value.itemsize <= 4 if type(value) is np.ndarray else isinstance(value, jax.Array)
-        return is_array and ((types := self._ready_types[name]) is None or value.dtype in types)
+    def _ready(self, feeds: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """The inputs as `jit` takes them without narrowing any, or None if one needs a closer look."""
+        for name, value in feeds.items():
+            is_numpy, types = type(value) is np.ndarray, self._ready_types[name]
+            if not (is_numpy or isinstance(value, jax.Array)) or not (types is None or value.dtype in types):
+                return None
+            if is_numpy and value.itemsize > 4:
+                if value.dtype != np.int64:
+                    return None
+                feeds = {**feeds, name: narrowed(value, f"input {name!r}")}  # as tokenisers give them
+        return feeds
 
     def _checked(self, weights: Weights, feeds: Mapping[str, Any]) -> dict[str, Any]:
         dtype = compute_type(weights, self._program)
@@ -316,8 +324,8 @@ def _types_that_jit_takes(declared: ValueType) -> Set[np.dtype] | None:
     if declared.dtype is None:
         return None
     with jax.enable_x64(False):
-        narrowed = canonical(declared.dtype) if declared.dtype.kind in "iuf" else declared.dtype
-    return {declared.dtype, narrowed}
+        narrow = canonical(declared.dtype) if declared.dtype.kind in "iuf" else declared.dtype
+    return {declared.dtype, narrow}
 
 
 def _admitted(feeds: Mapping[str, Any], static: Set[str], most: float = MAX_STATIC_INPUT) -> dict[str, Any]:

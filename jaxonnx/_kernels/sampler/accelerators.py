@@ -6,6 +6,7 @@ The barriers keep XLA from sharing taps between two results, which it would do b
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +45,7 @@ def scatter_at_once(how: Sampling, sizes: tuple[int, ...], points: Sequence[Arra
     stack, dy = lax.optimization_barrier((_stored(points), dy))
     digits = np.indices((TAP_COUNT[how.mode],) * len(sizes), np.int32).reshape(len(sizes), 1, -1, 1)
 
-    def add(total: Array, digits: Array) -> Array:
+    def add(total: Array, digits: Any) -> Array:
         index, weight = chosen_tap(how, sizes, digits, jnp.unstack(stack[:, :, None]))
         shares = dy[:, :, None] * weight[:, None]
         return jax.vmap(add_rows)(total, jnp.broadcast_to(index[:, None], shares.shape), shares)
