@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -10,7 +11,7 @@ from jax import lax
 import jaxonnx
 from jaxonnx import ops
 from jaxonnx._kernels import sliding_window
-from jaxonnx._kernels.convolution import convolve, dense, depthwise
+from jaxonnx._kernels.convolution import bands, conv_channels_last, convolve, dense, depthwise, narrow, strips
 from jaxonnx._kernels.convolution.definition import convolve_plainly
 from tests.support import assert_close, derivatives, normal, parse, run_onnxruntime
 
@@ -39,17 +40,32 @@ CASES = {
         "eight slices": ((1, 5, 10, 3, 3), (5, 5, 8, 2, 1), (2, 1, 1), (1, 1, 1), (1, 0, 0, 0, 0, 1)),
         "too many slices": ((2, 5, 20, 3, 3), (5, 5, 9, 2, 1), (2, 1, 1), (2, 1, 1), (3, 0, 0, 1, 0, 1)),
     },
-    "group_by_group by_library": {"wide groups": ((2, 16, 6, 7), (6, 8, 3, 3), (2, 1), (1, 1), (1, 1, 1, 0))},
-    "group_by_group by_shifts": {"groups of five": ((2, 10, 7), (4, 5, 3), (2,), (1,), (1, 0))},
+    "group_by_group by_library": {
+        "wide groups": ((2, 66, 6, 7), (6, 33, 3, 3), (2, 1), (1, 1), (1, 1, 1, 0))
+    },
+    "group_by_group by_shifts": {"groups, far apart": ((2, 10, 40), (6, 5, 3), (17,), (1,), (1, 0))},
     "channel_by_channel": {
         "depthwise": ((2, 3, 9, 10), (3, 1, 3, 2), (2, 3), (2, 1), (5, 0, 1, 1)),
         "a multiplier": ((2, 2, 4, 5, 4), (6, 1, 2, 2, 3), (1, 2, 1), (1, 1, 1), (0, 1, 1, 0, 0, 1)),
         "depthwise and large": ((1, 2, 20, 11), (2, 1, 9, 8), (2, 1), (2, 1), (1, 2, 0, 3)),
         "depthwise and long": ((2, 3, 80), (3, 1, 67), (3,), (1,), (0, 5)),
-        "groups of four": ((2, 8, 6, 7), (4, 4, 3, 2), (1, 2), (1, 1), (1, 1, 1, 0)),
+        "fours, far apart": ((2, 8, 6, 9), (4, 4, 3, 2), (3, 6), (1, 1), (1, 1, 1, 0)),
+        "depthwise on long rows": ((1, 2, 3, 101), (2, 1, 2, 2), (1, 1), (1, 1), (0, 1, 0, 0)),
         "a blur": ((2, 2, 9, 8), (4, 2, 7, 5), (1, 2), (1, 1), (3, 0, 2, 1)),
     },
+    "along_lines": {
+        "the most products": ((2, 16, 6, 7), (6, 8, 3, 3), (1, 1), (1, 2), (1, 3, 0, 0)),
+        "depthwise on short rows": ((2, 2, 3, 100), (2, 1, 2, 5), (1, 1), (2, 1), (0, 1, 1, 3)),
+        "narrow groups in 3-D": ((2, 4, 5, 4, 7), (6, 2, 2, 2, 3), (2, 1, 3), (2, 1, 1), (0, 3, 1, 3, 0, 0)),
+        "narrow groups, last": ((2, 6, 9), (4, 3, 3), (1,), (2,), (5, 0)),
+    },
+    "along_lines by_shifts": {"one narrow group": ((2, 2, 5, 6), (3, 2, 3, 3), (1, 1), (1, 1), (0, 2, 1, 0))},
+    "band_by_band": {
+        "a stem": ((2, 4, 14, 13), (5, 4, 5, 4), (2, 3), (1, 2), (3, 0, 2, 4)),
+        "the widest groups": ((2, 64, 6, 7), (6, 32, 3, 3), (1, 1), (1, 1), (1, 0, 1, 0)),
+    },
 }
+CHANNELS_LAST = {"a strided stem", "too many shifts", "narrow groups, last"}
 GEOMETRY = {name: case for cases in CASES.values() for name, case in cases.items()}
 
 
@@ -61,7 +77,10 @@ def by_definition(name, x, w):
 
 def tuned(name, x, w):
     image, filters, strides, dilations, pads = GEOMETRY[name]
-    return ops.conv(x, w, strides=strides, dilations=dilations, pads=pads, group=image[1] // filters[1])
+    options = {"strides": strides, "dilations": dilations, "pads": pads, "group": image[1] // filters[1]}
+    if name in CHANNELS_LAST:
+        return jnp.moveaxis(conv_channels_last(jnp.moveaxis(x, 1, -1), w, **options), -1, 1)
+    return ops.conv(x, w, **options)
 
 
 @pytest.mark.parametrize(("forms", "name"), [(forms, name) for forms in CASES for name in CASES[forms]])
@@ -73,13 +92,59 @@ def test_each_formulation_matches_the_definition(forms, name, monkeypatch):
         return function(*args)
 
     for form in {form for forms in CASES for form in forms.split()}:
-        module = dense if hasattr(dense, form) else depthwise
+        module = next(module for module in (dense, depthwise, narrow, bands) if hasattr(module, form))
         monkeypatch.setattr(module, form, functools.partial(recorded, getattr(module, form)))
     jax.clear_caches()
     inputs = [normal(*shape) for shape in GEOMETRY[name][:2]]
     expected = derivatives(functools.partial(by_definition, name), *inputs)
     assert_close(derivatives(functools.partial(tuned, name), *inputs), expected, 1e-4, 1e-4)
     assert used == set(forms.split())
+
+
+def test_bands_of_two_heights_make_the_whole_image(monkeypatch):
+    x, w = normal(2, 4, 13, 5), normal(6, 2, 3, 2)
+    window = sliding_window((13, 5), (3, 2), (2, 1), (1, 0, 1, 0))
+    monkeypatch.setattr(bands, "_MOST_AT_ONCE", 3 * 2 * 12 * 4)  # three of the seven rows
+    actual = derivatives(lambda x, w: bands.band_by_band(x, w, window, 2), x, w)
+    assert_close(actual, derivatives(lambda x, w: convolve_plainly(x, w, window, 2, 1), x, w), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "options", "count"),
+    [
+        ((2, 64, 29, 40), (64, 64, 3, 3), {"pads": (1, 0, 1, 2)}, 6),
+        ((6, 40, 70, 90), (16, 40, 5, 5), {"strides": (2, 3), "dilations": (2, 1), "pads": (0, 3, 4, 0)}, 5),
+        ((2, 64, 29, 40), (65, 64, 3, 3), {}, 1),  # two tasks of filters
+        ((2, 64, 29, 67), (64, 64, 3, 3), {}, 1),  # two tasks of columns
+        ((1, 64, 20, 40), (64, 64, 3, 3), {}, 1),  # too little work
+        ((6, 16, 60, 60), (16, 16, 7, 7), {}, 1),  # another library
+    ],
+)
+def test_a_narrow_image_runs_as_strips_side_by_side(image, filters, options, count):
+    x, w = normal(*image), normal(*filters) / 20
+    window = sliding_window(image[2:], filters[2:], **options)
+    assert strips.strip_count(len(x), w, window) == count
+    ours, xla = functools.partial(ops.conv, **options), lambda x, w: convolve_plainly(x, w, window, 1, 1)
+    actual, expected = jax.jit(lambda *both: [jax.jvp(f, both, both) for f in (ours, xla)])(x, w)
+    assert_close(actual, expected, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["the most products", "a stem"])
+def test_a_bad_value_reaches_what_it_does_in_the_definition(name):
+    """Along a line, a row's end is next to the following row's start."""
+    x, w = (normal(*shape) for shape in GEOMETRY[name][:2])
+    bad_x, bad_w = x.copy(), w.copy()
+    bad_x[0, 0, 1, -1], bad_x[1, 1, 3, 0], bad_w[1, 0, 1, 0] = np.inf, np.nan, np.inf
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def with_filter_gradient(conv, x, w):
+        y, pull_back = jax.vjp(lambda w: conv(name, x, w), w)
+        return [y, *pull_back(normal(*y.shape))]
+
+    for inputs in [(bad_x, w), (x, bad_w)]:
+        assert_close(
+            with_filter_gradient(tuned, *inputs), with_filter_gradient(by_definition, *inputs), 1e-4, 1e-4
+        )
 
 
 @pytest.mark.parametrize("formulation", [convolve, convolve_plainly])
@@ -94,7 +159,7 @@ def test_either_layout_matches_a_sum_in_numpy(formulation, channel_axis):
     assert_close(y, np.moveaxis(sums.reshape(2, 6, 4, 7), 1, channel_axis), 1e-5, 1e-5)
 
 
-@pytest.mark.parametrize("kind", ["few channels in 3-D", "dense", "depthwise"])
+@pytest.mark.parametrize("kind", ["few channels in 3-D", "dense", "depthwise", "narrow groups in 3-D"])
 def test_a_convolution_gives_per_example_gradients_and_second_derivatives(kind):
     image, filters, *_ = GEOMETRY[kind]
     x, w, group = normal(3, *image), normal(*filters) / 4, image[1] // filters[1]

@@ -1,4 +1,7 @@
-"""Convolution and its gradients. Read `definition`, then the tuned `dense` and `depthwise`, then `choice`."""
+"""Convolution and its gradients. Read `definition` first and `choice` last.
+
+Between them are the tuned `dense`, `strips` and `depthwise`, then `narrow` and `bands`, which use `lines`.
+"""
 
 from jaxonnx._kernels.convolution.choice import conv_channels_last, convolve
 from jaxonnx._kernels.convolution.definition import add_bias, conv_window

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,8 +11,14 @@ from jax import lax
 
 from jaxonnx._core import Array, is_float, is_symbolic, surely, widened
 from jaxonnx._kernels import MOST_UNROLLED_TAPS, Window
-from jaxonnx._kernels.convolution import dense, depthwise
+from jaxonnx._kernels.convolution import bands, dense, depthwise, narrow
 from jaxonnx._kernels.convolution.definition import add_bias, conv_window, convolve_plainly
+from jaxonnx._kernels.convolution.lines import suits_lines
+
+# On longer rows a depthwise loop gains nothing from running along whole planes.
+_SHORT_ROW = 100
+# Wider groups gain less than a fifth from bands.
+_WIDEST_BANDED_GROUP = 32
 
 
 @functools.partial(jax.jit, static_argnames=("window", "group", "channel_axis"))  # like layers trace once
@@ -33,12 +40,34 @@ def convolve(x: Array, w: Array, window: Window, group: int, channel_axis: int =
 
 
 def _for_cpu(x: Array, w: Array, window: Window, group: int, channel_axis: int) -> Array:
-    is_blur = len(w) <= dense.FEW_CHANNELS and math.prod(w.shape[1:]) > MOST_UNROLLED_TAPS
-    if w.shape[1] <= dense.FEW_CHANNELS and (group > 1 or is_blur):
+    channels, products = w.shape[1], math.prod(w.shape[1:])
+    is_blur = len(w) <= dense.FEW_CHANNELS and products > MOST_UNROLLED_TAPS
+    if products > channels and suits_lines(window) and not is_blur:
+        if group > 1 and channels > 1 and products <= narrow.MOST_PRODUCTS:  # it repays two transposes
+            y = narrow.along_lines(jnp.moveaxis(x, channel_axis, 1), w, window, group)
+            return jnp.moveaxis(y, 1, channel_axis)
+        if channel_axis == 1 and (formulation := _with_channels_first(x, w, window, group)):
+            return formulation(x, w, window, group)
+    if channels <= dense.FEW_CHANNELS and (group > 1 or is_blur):
         return depthwise.channel_by_channel(x, w, window, group, channel_axis)
     x = jnp.moveaxis(x, channel_axis, -1)
     y = _one_group(x, w, window) if group == 1 else dense.group_by_group(_one_group, x, w, window, group)
     return jnp.moveaxis(y, -1, channel_axis)
+
+
+def _with_channels_first(x: Array, w: Array, window: Window, group: int) -> Callable[..., Array] | None:
+    """The formulation that is faster than moving the channels last, if there is one."""
+    channels, products = w.shape[1], math.prod(w.shape[1:])
+    keeps_rows = window.rank > 1 and max(window.strides) == 1 and window.size[1:] == window.output[1:]
+    if products <= MOST_UNROLLED_TAPS:
+        is_depthwise = len(w) == group and window.size[-1] <= _SHORT_ROW
+        return narrow.along_lines if keeps_rows and (group == 1 or is_depthwise) else None
+    is_narrow = (
+        channels <= dense.FEW_CHANNELS
+        if group == 1
+        else dense.FEW_CHANNELS < channels <= _WIDEST_BANDED_GROUP
+    )
+    return bands.band_by_band if is_narrow and bands.suits_bands(x, w, window) else None
 
 
 def _one_group(x: Array, w: Array, window: Window) -> Array:

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxonnx._core import Array, in_call, with_gradients
 from jaxonnx._kernels import Window, sliding_window
+from jaxonnx._kernels.convolution import strips
 from jaxonnx._kernels.convolution.stamps import within_stamps
 
 Formulation = Callable[[Array, Array, Window], Array]
@@ -54,7 +55,11 @@ def by_library(x: Array, w: Array, window: Window) -> Array:
     """XLA's convolution, with both gradients in the one layout that stays fast inside a loop or branch."""
 
     def forward(x: Array, w: Array) -> Array:
-        return _correlate(x, _taps_first(w), window.strides, window.pads, None, window.dilations)
+        def slide(x: Array, window: Window) -> Array:
+            return _correlate(x, _taps_first(w), window.strides, window.pads, None, window.dilations)
+
+        count = strips.strip_count(x.shape[0], w, window)
+        return strips.side_by_side(slide, x, window, count) if count > 1 else slide(x, window)
 
     def image_gradient(x: Array, w: Array, dy: Array) -> Array:
         # The library would work on the zeros between strides too, and is slow to make few channels.
