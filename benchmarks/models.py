@@ -27,8 +27,9 @@ SMALL_INPUTS = {
     "dinov2-small": {"pixel_values": normal(1, 3, 98, 98)},
     "silero-vad": ZOO["silero-vad"].inputs(0),
 }
-# Rounding to 8 bits as it runs magnifies any difference between two runtimes.
-NARROW_FILES = {"minilm-fused-float16": 1e-2, "minilm-int8": 1e-1, "minilm-4bit": 1e-3}
+# Rounding to 8 bits as it runs magnifies any difference: at 8x128, ONNX Runtime with and without its
+# optimisations differs from itself by 0.14.
+NARROW_FILES = {"minilm-fused-float16": 1e-2, "minilm-int8": 0.2, "minilm-4bit": 1e-3}
 
 
 def _label(name, feeds):

@@ -1,7 +1,6 @@
 """The rows for single operators."""
 
 import functools
-from collections import deque
 
 import jax
 import numpy as np
@@ -124,16 +123,13 @@ def looped():
             step = with_gradients(functools.partial(ops.grid_sample, mode=mode), [x, grid], wanted, x).source
             theirs = torch_with_gradients(sample, [x, grid], wanted, x)
 
-            def ours(*operands, step=step):
-                def again(_, scale):  # XLA would lift work on operands that do not change out of the loop
-                    return step(*jax.lax.optimization_barrier((operands, scale))[0]), None
+            def ours(*batches, step=step):
+                return jax.lax.map(lambda batch: step(*batch), batches)
 
-                blank = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(step, *operands))
-                return jax.lax.scan(again, blank, np.arange(count))[0]
-
+            batches = [np.stack([a] * count) for a in (*[x] * bool(wanted), x, grid)]
             contenders = {
-                US: Compiled(ours, *[x] * bool(wanted), x, grid),
-                TORCH: theirs and (lambda theirs=theirs: deque((theirs() for _ in range(count)), 1)[0]),
+                US: Compiled(ours, *batches),
+                TORCH: theirs and (lambda theirs=theirs: [theirs() for _ in range(count)][-1]),
             }
             label = f"{_name(x.shape)} {mode}, {workload}"
             yield Row(f"Small images, {count} batches in one compiled loop", label, contenders)

@@ -45,8 +45,9 @@ def exact_matmul(a: Array, b: Array) -> Array:
 
 def pixel_centres(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Every pixel's own position, (1, *shape, rank)."""
-    axes = range(len(shape), 0, -1)
-    return jnp.stack([lax.broadcasted_iota(dtype, (1, *shape), axis) for axis in axes], axis=-1)
+    full = (1, *shape, len(shape))
+    *along, coordinate = (lax.broadcasted_iota(np.int32, full, axis) for axis in range(1, len(full)))
+    return lax.select_n(coordinate, *along[::-1]).astype(dtype)  # XLA would store a stack
 
 
 def with_exact_quarter_turns(matrices: Array, rounding: Array) -> Array:

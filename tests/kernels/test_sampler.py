@@ -10,7 +10,7 @@ from jax.scipy.ndimage import map_coordinates
 
 from jaxonnx import ops
 from jaxonnx._core import fusion
-from jaxonnx._kernels.sampler import Sampling, accelerators, backward, fold_point, forward
+from jaxonnx._kernels.sampler import Sampling, accelerators, backward, fold_point, forward, many_taps
 from jaxonnx._kernels.sampler.definition import sample_plainly
 from jaxonnx._kernels.sampler.interpolation import sample_tuned
 from tests.support import assert_close, derivatives, normal
@@ -37,6 +37,19 @@ CASES = {
     "the most fused taps": ((2, 1, 5, 6), 35, Sampling("cubic", "reflection", True), "by_tap"),
     "points in parts": ((1, 2, 3, 4, 2), 37, Sampling("cubic"), "by_tap"),
 }
+CUBIC = Sampling("cubic")
+# The same, with the formulation for four taps, if the case is on that side of its threshold.
+FOUR_TAPS = {
+    "the fewest channels in a vector": ((2, 8, 5, 8), 10, Sampling("spline", ("wrap", "zeros")), "vectors"),
+    "vectors in parts": ((1, 9, 3, 4), 37, CUBIC, "vectors"),
+    "too few points for vectors": ((1, 8, 5, 8), 9, CUBIC, None),
+    "the most channels with a margin": ((1, 7, 5, 6), 60, CUBIC, "row_pairs"),
+    "too few points for a margin": ((1, 1, 5, 6), 59, CUBIC, None),
+    "a margin wider than the image": ((2, 1, 1, 3), 60, Sampling("cubic", "reflection"), "row_pairs"),
+    "a margin for each axis": ((1, 2, 2, 4), 60, Sampling("spline", ("mirror", "border")), "row_pairs"),
+    "a margin would wrap": ((1, 1, 2, 3), 60, Sampling("cubic", ("zeros", "wrap")), None),
+    "a level needs all rows": ((1, 1, 2, 3), 60, Sampling("cubic", keeps_level=True), None),
+}
 
 
 def operands(shape, count):
@@ -49,7 +62,9 @@ def operands(shape, count):
 
 def after_folding(sample, how):
     """Both take folded points. On the last pixel their slopes may differ, but the fold's own is 0 there."""
-    return lambda x, *points: sample(how, x, *(fold_point(c, n, how) for c, n in zip(points, x.shape[2:])))
+    return lambda x, *points: sample(
+        how, x, *(fold_point(c, x.shape[2 + axis], how.along(axis)) for axis, c in enumerate(points))
+    )
 
 
 @functools.cache
@@ -71,6 +86,7 @@ def used(monkeypatch):
         (backward, ("slopes_in_steps", "scatter_by_tap", "scatter_by_cell")),
         (accelerators, ("slopes_apart", "scatter_at_once")),
         (forward, ("in_parts",)),
+        (many_taps, ("blend_vectors", "slopes_of_vectors", "blend_row_pairs", "slopes_of_row_pairs")),
     ):
         for name in formulations:
             monkeypatch.setattr(module, name, functools.partial(recorded, name, getattr(module, name)))
@@ -88,6 +104,49 @@ def test_each_formulation_matches_the_definition(name, platform, used, monkeypat
     assert_close(actual, by_definition(name), 1e-4, 1e-4)
     on_cpu = {"slopes_in_steps", f"scatter_{scatter}", *["in_parts"] * (name == "points in parts")}
     assert used == (on_cpu if platform == "cpu" else {"slopes_apart", "scatter_at_once"})
+
+
+@pytest.mark.parametrize("name", FOUR_TAPS)
+def test_four_taps_match_the_definition(name, used, monkeypatch):
+    shape, count, how, form = FOUR_TAPS[name]
+    monkeypatch.setattr(lax, "platform_dependent", lambda *args, cpu, default: cpu(*args))
+    monkeypatch.setattr(fusion, "_MOST_AT_ONCE", 200)
+    x, *points = operands(shape, count)
+    points[0][0, :2], points[1][0, 1:3] = (-9, 40), (40, -9)
+
+    def with_slopes(sample):
+        y, pull_back = jax.vjp(functools.partial(after_folding(sample, how), x), *points)
+        return y, pull_back(normal(*y.shape))
+
+    if form:
+        compiled = jax.jit(with_slopes, static_argnums=0)
+        assert_close(compiled(sample_tuned), compiled(sample_plainly), 1e-4, 1e-4)
+    else:
+        jax.eval_shape(lambda: with_slopes(sample_tuned))
+    assert used == ({f"blend_{form}", f"slopes_of_{form}"} if form else {"slopes_in_steps"})
+
+
+@pytest.mark.parametrize("channels", [1, 8])
+def test_four_taps_copy_whole_positions_and_keep_a_nan_position_to_itself(channels):
+    x = np.tile(np.float32([[-0.0, 1e-42, np.nan], [np.inf, 3, -1e-40]]), (1, channels, 4, 4))
+    points = np.indices((8, 12), np.float32).reshape(2, 1, 96)
+    points[1, 0, -1] = np.nan
+    y = jax.jit(after_folding(sample_tuned, Sampling("cubic", copies_whole=True)))(x, *points)
+    assert y[..., :-1].tobytes() == x.reshape(y.shape)[..., :-1].tobytes() and np.isnan(y[..., -1]).all()
+
+
+@pytest.mark.parametrize("channels", [2, 8])
+def test_four_taps_have_second_derivatives_under_vmap(channels):
+    x, *points = operands((1, channels, 2, 3), 40)
+
+    def curvatures(sample):
+        def along_itself(x):
+            slopes = jax.grad(lambda *xs: (after_folding(sample, CUBIC)(*xs) ** 2).sum(), (0, 1))
+            return jax.jvp(slopes, (x, *points), (x, *points))
+
+        return jax.jit(jax.vmap(along_itself))(np.stack([x, x[..., ::-1]]))
+
+    assert_close(curvatures(sample_tuned), curvatures(sample_plainly), 1e-4, 1e-4)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "default"])

@@ -1,7 +1,7 @@
 """Reading an image between its pixels, for GridSample, DeformConv, RoiAlign and all of `jaxonnx.spatial`.
 
-Read `definition` first, then a CPU's `forward` and `backward` passes, then those for `accelerators`, then
-`interpolation`, which chooses.
+Read `definition` first, then a CPU's `forward` and `backward` passes and those for `many_taps`, then
+those for `accelerators`, then `interpolation`, which chooses.
 """
 
 from jaxonnx._kernels.sampler.definition import (

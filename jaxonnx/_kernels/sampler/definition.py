@@ -158,11 +158,15 @@ def sample_plainly(how: Sampling, x: Array, *points: Array) -> Array:
 
 
 def blend(
-    read: Callable[[Array], Array], taps: Sequence[list[Tap]], sizes: tuple[int, ...], how: Sampling
+    read: Callable[[Array], Array],
+    taps: Sequence[list[Tap]],
+    sizes: tuple[int, ...],
+    how: Sampling,
+    *others: Array,
 ) -> Array:
     """The sum of `read(flat index)` over every choice of a tap on each axis, times the taps' weights.
 
-    The index is (N, P). `read` gives (N, P) too, or (N, C, P).
+    The index is (N, P). `read` gives (N, P) too, or (N, C, P). `others` are the sums of any taps left out.
     """
 
     pixels: list[Array] = []  # what each choice reads, in row-major order
@@ -180,7 +184,7 @@ def blend(
             return parts[0] + functools.reduce(lax.add, ((part - parts[0]) * w for part, w in weighted[1:]))
         return functools.reduce(lax.add, (part * w for part, w in weighted))
 
-    y = along(0, 0, True)
+    y = sum(others, along(0, 0, True))
     return _with_whole_copied(y, pixels, taps) if how.copies_whole else y
 
 
@@ -196,7 +200,7 @@ def _with_whole_copied(y: Array, pixels: list[Array], taps: Sequence[list[Tap]])
 
 
 def _for_channels(of_points: Array | bool, values: Array) -> Array:
-    return lax.expand_dims(of_points, range(1, values.ndim - 1))
+    return lax.expand_dims(of_points, range(1, 1 + values.ndim - jnp.ndim(of_points)))
 
 
 @jax.jit  # all taps trace once

@@ -11,12 +11,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxonnx._core import Array, is_float, is_symbolic, require, snapped, surely, with_pull_back, working_type
-from jaxonnx._kernels.sampler import accelerators, backward, forward
+from jaxonnx._kernels.sampler import accelerators, backward, forward, many_taps
 from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, fold_point, sample_plainly
 from jaxonnx._kernels.sampler.spline import spline_coefficients
 
 _MOST_TAPS = 1024  # each is a gather of its own in the program
 _MOST_UNROLLED_READS, _MOST_UNROLLED_CHANNELS = 64, 4
+_FEWEST_IN_A_VECTOR = 8  # channels
+_MOST_COPIES_A_POINT = 4  # pixels; fewer points do not repay a copy of the image
 _CHEAP_ROW = 4  # a CPU scatters rows up to this wide as fast as single values
 
 
@@ -80,7 +82,7 @@ def sample_tuned(how: Sampling, x: Array, *points: Array) -> Array:
     """`sample_plainly` and its gradients, each by the formulation that suits the shapes."""
     if is_symbolic(x.shape[1:], points[0].shape[1:]):  # only the batch may be free in those
         return sample_plainly(how, x, *points)
-    on_cpu = forward.copy_nearest if how.mode == "nearest" else forward.blend_unfused
+    on_cpu = _formulations_on_cpu(how, x.shape, points[0].shape[1])[0]
     sample = _by_platform(functools.partial(on_cpu, how), functools.partial(accelerators.sample_stacked, how))
     if not is_float(x.dtype):
         return sample(x, *points)
@@ -105,7 +107,22 @@ def _gradients(how: Sampling, arguments: Sequence[Array], wanted: tuple[int, ...
         return gradients
 
     default = by(accelerators.scatter_at_once, accelerators.slopes_apart)
-    return _by_platform(by(_scatter_on_cpu, _slopes_on_cpu), default)(dy, *arguments)
+    slopes = _formulations_on_cpu(how, arguments[0].shape, dy.shape[2])[1]
+    return _by_platform(by(_scatter_on_cpu, slopes), default)(dy, *arguments)
+
+
+def _formulations_on_cpu(how: Sampling, shape: tuple[int, ...], count: int) -> tuple[Callable[..., Any], ...]:
+    """The forward pass and the slopes, for `count` points on each image."""
+    channels, *sizes = shape[1:]
+    if TAP_COUNT[how.mode] == 4 and len(sizes) > 1:
+        if channels >= _FEWEST_IN_A_VECTOR and math.prod(sizes) <= _MOST_COPIES_A_POINT * count:
+            return many_taps.blend_vectors, many_taps.slopes_of_vectors
+        pixels = math.prod(size + 2 * many_taps.MARGIN for size in sizes)
+        wraps = any(how.along(axis).padding == "wrap" for axis in range(len(sizes)))
+        fits = len(sizes) == 2 and max(sizes) < 2**24 and pixels < 2**31 and not (wraps or how.keeps_level)
+        if fits and pixels <= _MOST_COPIES_A_POINT * count:
+            return many_taps.blend_row_pairs, many_taps.slopes_of_row_pairs
+    return forward.copy_nearest if how.mode == "nearest" else forward.blend_unfused, _slopes_on_cpu
 
 
 def _slopes_on_cpu(
