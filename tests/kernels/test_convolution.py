@@ -22,6 +22,7 @@ CASES = {
     "by_patches": {
         "pointwise": ((2, 5, 6, 7), (4, 5, 1, 1), (2, 1), (1, 1), (1, 0, 0, 2)),
         "two positions a filter": ((1, 8, 4, 6), (6, 8, 3, 3), (2, 1), (1, 2), (1, 2, 0, 2)),
+        "an image that shrinks": ((2, 8, 8, 10), (5, 8, 3, 3), (1, 1), (1, 1), (0, 0, 0, 0)),
     },
     "by_shifts": {
         "the most shifts": ((2, 4, 9, 8), (5, 4, 4, 4), (2, 1), (1, 2), (1, 0, 2, 1)),
@@ -29,6 +30,7 @@ CASES = {
     },
     "by_library": {
         "more positions a filter": ((1, 8, 4, 6), (5, 8, 3, 3), (2, 1), (1, 2), (1, 2, 0, 2)),
+        "an image that shrinks less": ((2, 8, 8, 11), (5, 8, 3, 3), (1, 1), (1, 1), (0, 0, 0, 0)),
         "dense": ((2, 9, 12, 9), (3, 9, 3, 3), (3, 2), (1, 2), (4, 1, 0, 0)),
         "a strided stem": ((2, 3, 14, 13), (5, 3, 7, 5), (2, 3), (1, 1), (3, 0, 2, 1)),
         "too many shifts": ((2, 1, 90), (5, 1, 65), (4,), (1,), (3, 0)),
@@ -99,6 +101,12 @@ def test_each_formulation_matches_the_definition(forms, name, monkeypatch):
     expected = derivatives(functools.partial(by_definition, name), *inputs)
     assert_close(derivatives(functools.partial(tuned, name), *inputs), expected, 1e-4, 1e-4)
     assert used == set(forms.split())
+
+
+@pytest.mark.parametrize(("images", "convolutions"), [(131, 0), (132, 1)])
+def test_too_many_patches_go_to_the_library(images, convolutions):
+    x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((images, 10, 12, 12), (20, 10, 5, 5)))
+    assert jax.jit(ops.conv).lower(x, w).as_text().count("stablehlo.convolution") == convolutions
 
 
 def test_bands_of_two_heights_make_the_whole_image(monkeypatch):

@@ -19,6 +19,7 @@ from jaxonnx._kernels.convolution.lines import suits_lines
 _SHORT_ROW = 100
 # Wider groups gain less than a fifth from bands.
 _WIDEST_BANDED_GROUP = 32
+_MOST_IN_PATCHES = 2**21  # elements; more leave the cache
 
 
 @functools.partial(jax.jit, static_argnames=("window", "group", "channel_axis"))  # like layers trace once
@@ -71,13 +72,21 @@ def _with_channels_first(x: Array, w: Array, window: Window, group: int) -> Call
 
 
 def _one_group(x: Array, w: Array, window: Window) -> Array:
-    taps, positions = math.prod(window.kernel), x.shape[0] * math.prod(window.output)
+    taps = math.prod(window.kernel)
     if taps > 1 and taps * w.shape[1] <= MOST_UNROLLED_TAPS:
         return dense.by_shifts(x, w, window)
-    if taps == 1 or (taps <= MOST_UNROLLED_TAPS and surely(lambda: positions <= 2 * len(w))):
+    if taps == 1 or (taps <= MOST_UNROLLED_TAPS and _repays_patches(x.shape[0], w, window)):
         return dense.by_patches(x, w, window)
     has_library = window.rank <= 2
     return dense.by_library(x, w, window) if has_library else dense.slice_by_slice(_one_group, x, w, window)
+
+
+def _repays_patches(images: int, w: Array, window: Window) -> bool:
+    """The filters outweigh the image, or it shrinks so that the library's image gradient sums many zeros."""
+    pixels = math.prod(window.output)
+    shrinks = pixels * math.prod(window.strides) <= 0.6 * math.prod(window.size)
+    is_small = surely(lambda: images * pixels * math.prod(w.shape[1:]) <= _MOST_IN_PATCHES)
+    return surely(lambda: images * pixels <= 2 * len(w)) or (window.rank == 2 and shrinks and is_small)
 
 
 def conv_channels_last(x: Array, w: Array, b: Array | None = None, **attributes: Any) -> Array:
