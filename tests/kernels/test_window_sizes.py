@@ -19,7 +19,7 @@ CROP = "tf_crop_and_resize"
 OF_TAPS = {
     "a wide blur": lambda k: (ops.conv, (1, 1, 3, 4000), (1, 1, 2, k)),
     "depthwise in 3-D": lambda k: (functools.partial(ops.conv, group=2), (1, 2, 2, 900, 2), (2, 1, 2, k, 2)),
-    "dense in 3-D": lambda k: (ops.conv, (1, 5, 900, 2, 2), (5, 5, k, 2, 2)),
+    "dense in 3-D": lambda k: (ops.conv, (1, 5, 1800, 2, 2), (5, 5, k, 2, 2)),
     "transposed": lambda k: (
         functools.partial(ops.conv_transpose, strides=[1, 2]),
         (1, 1, 2, 9),
