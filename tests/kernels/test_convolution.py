@@ -26,6 +26,7 @@ CASES = {
     },
     "by_shifts": {
         "the most shifts": ((2, 4, 9, 8), (5, 4, 4, 4), (2, 1), (1, 2), (1, 0, 2, 1)),
+        "four filters on long rows": ((1, 1, 2, 33), (4, 1, 2, 2), (1, 1), (1, 1), (0, 1, 0, 0)),
         "few channels in 3-D": ((1, 1, 4, 5, 6), (3, 1, 2, 3, 2), (1, 2, 3), (2, 1, 1), (0, 1, 0, 1, 0, 0)),
     },
     "by_library": {
@@ -52,22 +53,33 @@ CASES = {
         "depthwise and large": ((1, 2, 20, 11), (2, 1, 9, 8), (2, 1), (2, 1), (1, 2, 0, 3)),
         "depthwise and long": ((2, 3, 80), (3, 1, 67), (3,), (1,), (0, 5)),
         "fours, far apart": ((2, 8, 6, 9), (4, 4, 3, 2), (3, 6), (1, 1), (1, 1, 1, 0)),
-        "depthwise on long rows": ((1, 2, 3, 101), (2, 1, 2, 2), (1, 1), (1, 1), (0, 1, 0, 0)),
+        "depthwise on long rows": ((1, 2, 3, 33), (2, 1, 2, 2), (1, 1), (1, 1), (0, 1, 0, 0)),
+        "fours, last": ((2, 8, 9), (4, 4, 3), (1,), (1,), (1, 1)),
         "a blur": ((2, 2, 9, 8), (4, 2, 7, 5), (1, 2), (1, 1), (3, 0, 2, 1)),
     },
     "along_lines": {
         "the most products": ((2, 16, 6, 7), (6, 8, 3, 3), (1, 1), (1, 2), (1, 3, 0, 0)),
-        "depthwise on short rows": ((2, 2, 3, 100), (2, 1, 2, 5), (1, 1), (2, 1), (0, 1, 1, 3)),
+        "depthwise on short rows": ((2, 2, 3, 32), (2, 1, 2, 5), (1, 1), (2, 1), (0, 1, 1, 3)),
         "narrow groups in 3-D": ((2, 4, 5, 4, 7), (6, 2, 2, 2, 3), (2, 1, 3), (2, 1, 1), (0, 3, 1, 3, 0, 0)),
-        "narrow groups, last": ((2, 6, 9), (4, 3, 3), (1,), (2,), (5, 0)),
+        "narrow groups, last": ((2, 10, 9), (4, 5, 3), (1,), (2,), (5, 0)),
+        "strided fours, last": ((2, 8, 9), (4, 4, 3), (2,), (1,), (1, 1)),
     },
-    "along_lines by_shifts": {"one narrow group": ((2, 2, 5, 6), (3, 2, 3, 3), (1, 1), (1, 1), (0, 2, 1, 0))},
+    "along_lines by_shifts": {
+        "one narrow group": ((2, 2, 5, 6), (3, 2, 3, 3), (1, 1), (1, 1), (0, 2, 1, 0)),
+        "five filters on long rows": ((1, 1, 2, 33), (5, 1, 2, 2), (1, 1), (1, 1), (0, 1, 0, 0)),
+    },
     "band_by_band": {
         "a stem": ((2, 4, 14, 13), (5, 4, 5, 4), (2, 3), (1, 2), (3, 0, 2, 4)),
         "the widest groups": ((2, 64, 6, 7), (6, 32, 3, 3), (1, 1), (1, 1), (1, 0, 1, 0)),
     },
 }
-CHANNELS_LAST = {"a strided stem", "too many shifts", "narrow groups, last"}
+CHANNELS_LAST = {
+    "a strided stem",
+    "too many shifts",
+    "narrow groups, last",
+    "strided fours, last",
+    "fours, last",
+}
 GEOMETRY = {name: case for cases in CASES.values() for name, case in cases.items()}
 
 

@@ -15,8 +15,8 @@ from jaxonnx._kernels.convolution import bands, dense, depthwise, narrow
 from jaxonnx._kernels.convolution.definition import add_bias, conv_window, convolve_plainly
 from jaxonnx._kernels.convolution.lines import suits_lines
 
-# On longer rows a depthwise loop gains nothing from running along whole planes.
-_SHORT_ROW = 100
+# On longer rows, running along whole planes only gains where it spares transposing many channels.
+_SHORT_ROW = 32
 # Wider groups gain less than a fifth from bands.
 _WIDEST_BANDED_GROUP = 32
 _MOST_IN_PATCHES = 2**21  # elements; more leave the cache
@@ -44,7 +44,9 @@ def _for_cpu(x: Array, w: Array, window: Window, group: int, channel_axis: int) 
     channels, products = w.shape[1], math.prod(w.shape[1:])
     is_blur = len(w) <= dense.FEW_CHANNELS and products > MOST_UNROLLED_TAPS
     if products > channels and suits_lines(window) and not is_blur:
-        if group > 1 and channels > 1 and products <= narrow.MOST_PRODUCTS:  # it repays two transposes
+        # With the channels last it must repay two transposes.
+        repays = channel_axis == 1 or channels > dense.FEW_CHANNELS or max(window.strides) > 1
+        if group > 1 and channels > 1 and products <= narrow.MOST_PRODUCTS and repays:
             y = narrow.along_lines(jnp.moveaxis(x, channel_axis, 1), w, window, group)
             return jnp.moveaxis(y, 1, channel_axis)
         if channel_axis == 1 and (formulation := _with_channels_first(x, w, window, group)):
@@ -61,8 +63,9 @@ def _with_channels_first(x: Array, w: Array, window: Window, group: int) -> Call
     channels, products = w.shape[1], math.prod(w.shape[1:])
     keeps_rows = window.rank > 1 and max(window.strides) == 1 and window.size[1:] == window.output[1:]
     if products <= MOST_UNROLLED_TAPS:
-        is_depthwise = len(w) == group and window.size[-1] <= _SHORT_ROW
-        return narrow.along_lines if keeps_rows and (group == 1 or is_depthwise) else None
+        is_short = window.size[-1] <= _SHORT_ROW
+        gains = is_short or len(w) > dense.FEW_CHANNELS if group == 1 else is_short and len(w) == group
+        return narrow.along_lines if keeps_rows and gains else None
     is_narrow = (
         channels <= dense.FEW_CHANNELS
         if group == 1
