@@ -265,7 +265,7 @@ def _trace(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, A
     for position, value in zip(data, operands):
         # Weights too are constants, if the user's jit closes over them.
         is_stored = on_host(value) or node.inputs[position] in context.weight_names
-        if declared.hides_literals and is_stored and is_float(value.dtype):
+        if declared.hides_literals and is_stored and is_float(value.dtype) and not _is_times_one(node, value):
             inputs[position] = opaque_literal(value)
         else:
             inputs[position] = as_data(as_index(value), as_in_file(node.inputs[position]))
@@ -273,6 +273,11 @@ def _trace(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, A
         groups = (tuple(data),) if node.same_type is None else node.same_type
         inputs = harmonised(inputs, groups, context.compute_type)
     return node.call(*inputs, **keywords)
+
+
+def _is_times_one(node: Node, value: Any) -> bool:
+    """XLA may see that factor and drop it, which spares a pass over Whisper's attention scores."""
+    return node.builtin_type == "Mul" and on_host(value) and value.size == 1 and value.item() == 1
 
 
 def _trace_in_64_bits(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any]) -> Any:

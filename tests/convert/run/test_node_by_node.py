@@ -25,6 +25,7 @@ def graph(nodes, **stored):
         ("s = Sub(one, a) t = Add(s, tiny) y = Log(t)", 1, 0),
         ("s = Sub(a, ones) t = Sum(s, tinies) y = Log(t)", 1, 0),
         ("s = Mul(a, lowest) y = Mul(s, two)", 0, 0),
+        ("s = Mul(a, lowest) t = Mul(s, one) y = Mul(t, two)", 0, 0),
         ("s = Div(a, d) y = Floor(s)", 41, 0),
         ("m = ReduceMax(b) s = Div(a, m) y = Floor(s)", 41, 41),
         ("m = Sqrt(b) s = Div(a, m) y = Floor(s)", 41, 41**2),
@@ -154,3 +155,9 @@ def test_atan2_agrees_with_its_steps_wherever_they_are_finite():
 
 def test_an_arc_tangent_of_a_quotient_alone_is_left_as_it_is():
     assert np.isnan(jaxonnx.load(graph("q = Div(a, b) y = Atan(q)"))([0], [0]))
+
+
+@pytest.mark.parametrize(("factor", "multiplies"), [("one", False), ("two", True)])
+def test_a_factor_of_one_costs_nothing(factor, multiplies):
+    model, x = jaxonnx.load(graph(f"s = Mul(a, {factor}) y = Add(s, b)")), np.ones(3, np.float32)
+    assert (" multiply(" in jax.jit(model).lower(x, x).compile().as_text()) == multiplies
