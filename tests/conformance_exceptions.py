@@ -15,10 +15,6 @@ FAULTY_CASES = {
         TypeError,
         "the suite's comparison raises on the scalar in its own expected output",
     ),
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        AssertionError,
-        "counts the overhang of ceil_mode as padding, which ONNX Runtime and PyTorch do not",
-    ),
     "test_attention_4d_causal_fp16_expanded": (
         AssertionError,
         "stores the rounding of NumPy's float16 steps, at a tolerance of one unit in the last place",
@@ -32,6 +28,15 @@ if onnx.defs.onnx_opset_version() < 29:
     FAULTY_CASES |= dict.fromkeys(
         (f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")),
         (AssertionError, "stores values that onnx 1.24 has changed"),
+    )
+    FAULTY_CASES["test_maxunpool_export_with_output_shape"] = (
+        AssertionError,
+        "its indices do not count in output_shape, as those of ONNX Runtime and onnx 1.24 do",
+    )
+else:
+    FAULTY_CASES["test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"] = (
+        AssertionError,
+        "counts the overhang of ceil_mode as padding, which ONNX Runtime and PyTorch do not",
     )
 
 NEEDS_64_BITS = {
