@@ -1,6 +1,7 @@
 """Convolution and its gradients. Read `definition` first and `choice` last.
 
-Between them are the tuned `dense`, `strips` and `depthwise`, then `narrow` and `bands`, which use `lines`.
+Between them are the tuned `dense`, with its `strips` and `filter_sums`, and `depthwise`. Then come `narrow`
+and `bands`, which use `lines`.
 """
 
 from jaxonnx._kernels.convolution.choice import conv_channels_last, convolve

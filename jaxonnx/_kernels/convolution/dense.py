@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxonnx._core import Array, in_call, with_gradients
 from jaxonnx._kernels import Window, sliding_window
-from jaxonnx._kernels.convolution import strips
+from jaxonnx._kernels.convolution import filter_sums, strips
 from jaxonnx._kernels.convolution.stamps import within_stamps
 
 Formulation = Callable[[Array, Array, Window], Array]
@@ -69,6 +69,8 @@ def by_library(x: Array, w: Array, window: Window) -> Array:
         return within_stamps(lambda dy, w: back(dy, _taps_first(w), window), jnp.dot, dy, w, window, 1)
 
     def filter_gradient(x: Array, w: Array, dy: Array) -> Array:
+        if (steps := filter_sums.step_count(x, w, window)) > 1:
+            return filter_sums.step_by_step(x, dy, window, steps)
         image, filters = x.swapaxes(0, -1), jnp.moveaxis(dy, 0, -2)
         sums = _correlate(image, filters, window.dilations, window.reach, None, window.strides)
         return jnp.moveaxis(sums, -1, 0)[(..., *map(slice, window.kernel))]
