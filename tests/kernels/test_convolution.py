@@ -133,6 +133,7 @@ def test_bands_of_two_heights_make_the_whole_image(monkeypatch):
     ("image", "filters", "options", "count"),
     [
         ((2, 64, 29, 40), (64, 64, 3, 3), {"pads": (1, 0, 1, 2)}, 6),
+        ((2, 64, 29, 40), (64, 64, 3, 3), {"pads": (1, 1, 1, 2)}, 1),  # an image that grows
         ((6, 40, 70, 90), (16, 40, 5, 5), {"strides": (2, 3), "dilations": (2, 1), "pads": (0, 3, 4, 0)}, 5),
         ((2, 64, 29, 40), (65, 64, 3, 3), {}, 1),  # two tasks of filters
         ((2, 64, 29, 67), (64, 64, 3, 3), {}, 1),  # two tasks of columns
@@ -143,10 +144,30 @@ def test_bands_of_two_heights_make_the_whole_image(monkeypatch):
 def test_a_narrow_image_runs_as_strips_side_by_side(image, filters, options, count):
     x, w = normal(*image), normal(*filters) / 20
     window = sliding_window(image[2:], filters[2:], **options)
-    assert strips.strip_count(len(x), w, window) == count
+    assert strips.strip_count(len(x), filters[1], filters[0], window) == count
     ours, xla = functools.partial(ops.conv, **options), lambda x, w: convolve_plainly(x, w, window, 1, 1)
     actual, expected = jax.jit(lambda *both: [jax.jvp(f, both, both) for f in (ours, xla)])(x, w)
     assert_close(actual, expected, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("filters", "options"),
+    [
+        ((96, 64, 3, 3), {"pads": (1, 0, 1, 2)}),
+        ((64, 40, 3, 3), {"pads": (4, 0, 0, 5), "dilations": (1, 2)}),  # pads that no pixel's window reaches
+    ],
+)
+def test_a_narrow_images_gradient_runs_as_strips(filters, options, monkeypatch):
+    used, side_by_side = [], strips.side_by_side
+    monkeypatch.setattr(
+        strips, "side_by_side", lambda *args: used.append(args[2].output) or side_by_side(*args)
+    )
+    jax.clear_caches()
+    x, w = normal(2, filters[1], 29, 40), normal(*filters) / 20
+    window = sliding_window((29, 40), filters[2:], **options)
+    expected = derivatives(lambda x: convolve_plainly(x, w, window, 1, 1), x)
+    assert_close(derivatives(lambda x: ops.conv(x, w, **options), x), expected, 1e-4, 1e-4)
+    assert (29, 40) in used
 
 
 @pytest.mark.parametrize("name", ["the most products", "a stem"])

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -55,11 +56,7 @@ def by_library(x: Array, w: Array, window: Window) -> Array:
     """XLA's convolution, with both gradients in the one layout that stays fast inside a loop or branch."""
 
     def forward(x: Array, w: Array) -> Array:
-        def slide(x: Array, window: Window) -> Array:
-            return _correlate(x, _taps_first(w), window.strides, window.pads, None, window.dilations)
-
-        count = strips.strip_count(x.shape[0], w, window)
-        return strips.side_by_side(slide, x, window, count) if count > 1 else slide(x, window)
+        return _on_all_cores(x, _taps_first(w), window)
 
     def image_gradient(x: Array, w: Array, dy: Array) -> Array:
         # The library would work on the zeros between strides too, and is slow to make few channels.
@@ -82,10 +79,21 @@ def _taps_first(w: Array) -> Array:
     return jnp.moveaxis(w, (0, 1), (-1, -2))
 
 
+def _on_all_cores(x: Array, filters: Array, window: Window) -> Array:
+    def slide(x: Array, window: Window) -> Array:
+        return _correlate(x, filters, window.strides, window.pads, None, window.dilations)
+
+    count = strips.strip_count(x.shape[0], filters.shape[-2], filters.shape[-1], window)
+    return strips.side_by_side(slide, x, window, count) if count > 1 else slide(x, window)
+
+
 def _back_by_library(dy: Array, filters: Array, window: Window) -> Array:
     """The image gradient: the mirrored filters run over `dy`, spread out by the strides."""
     mirrored = jnp.flip(filters, range(window.rank)).swapaxes(-1, -2)
     ones = (1,) * window.rank
+    if window.strides == ones:
+        back = replace(window, size=window.output, pads=window.transposed_pads, output=window.size)
+        return _on_all_cores(dy, mirrored, back)
     return _correlate(dy, mirrored, ones, window.transposed_pads, window.strides, window.dilations)
 
 

@@ -14,7 +14,7 @@ from jax import lax
 from jaxonnx._core import Array, surely
 from jaxonnx._kernels import Window
 
-# With no more channels and filters than this, XLA calls another library.
+# With no more channels and filters than this, or a result larger than the image, XLA calls another library.
 _FEW = 16
 _FILTERS_OF_TASK = 64
 # A task has 64 columns, doubled until it reads this many elements of patches and filters.
@@ -22,14 +22,15 @@ _TASK = 2**16
 _LEAST_PRODUCTS = 2**25
 
 
-def strip_count(images: int, w: Array, window: Window) -> int:
+def strip_count(images: int, channels: int, filters: int, window: Window) -> int:
     """How many strips make some four tasks. It is 1 where they would not repay the copy."""
-    depth = math.prod(w.shape[1:])
-    is_small = surely(lambda: images * math.prod(window.output) * depth * len(w) < _LEAST_PRODUCTS)
-    if window.rank != 2 or len(w) > _FILTERS_OF_TASK or max(w.shape[:2]) <= _FEW or is_small:
+    depth = channels * math.prod(window.kernel)
+    is_small = surely(lambda: images * math.prod(window.output) * depth * filters < _LEAST_PRODUCTS)
+    has_other_library = max(channels, filters) <= _FEW or np.greater(window.output, window.size).any()
+    if window.rank != 2 or filters > _FILTERS_OF_TASK or has_other_library or is_small:
         return 1
     (rows, columns), width = window.output, _width(window)
-    task = next(n for n in 2 ** np.arange(6, 17) if (n + len(w)) * depth >= _TASK)
+    task = next(n for n in 2 ** np.arange(6, 17) if (n + filters) * depth >= _TASK)
     most = min(int(4 * task // width), rows // window.kernel[0])
     if columns > task or width > 1.25 * columns or most * width < 1.5 * task:
         return 1
