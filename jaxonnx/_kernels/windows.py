@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import jax.numpy as jnp
@@ -57,6 +57,11 @@ class Window:
         """What the output, spread out by the strides, needs for the mirrored kernel to give `size` back."""
         axes = zip(self.size, self.kernel, self.strides, self.dilations, self.pads, self.output)
         return tuple(((k - 1) * d - lo, n + lo - (o - 1) * s - 1) for n, k, s, d, (lo, _), o in axes)
+
+    @property
+    def transposed(self) -> "Window":
+        """With strides of 1, the mirrored kernel's window from the output back to `size`."""
+        return replace(self, size=self.output, pads=self.transposed_pads, output=self.size)
 
     def on_axes(self, axes: slice) -> "Window":
         return Window(*(field[axes] for field in vars(self).values()))

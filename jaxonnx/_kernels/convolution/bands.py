@@ -6,7 +6,7 @@ No image is transposed, and the patches stay in the cache. The batch stays whole
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -114,9 +114,8 @@ def image_gradient(
     """Where that is no longer a sum than the convolution's, `forward` runs the mirrored filters over `dy`."""
 
     def mirrored_sum(dy: Array, w: Array) -> Array:
-        back = replace(window, size=window.output, pads=window.transposed_pads, output=window.size)
         swapped = lax.collapse(in_groups(w, group, 0).swapaxes(1, 2), 0, 2)
-        return forward(dy, jnp.flip(swapped, range(2, w.ndim)), back, group)
+        return forward(dy, jnp.flip(swapped, range(2, w.ndim)), window.transposed, group)
 
     def through_tap(dy: Array, weights: Array) -> Array:
         dy, weights = jnp.expand_dims(in_groups(dy, group, 1), 3), in_groups(weights, group, 0)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -92,8 +91,7 @@ def _back_by_library(dy: Array, filters: Array, window: Window) -> Array:
     mirrored = jnp.flip(filters, range(window.rank)).swapaxes(-1, -2)
     ones = (1,) * window.rank
     if window.strides == ones:
-        back = replace(window, size=window.output, pads=window.transposed_pads, output=window.size)
-        return _on_all_cores(dy, mirrored, back)
+        return _on_all_cores(dy, mirrored, window.transposed)
     return _correlate(dy, mirrored, ones, window.transposed_pads, window.strides, window.dilations)
 
 

@@ -1,4 +1,4 @@
-"""The filter gradient of a dense convolution on a CPU, from (N, *spatial, C) and its result's cotangent.
+"""The filter gradient of a dense convolution on a CPU, from (N, H, W, C) and its result's cotangent.
 
 XLA's library sees a convolution whose kernel is the whole cotangent, and slows down once that leaves the
 cache. Matrix products over a few pixels at a time are then about twice as fast.
@@ -53,8 +53,5 @@ def step_by_step(x: Array, dy: Array, window: Window, steps: int) -> Array:
 
 def _corners(pixels: Array, window: Window) -> Array:
     """Where the windows of these output pixels start in the padded image. Both are flat indices."""
-    corners = jnp.zeros_like(pixels)
-    for axis, (length, stride) in enumerate(zip(window.output, window.strides)):
-        position = lax.rem(lax.div(pixels, np.int32(math.prod(window.output[axis + 1 :]))), np.int32(length))
-        corners = corners * window.padded_size[axis] + position * stride
-    return corners
+    (down, across), width = window.strides, np.int32(window.output[1])
+    return lax.div(pixels, width) * down * window.padded_size[1] + lax.rem(pixels, width) * across
