@@ -54,6 +54,7 @@ from jaxonnx._core.exact import divided, opaque, opaque_literal
 from jaxonnx._core.fusion import computed_once, in_call, in_parts, unfused, unfused_squeezed
 from jaxonnx._core.growth import require_feasible
 from jaxonnx._core.loops import bounded_loop, step_by_step
+from jaxonnx._core.matching import Pattern, Searchable, matches
 from jaxonnx._core.named_activations import ACTIVATIONS, Activation, named_activation
 from jaxonnx._core.public import compiled, operator
 from jaxonnx._core.pull_back import with_gradients, with_others_fixed, with_pull_back
