@@ -6,18 +6,16 @@ BIN := $(VENV)/bin
 # Arguments for pytest, the demo or the benchmarks, such as ARGS="-k minilm".
 ARGS ?=
 
-.PHONY: test test-quick lint demo notebooks test-models fine-tune bench gpu-programs test-gpu docs
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q
 
+.PHONY: test test-all lint demo notebooks test-models fine-tune bench gpu-programs test-gpu docs
+
+# For one operator: make test-all ARGS="--operator GridSample".
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q $(ARGS)
+	$(PYTEST) -m "not sweep" $(ARGS)
 
-# Some of every layer, in under two minutes. For one operator: make test ARGS="--operator GridSample".
-QUICK := tests/test_{layering,model,cli}.py tests/released tests/core/test_public.py \
-	tests/ops/test_{edge_cases,against_pytorch}.py tests/kernels/test_stamps.py tests/spatial/test_flows.py \
-	tests/domains/test_training.py tests/convert/{graph/test_coverage,files/test_saving}.py \
-	tests/convert/{passes/test_rewrites,run/test_value_dependent_shapes,control/test_control_flow}.py
-test-quick: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -q $(QUICK) $(ARGS)
+test-all: $(VENV)/.test
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

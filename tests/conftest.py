@@ -7,13 +7,14 @@ import re
 
 # Must come before JAX starts: the sharding tests need four devices.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
+os.environ["KERAS_BACKEND"] = "jax"
 
 import jax
 import pytest
 
 # `make test` installs these. On a machine that lacks one, the tests that import it are skipped.
-OPTIONAL = {"chex", "equinox", "flax", "hypothesis", "onnx_ir", "onnxruntime", "optax", "PIL"}
-OPTIONAL |= {"skimage", "skl2onnx", "sklearn", "torch", "transformers"}
+OPTIONAL = {"chex", "equinox", "flax", "hypothesis", "keras", "onnx_ir", "onnxruntime", "onnxscript"}
+OPTIONAL |= {"optax", "PIL", "re2", "skimage", "skl2onnx", "sklearn", "torch", "transformers"}
 
 if importlib.util.find_spec("hypothesis"):
     import hypothesis
