@@ -57,7 +57,6 @@ from jaxonnx._core.loops import bounded_loop, step_by_step
 from jaxonnx._core.matching import Pattern, Searchable, matches
 from jaxonnx._core.named_activations import ACTIVATIONS, Activation, named_activation
 from jaxonnx._core.public import compiled, operator
-from jaxonnx._core.pull_back import with_gradients, with_others_fixed, with_pull_back
 from jaxonnx._core.recording import RECORDER
 from jaxonnx._core.regex import compile_re2, longest_match
 from jaxonnx._core.registry import (
@@ -105,3 +104,4 @@ from jaxonnx._core.values import (
     on_host,
     unwrap_known,
 )
+from jaxonnx._core.vjp import with_gradients, with_others_fixed, with_vjp

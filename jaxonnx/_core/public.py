@@ -71,7 +71,7 @@ def _public(declared: Operator, is_node: bool = False) -> Callable[..., Any]:
             if declared.hides_literals:
                 inputs = [x if _is_traced(given) else opaque_literal(x) for given, x in zip(args, inputs)]
             result = jitted(inputs, key, attributes)
-            return declared.static_slopes(result, *args) if declared.static_slopes else result
+            return declared.static_derivatives(result, *args) if declared.static_derivatives else result
         except OPERAND_ERRORS as error:
             raise located(error, f"{function.__name__}({', '.join(map(describe, args))})") from error
 

@@ -72,7 +72,7 @@ class Operator:
         preparation: What it does to its weights at every call, if that is worth keeping.
         hides_literals: Its constant float operands must be kept from XLA, which would merge them.
         check: Sees the arguments before they enter JAX, to refuse known indices that are out of range.
-        static_slopes: Gets the result and the inputs, and adds the derivative in static float inputs.
+        static_derivatives: Gets the result and the inputs, and adds the derivative in static float inputs.
         is_prepared: `function` gets only a node's attributes, once, and gives the function of its inputs.
         when_traced: Gets `(node, scope)` when a static input is traced, and may still give the outputs.
         input_names: The inputs, where the signature does not name them.
@@ -96,7 +96,7 @@ class Operator:
     preparation: Preparation | None = None
     hides_literals: bool = False
     check: Callable[..., None] | None = None
-    static_slopes: Callable[..., Any] | None = None
+    static_derivatives: Callable[..., Any] | None = None
     is_prepared: bool = False
     when_traced: Callable[..., Any] | None = None
     input_names: tuple[str, ...] = ()

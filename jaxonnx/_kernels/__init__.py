@@ -37,12 +37,11 @@ from jaxonnx._kernels.narrow_floats import to_narrow_float
 from jaxonnx._kernels.quantization import (
     bit_fields,
     centred,
-    codes_with_slope,
     fake_quantize,
     float_product,
     in_steps_of,
     merge_last_axes,
-    per_line,
+    per_row_or_column,
     product_scale,
     quantized_type,
     real_type,
@@ -50,6 +49,7 @@ from jaxonnx._kernels.quantization import (
     saturated,
     single,
     spread,
+    straight_through,
 )
 from jaxonnx._kernels.ranking import leading_places
 from jaxonnx._kernels.recurrence import (

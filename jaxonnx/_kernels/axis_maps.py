@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.core import max_dim
 
-from jaxonnx._core import Array, unfused, with_pull_back
+from jaxonnx._core import Array, unfused, with_vjp
 
 # With more taps than this, one read and one sum make a shorter program.
 _MOST_UNROLLED = 32
@@ -125,13 +125,13 @@ def pad_by_reading(
             x = read_along(x, index, axis)
         return x
 
-    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
+    def vjp(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
         if max(np.bincount(index).max() for index in sources.values()) > _MOST_COPIES:
             return list(jax.vjp(plainly, *arguments)[1](dy))
         maps = {a: AxisMap(i[:, None], np.ones((len(i), 1)), x.shape[a]) for a, i in sources.items()}
         return [apply_maps(dy, {axis: taps.transposed() for axis, taps in maps.items()})]
 
-    return with_pull_back(forward, pull_back, None)(x) if jnp.issubdtype(x.dtype, jnp.inexact) else forward(x)
+    return with_vjp(forward, vjp, None)(x) if jnp.issubdtype(x.dtype, jnp.inexact) else forward(x)
 
 
 def _weighted(x: Array, index: np.ndarray, weight: np.ndarray, axis: int) -> Array:
@@ -156,9 +156,9 @@ def _apply(x: Array, taps: AxisMap, axis: int) -> Array:
         # Fused, two maps would read the product of their tap counts.
         return unfused(product, x) if taps.index.shape[1] > 1 else product(x)
 
-    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
+    def vjp(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
         if taps.is_lopsided():
             return list(jax.vjp(forward, *arguments)[1](dy))
         return [_apply(dy, taps.transposed(), axis)]
 
-    return with_pull_back(forward, pull_back, None)(x) if jnp.issubdtype(x.dtype, jnp.inexact) else forward(x)
+    return with_vjp(forward, vjp, None)(x) if jnp.issubdtype(x.dtype, jnp.inexact) else forward(x)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, is_float, is_symbolic, opaque, varying_like, with_pull_back
+from jaxonnx._core import Array, is_float, is_symbolic, opaque, varying_like, with_vjp
 
 _BLOCK = 8
 _FEWEST_ELEMENTS = 2**16
@@ -61,7 +61,7 @@ def running_sums(x: Array, axis: int, reverse: bool) -> Array:
     def forward(x: Array) -> Array:
         return lax.platform_dependent(x, cpu=by_block, default=plainly)
 
-    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
+    def vjp(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
         return [running_sums(dy, axis, not reverse)]
 
-    return with_pull_back(forward, pull_back, None)(x) if is_float(x.dtype) else forward(x)
+    return with_vjp(forward, vjp, None)(x) if is_float(x.dtype) else forward(x)

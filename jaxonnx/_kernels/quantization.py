@@ -53,7 +53,7 @@ def fake_quantize(
     return (y + jnp.where(inside, zero_with_slope, 0)).astype(real_type(0, scale, "the scale"))
 
 
-def codes_with_slope(codes: Array, x: Array, scale: Array) -> Array:
+def straight_through(codes: Array, x: Array, scale: Array) -> Array:
     """The codes of `x` as floats, whose derivative takes the rounding for the identity."""
     x, scale = x.astype(np.float32), lax.stop_gradient(scale).astype(np.float32)
     return codes.astype(np.float32) + (x - lax.stop_gradient(x)) / scale
@@ -61,7 +61,10 @@ def codes_with_slope(codes: Array, x: Array, scale: Array) -> Array:
 
 def float_product(a: Tensor, b: Tensor, a_zero_point: Any = None, b_zero_point: Any = None) -> Array:
     """The matrix product of codes in float32, which is exact while its sums stay below 2**24."""
-    rows, columns = centred(a, per_line(a_zero_point, a, -1)), centred(b, per_line(b_zero_point, b, -2))
+    rows, columns = (
+        centred(a, per_row_or_column(a_zero_point, a, -1)),
+        centred(b, per_row_or_column(b_zero_point, b, -2)),
+    )
     return jnp.matmul(rows, columns, precision="highest")
 
 
@@ -144,7 +147,7 @@ def requantized(total: Tensor, scale: Tensor, y_scale: ArrayLike, y_zero_point: 
 
 def product_scale(a: Tensor, a_scale: ArrayLike, b: Tensor, b_scale: ArrayLike) -> Array:
     """The scale of `a @ b`, in a shape that broadcasts against it."""
-    rows, columns = per_line(a_scale, a, -1), per_line(b_scale, b, -2)
+    rows, columns = per_row_or_column(a_scale, a, -1), per_row_or_column(b_scale, b, -2)
     if b.ndim == 1 and rows.ndim:
         rows = rows.squeeze(-1)
     if a.ndim == 1 and columns.ndim > 1:
@@ -157,7 +160,7 @@ def single(p: ArrayLike, name: str) -> Array:
     return jnp.astype(one_element(jnp.asarray(p), name), np.float32)
 
 
-def per_line(p: ArrayLike | None, matrix: Tensor, inner: int) -> Any:
+def per_row_or_column(p: ArrayLike | None, matrix: Tensor, inner: int) -> Any:
     """Make a scale or zero point broadcast against `matrix`, constant along the axis that is summed."""
     if p is None or np.size(p) == 1:
         return None if p is None else single(p, "")

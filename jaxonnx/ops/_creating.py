@@ -54,7 +54,7 @@ def constant_of_shape(shape: Ints, *, value: ArrayLike | None = None) -> Array:
     return cast(Array, np.broadcast_to(fill.reshape(()), sizes))
 
 
-def _range_slopes(y: Array, start: ArrayLike, limit: ArrayLike, delta: ArrayLike) -> Array:
+def _range_derivatives(y: Array, start: ArrayLike, limit: ArrayLike, delta: ArrayLike) -> Array:
     """`start` and `delta` decide the length, but also move every element."""
     if is_integer(y.dtype):
         return y
@@ -65,7 +65,12 @@ def _range_slopes(y: Array, start: ArrayLike, limit: ArrayLike, delta: ArrayLike
 
 
 @operator(
-    "Range", since=11, static=_RANGE_INPUTS, folds=True, differentiable=False, static_slopes=_range_slopes
+    "Range",
+    since=11,
+    static=_RANGE_INPUTS,
+    folds=True,
+    differentiable=False,
+    static_derivatives=_range_derivatives,
 )
 def range(start: ArrayLike, limit: ArrayLike, delta: ArrayLike, *, stash_type: int = 1) -> Array:
     """`start + i * delta` for i = 0, 1, ..., up to but not including `limit`.

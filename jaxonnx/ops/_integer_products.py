@@ -32,7 +32,7 @@ from jaxonnx._kernels import (
     Window,
     centred,
     float_product,
-    per_line,
+    per_row_or_column,
     product_scale,
     requantized,
     single,
@@ -60,7 +60,9 @@ def matmul_integer(
     _require_bytes(b, b_zero_point, "b")
     inner = max(b.ndim - 2, 0)
     require(a.shape[-1] == b.shape[inner], f"shapes {a.shape} and {b.shape}", "equal inner sizes")
-    return _matmul_of_bytes(a, b, per_line(a_zero_point, a, -1), per_line(b_zero_point, b, -2))
+    return _matmul_of_bytes(
+        a, b, per_row_or_column(a_zero_point, a, -1), per_row_or_column(b_zero_point, b, -2)
+    )
 
 
 @jax.jit  # like layers trace once

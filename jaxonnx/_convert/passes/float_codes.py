@@ -18,7 +18,7 @@ from jaxonnx._convert.graph import Graph, Node, derived
 from jaxonnx._convert.passes.straight_through import quantisers, watching
 from jaxonnx._convert.program import DEQUANTISERS, MOVE_CODES, Quantised, grown_with
 from jaxonnx._core import Array, Operator, element_type, is_float, plain
-from jaxonnx._kernels import centred, codes_with_slope, fake_quantize, float_product, single, spread
+from jaxonnx._kernels import centred, fake_quantize, float_product, single, spread, straight_through
 
 # Operators that take floats in place of codes, at these inputs.
 _TAKE_TWINS = {"MatMulIntegerToFloat": (0, 1), "QAttention": (0, 1), "DynamicQuantizeMatMul": (1,)}
@@ -141,14 +141,14 @@ class _Twinner:
 
 def _static_codes(codes: Array, x: Array, scale: Array, zero_point: Any = None, **attributes: Any) -> Array:
     steps = spread(scale, None, x.shape, attributes.get("axis", 1), attributes.get("block_size", 0))[0]
-    return codes_with_slope(
+    return straight_through(
         codes, fake_quantize(x, lax.stop_gradient(scale), zero_point, **attributes), steps
     )
 
 
 def _dynamic_codes(x: Array) -> Array:
     codes, scale, _ = plain(ops.dynamic_quantize_linear)(x)
-    return codes_with_slope(codes, x, scale)
+    return straight_through(codes, x, scale)
 
 
 def _convolution(

@@ -201,8 +201,10 @@ def _call_compiled(node: Node, inputs: list[Any], keywords: dict[str, Any], scop
         result = rounded_fraction(node, scope)
     if result is None:
         result = _trace(node, inputs, data, keywords, scope.context)
-    has_slopes = declared.static_slopes and not all(map(on_host, given))
-    return declared.static_slopes(result, *given) if declared.static_slopes and has_slopes else result
+    has_slopes = declared.static_derivatives and not all(map(on_host, given))
+    return (
+        declared.static_derivatives(result, *given) if declared.static_derivatives and has_slopes else result
+    )
 
 
 def _keywords(node: Node, scope: Scope) -> dict[str, Any]:

@@ -38,13 +38,13 @@ from jaxonnx._kernels import (
     bit_fields,
     centred,
     check_sequence_lengths,
-    codes_with_slope,
     float_product,
     product_scale,
     requantized,
     run_lstm,
     saturated,
     single,
+    straight_through,
 )
 from jaxonnx.ops import (
     average_pool,
@@ -202,7 +202,7 @@ def dynamic_quantize_matmul(
     a: Array, b: Array, b_scale: Array, b_zero_point: Array | None = None, bias: Array | None = None
 ) -> Array:
     codes, a_scale, a_zero_point = plain(dynamic_quantize_linear)(a)
-    codes = codes_with_slope(codes, a, a_scale) if is_float(b.dtype) else codes
+    codes = straight_through(codes, a, a_scale) if is_float(b.dtype) else codes
     return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
 
 
@@ -243,7 +243,7 @@ def dynamic_quantize_lstm(
 
     def rounded(values: Array) -> Array:
         codes, scale, zero_point = plain(dynamic_quantize_linear)(values)
-        codes = codes_with_slope(codes, values, scale) if is_float(w.dtype) else codes
+        codes = straight_through(codes, values, scale) if is_float(w.dtype) else codes
         return _decoded(codes, scale, zero_point).astype(wide)
 
     input_forget = options.pop("input_forget", 0)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, in_parts, is_float, is_symbolic, unfused, widened, with_pull_back
+from jaxonnx._core import Array, in_parts, is_float, is_symbolic, unfused, widened, with_vjp
 from jaxonnx._kernels import MOST_UNROLLED_TAPS, Window
 from jaxonnx._kernels.pooling.sums import decidable_reach
 
@@ -145,13 +145,13 @@ def window_max(x: Array, window: Window) -> Array:
         return jnp.zeros(x.shape[:2] + window.output, x.dtype)
     maxima = functools.partial(_maxima, window)
 
-    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
+    def vjp(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
         where = winners(arguments[0], maxima(*arguments), window)
         tiled = unfused(functools.partial(gradient_by_tile, window=window), where, dy)
         covered = tiled.reshape(*dy.shape[:2], *np.multiply(tiled.shape[2::2], tiled.shape[3::2]))
         return [lax.slice(covered, [0] * dy.ndim, arguments[0].shape)]
 
-    return with_pull_back(maxima, pull_back, (0, 0))(x) if _unrolls(window) else maxima(x)
+    return with_vjp(maxima, vjp, (0, 0))(x) if _unrolls(window) else maxima(x)
 
 
 def winners(x: Array, y: Array, window: Window) -> Array:

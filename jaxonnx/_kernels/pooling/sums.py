@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, is_symbolic, with_pull_back
+from jaxonnx._core import Array, is_symbolic, with_vjp
 from jaxonnx._kernels import AxisMap, Window, apply_maps
 
 _MOST_SLICES = 8
@@ -67,14 +67,14 @@ def window_sum(x: Array, window: Window) -> Array:
     def forward(x: Array) -> Array:
         return _sum_by_axis(window.pad(x, 0), window)
 
-    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
+    def vjp(arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
         by_reading, plainly = (
             functools.partial(gradient_by_reading, window=window),
             jax.vjp(forward, *arguments)[1],
         )
         return [lax.platform_dependent(dy, cpu=by_reading, default=lambda dy: plainly(dy)[0])]
 
-    return with_pull_back(forward, pull_back, (0, 0))(x) if _has_few_readers(window) else forward(x)
+    return with_vjp(forward, vjp, (0, 0))(x) if _has_few_readers(window) else forward(x)
 
 
 def _sum_of_free_sizes(x: Array, window: Window) -> Array:

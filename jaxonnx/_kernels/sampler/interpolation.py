@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxonnx._core import Array, is_float, is_symbolic, require, snapped, surely, with_pull_back, working_type
+from jaxonnx._core import Array, is_float, is_symbolic, require, snapped, surely, with_vjp, working_type
 from jaxonnx._kernels.sampler import accelerators, backward, forward, many_taps
 from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, fold_point, sample_plainly
 from jaxonnx._kernels.sampler.spline import spline_coefficients
@@ -89,7 +89,7 @@ def sample_tuned(how: Sampling, x: Array, *points: Array) -> Array:
     # The points are the items: one image under many vmapped grids stays one image, in its gradient too.
     item_axes = (None, *[1] * len(points), 2)
     gradients = functools.partial(_gradients, replace(how, copies_whole=False))
-    return with_pull_back(sample, gradients, item_axes)(x, *points)
+    return with_vjp(sample, gradients, item_axes)(x, *points)
 
 
 def _by_platform(cpu: Callable[..., Any], default: Callable[..., Any]) -> Callable[..., Any]:

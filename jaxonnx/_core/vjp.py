@@ -20,7 +20,7 @@ from jaxonnx._core.sharding import varying_like
 from jaxonnx._core.values import Array
 
 # (arguments, the positions whose cotangents are wanted, the result's cotangent) -> those cotangents
-PullBack = Callable[[Sequence[Array], tuple[int, ...], Array], Sequence[Array]]
+Vjp = Callable[[Sequence[Array], tuple[int, ...], Array], Sequence[Array]]
 # For each argument and then the result, an axis along which the function works item by item;
 # None for an argument that all items share.
 ItemAxes = tuple[int | None, ...]
@@ -29,16 +29,14 @@ ItemAxes = tuple[int | None, ...]
 @dataclass(frozen=True, eq=False)
 class _Rule:
     function: Callable[..., Array]
-    pull_back: PullBack
+    vjp: Vjp
     item_axes: ItemAxes | None
     count: int
     wanted: tuple[int, ...]
 
 
-def with_pull_back(
-    function: Callable[..., Array], pull_back: PullBack, item_axes: ItemAxes | None
-) -> Callable[..., Array]:
-    """`function` of float arrays, whose reverse-mode derivative is `pull_back`.
+def with_vjp(function: Callable[..., Array], vjp: Vjp, item_axes: ItemAxes | None) -> Callable[..., Array]:
+    """`function` of float arrays, whose reverse-mode derivative is `vjp`.
 
     Inside `shard_map` both see arguments that all vary alike, and JAX sums a replicated one's cotangent.
     """
@@ -46,7 +44,7 @@ def with_pull_back(
 
     def jvp(arguments: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
         wanted = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero))
-        y, rule = wrapped(*arguments), _Rule(function, pull_back, item_axes, len(arguments), wanted)
+        y, rule = wrapped(*arguments), _Rule(function, vjp, item_axes, len(arguments), wanted)
         return y, _tangent.bind(*arguments, *(tangents[i] for i in wanted), rule=rule, type_=jax.typeof(y))
 
     wrapped.defjvp(jvp, symbolic_zeros=True)
@@ -56,10 +54,10 @@ def with_pull_back(
 def with_gradients(function: Callable[..., Array], *gradients: Callable[..., Array]) -> Callable[..., Array]:
     """`function` of a batch and shared weights, given `gradient(*arguments, cotangent)` for each."""
 
-    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], cotangent: Array) -> list[Array]:
+    def vjp(arguments: Sequence[Array], wanted: tuple[int, ...], cotangent: Array) -> list[Array]:
         return [gradients[position](*arguments, cotangent) for position in wanted]
 
-    return with_pull_back(function, pull_back, (0, *[None] * (len(gradients) - 1), 0))
+    return with_vjp(function, vjp, (0, *[None] * (len(gradients) - 1), 0))
 
 
 def with_others_fixed(
@@ -85,7 +83,7 @@ def _transpose(cotangent: Any, *operands: Any, rule: _Rule, type_: Any) -> list[
     wanted = tuple(position for position, is_unknown in zip(rule.wanted, unknown) if is_unknown)
     if isinstance(cotangent, ad.Zero):
         return [None] * len(operands)
-    results = iter(varying_like(rule.pull_back(operands[: rule.count], wanted, cotangent), cotangent))
+    results = iter(varying_like(rule.vjp(operands[: rule.count], wanted, cotangent), cotangent))
     return [None] * rule.count + [next(results) if is_unknown else None for is_unknown in unknown]
 
 
@@ -115,8 +113,8 @@ def _batch(
             shape = type_.shape[:axis] + (size,) + type_.shape[axis:]
             return _bind(rule, *merged).reshape(shape), axis
 
-    def pull_back(arguments: Sequence[Array], wanted: tuple[int, ...], cotangent: Array) -> Sequence[Array]:
-        return jax.vmap(lambda some, c: rule.pull_back(some, wanted, c), (list(in_axes), 0))(
+    def vjp(arguments: Sequence[Array], wanted: tuple[int, ...], cotangent: Array) -> Sequence[Array]:
+        return jax.vmap(lambda some, c: rule.vjp(some, wanted, c), (list(in_axes), 0))(
             list(arguments), cotangent
         )
 
@@ -126,9 +124,7 @@ def _batch(
         x if axis is None else _placed(x, dim, 0, size)
         for x, dim, axis in zip(operands, dims, (*in_axes, *[0] * len(rule.wanted)))
     )
-    return _bind(
-        _Rule(jax.vmap(rule.function, in_axes), pull_back, None, rule.count, rule.wanted), *placed
-    ), 0
+    return _bind(_Rule(jax.vmap(rule.function, in_axes), vjp, None, rule.count, rule.wanted), *placed), 0
 
 
 def _placed(x: Array, dim: int | None, axis: int, size: int) -> Array:
