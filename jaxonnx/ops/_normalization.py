@@ -35,10 +35,19 @@ from jaxonnx.ops._shapes import flatten
 _BATCH = {"state": ("input_mean", "input_var"), "learned": ("scale", "b"), "channels_last": PER_CHANNEL}
 
 
-def _moments(x: Array, axes: Axes) -> tuple[Array, Array]:
-    """Mean and population variance. Two passes, since `E[x**2] - E[x]**2` cancels under a large mean."""
-    mean = x.mean(axes, keepdims=True)
-    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
+def _centred(x: Array, axes: Axes) -> tuple[Array, Array, Array]:
+    """`x - mean`, the mean and the population variance.
+
+    The first element is subtracted before anything is summed. Flat data then gives exactly 0, where the
+    mean's rounding error would be left, and blown up by the division. The variance takes a second pass,
+    since `E[x**2] - E[x]**2` cancels.
+    """
+    corner = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+    first = lax.stop_gradient(corner if x.size else x.sum(axes, keepdims=True))
+    shifted = x - first
+    offset = shifted.mean(axes, keepdims=True)
+    centred = shifted - offset
+    return centred, first + offset, jnp.square(centred).mean(axes, keepdims=True)
 
 
 def _in_stash_type(x: Tensor, stash_type: ElementType) -> Array:
@@ -58,7 +67,7 @@ def _per_channel(x: Array, **values: Tensor) -> list[Array]:
 
 def batch_moments(x: Tensor) -> tuple[Array, Array]:
     """The mean and variance of each channel."""
-    mean, variance = _moments(widened(x), (0, *range(2, x.ndim)))
+    _, mean, variance = _centred(widened(x), (0, *range(2, x.ndim)))
     return mean.ravel(), variance.ravel()
 
 
@@ -87,8 +96,10 @@ def batch_normalization(
     wide = widened(x)
     scale, b, mean, var = _per_channel(wide, scale=scale, b=b, input_mean=input_mean, input_var=input_var)
     if flag(training_mode, "training_mode"):
-        mean, var = (moment.reshape(mean.shape) for moment in batch_moments(wide))
-    return ((wide - mean) * (scale * lax.rsqrt(var + epsilon)) + b).astype(x.dtype)
+        centred, _, var = _centred(wide, (0, *range(2, x.ndim)))
+    else:
+        centred = wide - mean
+    return (centred * (scale * lax.rsqrt(var + epsilon)) + b).astype(x.dtype)
 
 
 @operator("BatchNormalization", since=14, outputs=3, **_BATCH)
@@ -164,8 +175,8 @@ def instance_normalization(x: Tensor, scale: Tensor, b: Tensor, *, epsilon: floa
     require_rank(x, "x", 2, or_more=True)
     wide = widened(x)
     scale, b = _per_channel(wide, scale=scale, b=b)
-    mean, variance = _moments(wide, tuple(range(2, x.ndim)))
-    return ((wide - mean) * (scale * lax.rsqrt(variance + epsilon)) + b).astype(x.dtype)
+    centred, _, variance = _centred(wide, tuple(range(2, x.ndim)))
+    return (centred * (scale * lax.rsqrt(variance + epsilon)) + b).astype(x.dtype)
 
 
 def group_size(x: Tensor, num_groups: int) -> int:
@@ -197,8 +208,8 @@ def group_normalization(
     size, wide = group_size(x, num_groups), _in_stash_type(x, stash_type)
     scale, bias = _per_channel(wide, scale=scale, bias=bias)
     groups = wide.reshape(x.shape[0], num_groups, size, *x.shape[2:])
-    mean, variance = _moments(groups, tuple(range(2, groups.ndim)))
-    standard = (groups - mean) * lax.rsqrt(variance + epsilon)
+    centred, _, variance = _centred(groups, tuple(range(2, groups.ndim)))
+    standard = centred * lax.rsqrt(variance + epsilon)
     return (standard.reshape(x.shape) * scale + bias).astype(x.dtype)
 
 
@@ -238,9 +249,9 @@ def layer_normalization_with_statistics(
     ([[3.0]], '0.50')
     """
     wide, stash = _in_stash_type(x, stash_type), canonical(element_type(stash_type))
-    mean, variance = _moments(wide, tuple(range(axis_of(axis, x.ndim), x.ndim)))
+    centred, mean, variance = _centred(wide, tuple(range(axis_of(axis, x.ndim), x.ndim)))
     inverse = lax.rsqrt(variance + epsilon)
-    y = _scaled((wide - mean) * inverse, scale)
+    y = _scaled(centred * inverse, scale)
     if b is not None:
         require_broadcast(b, "b", x.shape)
         y += b.astype(y.dtype)
@@ -300,9 +311,8 @@ def mean_variance_normalization(x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: f
     >>> mean_variance_normalization(np.array([1.0, 5.0]), axes=[0]).round().tolist()
     [-1.0, 1.0]
     """
-    wide = widened(x)
-    mean, variance = _moments(wide, axes_of(axes, x.ndim) or tuple(range(x.ndim)))
-    return ((wide - mean) / (safe_sqrt(variance) + epsilon)).astype(x.dtype)
+    centred, _, variance = _centred(widened(x), axes_of(axes, x.ndim) or tuple(range(x.ndim)))
+    return (centred / (safe_sqrt(variance) + epsilon)).astype(x.dtype)
 
 
 @revision_of(mean_variance_normalization)
@@ -312,8 +322,7 @@ def normalization_by_flags(x: Tensor, *, across_channels: int = 0, normalize_var
     axes = (0, 1, 2, 3) if flag(across_channels, "across_channels") else (0, 2, 3)
     if flag(normalize_variance, "normalize_variance"):
         return plain(mean_variance_normalization)(x, axes=axes)
-    wide = widened(x)
-    return (wide - wide.mean(axes, keepdims=True)).astype(x.dtype)
+    return _centred(widened(x), axes)[0].astype(x.dtype)
 
 
 @operator("LpNormalization")
