@@ -105,4 +105,4 @@ from jaxonnx._core.values import (
     unwrap_known,
 )
 from jaxonnx._core.vjp import with_gradients, with_others_fixed, with_vjp
-from jaxonnx._core.wide import in_64_bits
+from jaxonnx._core.wide import in_64_bits, is_wide_type

@@ -9,12 +9,15 @@ from typing import Any, cast
 import jax
 import numpy as np
 
+from jaxonnx._core.dtypes import element_type, is_float
 from jaxonnx._core.errors import OPERAND_ERRORS, InvalidError, did_you_mean, listing, located
 from jaxonnx._core.exact import opaque_literal
 from jaxonnx._core.recording import RECORDER
 from jaxonnx._core.registry import REGISTRY, Function, Operator, register
 from jaxonnx._core.sharding import with_automatic_axes
+from jaxonnx._core.symbolic import is_symbolic
 from jaxonnx._core.values import TYPE_ALIASES, Known, as_data, describe, is_text, known, on_host, unwrap_known
+from jaxonnx._core.wide import exact_or_error, is_wide_type
 
 # PyTorch's names for ONNX's arguments.
 _PYTORCH_NAMES = {
@@ -53,6 +56,8 @@ def _public(declared: Operator, is_node: bool = False) -> Callable[..., Any]:
 
     run.__name__ = run.__qualname__ = function.__name__
     jitted = run if declared.runs == "host" else jax.jit(run, static_argnums=2)
+    exactly = exact_or_error(run)
+    is_compiled_node = is_node and declared.runs == "compiled"
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -61,11 +66,14 @@ def _public(declared: Operator, is_node: bool = False) -> Callable[..., Any]:
                 args, kwargs = _inputs_by_position(declared, args, kwargs)
             if declared.check:
                 declared.check(*args, **kwargs)
-            inputs = [_input(declared, declared.input_name(i), value) for i, value in enumerate(args)]
-            key = {"key": kwargs.pop("key")} if "key" in kwargs else {}
-            attributes = tuple((name, _attribute(declared, name, kwargs[name])) for name in sorted(kwargs))
-            if is_node and (recorder := RECORDER.value) and declared.runs == "compiled":
-                return recorder.operator_call(declared, jitted, inputs, key, attributes)
+            if is_compiled_node and (recorder := RECORDER.value):
+                if "key" in declared.keywords:  # it is the exporter that refuses to draw, key or no key
+                    kwargs["key"] = np.zeros(2, np.uint32)
+                return recorder.operator_call(declared, jitted, *_arguments(declared, args, kwargs))
+            if is_compiled_node and _needs_64_bits(declared, args, kwargs):
+                with jax.ensure_compile_time_eval():
+                    return exactly(*_arguments(declared, args, kwargs))
+            inputs, key, attributes = _arguments(declared, args, kwargs)
             if not any(map(_is_traced, args)):
                 return jitted(inputs, key, attributes)
             if declared.hides_literals:
@@ -102,7 +110,7 @@ def _readable(signature: inspect.Signature) -> inspect.Signature:
 def _inputs_by_position(declared: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     names = declared.signature.parameters
     for name in sorted(kwargs.keys() - names.keys()):
-        ours = [spelling for spelling in _PYTORCH_NAMES.get(name, "").split() if spelling in names]
+        ours = [ours for ours in _PYTORCH_NAMES.get(name, "").split() if ours in names]
         hint = f". PyTorch's {name} is {ours[0]} here" if ours else did_you_mean(name, names)
         raise InvalidError(f"found the argument {name!r}, expected one of {listing(list(names), 20)}{hint}")
     bound = declared.signature.bind(*args, **kwargs)
@@ -118,15 +126,47 @@ def _as_result(result: Any) -> Any:
     return jax.tree.map(lambda y: as_data(y, "the result") if on_host(y) and not is_text(y) else y, result)
 
 
-def _input(declared: Operator, name: str, value: Any) -> Any:
+def _needs_64_bits(declared: Operator, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call computes 64-bit integers that JAX would wrap, from operands that are all concrete."""
+    if "to" not in kwargs and all(isinstance(x, jax.Array) and x.dtype.itemsize < 8 for x in args):
+        return False  # the usual case, decided quickly
+    if any(map(_is_traced, jax.tree.leaves((args, kwargs)))) or is_symbolic(*args, *kwargs.values()):
+        return False
+    if declared.op_type in ("Cast", "CastLike"):
+        return is_wide_type(element_type(kwargs["to"]) if "to" in kwargs else _type(args[-1]))
+    unread = (*declared.static, *declared.metadata)
+    operands = [x for i, x in enumerate(args) if x is not None and declared.input_name(i) not in unread]
+    types = [_type(x) for x in [x for x in operands if not _is_number(x)] or operands]
+    if declared.rearranges or not types:
+        return False
+    # Beside floats an integer is an index, unless it comes first, as the base of a power does.
+    return any(map(is_wide_type, types[:1] if any(map(is_float, types)) else types))
+
+
+def _type(value: Any) -> np.dtype:
+    return (value if hasattr(value, "dtype") else np.asarray(value)).dtype
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not on_host(value)
+
+
+def _arguments(declared: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """The inputs, the key and the hashable attributes, as the jitted function takes them."""
+    key = {"key": kwargs.pop("key")} if "key" in kwargs else {}
+    # Dropout reads its inputs only to see if it can do without a key. Each value read would compile anew.
+    best_known = declared.best_known if key.get("key") is None else ()
+    inputs = [_input(declared, declared.input_name(i), x, best_known) for i, x in enumerate(args)]
+    return inputs, key, tuple((name, _attribute(declared, name, kwargs[name])) for name in sorted(kwargs))
+
+
+def _input(declared: Operator, name: str, value: Any, best_known: tuple[str, ...]) -> Any:
     if value is None or declared.runs == "host":
         return value
-    if name in declared.static or (
-        name in declared.best_known and not any(map(_is_traced, jax.tree.leaves(value)))
-    ):
+    if name in declared.static or (name in best_known and not any(map(_is_traced, jax.tree.leaves(value)))):
         return Known(known(value, name))
     # Python numbers stay weakly typed, so that they take the type of the other operands.
-    return value if isinstance(value, int | float) and not on_host(value) else as_data(value, name)
+    return value if _is_number(value) else as_data(value, name)
 
 
 def _attribute(declared: Operator, name: str, value: Any) -> Any:

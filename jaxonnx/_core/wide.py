@@ -11,14 +11,52 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
 from jaxonnx._core.dtypes import canonical
+from jaxonnx._core.errors import InvalidError
 from jaxonnx._core.values import Array
 
 
-def in_64_bits(function: Callable[..., Any], *operands: Array) -> Any:
+def is_wide_type(dtype: Any) -> bool:
+    """Whether this is an integer type that JAX's current mode would narrow."""
+    return dtype in (np.int64, np.uint64) and canonical(dtype) != dtype
+
+
+def exact_or_error(run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run(inputs, key, attributes)`, compiled, on 32-bit integers that stand for 64-bit ones.
+
+    It computes in 64 bits, and gives its results in 32. An integer that does not fit is an error.
+    """
+
+    def widened(x: Array) -> Array:
+        return x.astype(f"{x.dtype.kind}8") if x.dtype in (np.int32, np.uint32) else x
+
+    def narrowed(y: Array) -> Array:
+        return y.astype(f"{y.dtype.kind}4") if y.dtype in (np.int64, np.uint64, np.float64) else y
+
+    @functools.partial(jax.jit, static_argnums=2)
+    def checked(inputs: Any, key: Any, attributes: Any) -> tuple[Any, list[Array]]:
+        results = run(jax.tree.map(widened, inputs), key, attributes)
+        integers = (y for y in jax.tree.leaves(results) if y.dtype in (np.int64, np.uint64))
+        return jax.tree.map(narrowed, results), [(widened(narrowed(y)) != y).any() for y in integers]
+
+    def call(*arguments: Any) -> Any:
+        with jax.enable_x64(True):
+            results, overflows = checked(*arguments)
+        if any(overflows):
+            raise InvalidError(
+                "the result does not fit the 32-bit integers of JAX's default mode. "
+                "Run under `with jax.enable_x64():`"
+            )
+        return results
+
+    return call
+
+
+def in_64_bits(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)` with 64-bit types on, also when it is batched or compiled later."""
     with jax.enable_x64(True):
         traced, results = jax.make_jaxpr(function, return_shape=True)(*operands)
-    return jax.tree.unflatten(jax.tree.structure(results), _wide_call.bind(*operands, traced=traced))
+    leaves = _wide_call.bind(*jax.tree.leaves(operands), traced=traced)
+    return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
 
 def _evaluate(*operands: Array, traced: Any) -> list[Array]:
@@ -27,7 +65,7 @@ def _evaluate(*operands: Array, traced: Any) -> list[Array]:
 
 
 def _lower(context: Any, *operands: Any, traced: Any) -> Any:
-    if context.dim_var_values and canonical(np.int64) != np.int64:
+    if context.dim_var_values and is_wide_type(np.int64):
         # `jax.export` passes free sizes to every function in the mode's width, so the two modes share none.
         wide = mlir.ir.RankedTensorType.get((), mlir.dtype_to_ir_type(np.dtype(np.int64)))
         context = context.replace(

@@ -32,6 +32,7 @@ from jaxonnx._kernels.layouts import (
     to_channels_first,
     to_channels_last,
 )
+from jaxonnx._kernels.means import integer_mean, mean_over
 from jaxonnx._kernels.moving_crops import Filter, crop_positions, interpolated, pixels_at
 from jaxonnx._kernels.narrow_floats import to_narrow_float
 from jaxonnx._kernels.quantization import (

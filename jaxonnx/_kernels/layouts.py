@@ -1,6 +1,5 @@
 """The ways in which operators run on images whose channels are last. Each names one in its registration."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core import Array, ChannelsLast, Ints, Tensor, axes_of, axis_of, divided, ints, require, widened
+from jaxonnx._core import Array, ChannelsLast, Ints, Tensor, axes_of, axis_of, ints, require
+from jaxonnx._kernels.means import mean_over
 from jaxonnx._kernels.windows import pad_pairs, per_axis
 
 OperatorFunction = Callable[..., Any]
@@ -40,8 +40,7 @@ def _pool(function: OperatorFunction, x: Array, *, kernel_shape: Ints, **attribu
 
 
 def _global_pool(function: OperatorFunction, x: Array) -> Array:
-    total = widened(x).sum(range(1, x.ndim - 1), keepdims=True)
-    return divided(total, jnp.asarray(math.prod(x.shape[1:-1]), total.dtype)).astype(x.dtype)
+    return mean_over(x, range(1, x.ndim - 1))
 
 
 def _per_channel(function: OperatorFunction, x: Array, *rest: Any, **attributes: Any) -> Any:

@@ -27,7 +27,7 @@ from jaxonnx._core import (
     widened,
     working_type,
 )
-from jaxonnx._kernels import ELEMENTWISE
+from jaxonnx._kernels import ELEMENTWISE, integer_mean
 
 
 @operator("Add", since=7, folds=True, hides_literals=True, channels_last=ELEMENTWISE)
@@ -231,8 +231,16 @@ def max(*inputs: ArrayLike) -> Array:
 def _total(inputs: tuple[ArrayLike, ...], divisor: int) -> Array:
     require(inputs, "no inputs", "at least one")
     dtype = namespace(*inputs).result_type(*inputs)
-    total = functools.reduce(arithmetic.add, (widened(cast(Array, x).astype(dtype)) for x in inputs))
-    return (total if divisor == 1 else quotient(total, np.array(divisor, total.dtype))).astype(dtype)
+    terms = [widened(cast(Array, x).astype(dtype)) for x in inputs]
+
+    def add_up(*terms: Array) -> Array:
+        return functools.reduce(arithmetic.add, terms)
+
+    if divisor == 1:
+        return add_up(*terms).astype(dtype)
+    if is_integer(dtype):
+        return integer_mean(add_up, terms, divisor)
+    return quotient(add_up(*terms), np.array(divisor, terms[0].dtype)).astype(dtype)
 
 
 @operator("Sum", since=6, folds=True, hides_literals=True, channels_last=ELEMENTWISE)

@@ -1,5 +1,6 @@
 """Pooling by sums, and pooling over the whole image."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -12,13 +13,14 @@ from jaxonnx._core import (
     Tensor,
     divided,
     flag,
+    is_integer,
     is_symbolic,
     operator,
     require,
     require_rank,
     working_type,
 )
-from jaxonnx._kernels import GLOBAL_MEAN, POOLING, AutoPad, Window, sliding_window
+from jaxonnx._kernels import GLOBAL_MEAN, POOLING, AutoPad, Window, integer_mean, mean_over, sliding_window
 from jaxonnx._kernels.pooling import window_sum
 
 
@@ -36,7 +38,8 @@ def average_pool(
 ) -> Array:
     """The mean of each window of `x`: `y[n, c, i] = mean(x[n, c, i * stride + k * dilation - pad])`.
 
-    Half precision is summed in float32. The keywords are static.
+    Half precision is summed in float32. Integers are exact, and round towards zero. The keywords are
+    static.
 
     Args:
         x: (N, C, *spatial), with any number of spatial axes.
@@ -52,6 +55,9 @@ def average_pool(
     require_rank(x, "x", 3, or_more=True)
     window = sliding_window(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
     counts_padding = flag(count_include_pad, "count_include_pad")
+    if is_integer(x.dtype):
+        counts = _tap_counts(window, counts_padding, np.dtype(np.int32))
+        return integer_mean(functools.partial(window_sum, window=window), [x], counts)
     y = window_sum(_floats(x), window)
     return divided(y, _tap_counts(window, counts_padding, y.dtype)).astype(x.dtype)
 
@@ -105,12 +111,13 @@ def lp_pool(
 def global_average_pool(x: Tensor) -> Array:
     """The mean of each channel of `x`: (N, C, *spatial) becomes (N, C, 1, ..., 1).
 
-    Half precision is summed in float32.
+    Half precision is summed in float32. Integers are exact, and round towards zero.
 
     >>> global_average_pool(np.array([[[1.0, 3.0], [0.0, 8.0]]])).tolist()
     [[[2.0], [4.0]]]
     """
-    return _pooled(divided(_plane_sums(_floats(x)), 1.0 * math.prod(x.shape[2:])), x)
+    planes = _planes(x)
+    return _pooled(mean_over(planes, range(2, planes.ndim)), x)
 
 
 @operator("GlobalLpPool", since=2)
@@ -122,7 +129,8 @@ def global_lp_pool(x: Tensor, *, p: int = 2) -> Array:
     >>> global_lp_pool(np.array([[[3.0, -4.0]]])).tolist()
     [[[5.0]]]
     """
-    return _pooled(_root(_plane_sums(_powers(x, p)), p), x)
+    planes = _planes(_powers(x, p))
+    return _pooled(_root(planes.sum(range(2, planes.ndim)), p), x)
 
 
 @operator("GlobalMaxPool")
@@ -149,11 +157,6 @@ def _planes(x: Tensor) -> Array:
     """The spatial axes as one, unless they are symbolic: JAX refuses to flatten such as (h - 2, w - 2)."""
     require_rank(x, "x", 2, or_more=True)
     return jnp.reshape(x, x.shape if is_symbolic(x.shape[2:]) else (*x.shape[:2], math.prod(x.shape[2:])))
-
-
-def _plane_sums(x: Array) -> Array:
-    planes = _planes(x)
-    return planes.sum(range(2, planes.ndim))
 
 
 def _pooled(y: Array, x: Tensor) -> Array:

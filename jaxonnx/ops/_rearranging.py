@@ -49,8 +49,9 @@ def split(
     given = f"split={list(sizes)} and num_outputs={num_outputs}"
     require(bool(sizes) == (num_outputs is None), given, "exactly one of them")
     if num_outputs is not None:
-        require(1 <= num_outputs <= max(size, 2**16), f"num_outputs={num_outputs}", f"1 to {size}")
-        part = -(-size // num_outputs)
+        fits = num_outputs >= 1 and (num_outputs <= 2**16 or num_outputs <= size)
+        require(fits, f"num_outputs={num_outputs}", f"1 to {size}")
+        part = (size + num_outputs - 1) // num_outputs
         sizes = (part,) * (num_outputs - 1) + (size - part * (num_outputs - 1),)
     require(sum(sizes) == size and sizes[-1] >= 0, given, f"parts that add up to {size}")
     return tuple(namespace(x).split(x, list(itertools.accumulate(sizes[:-1])), axis))

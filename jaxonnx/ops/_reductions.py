@@ -4,7 +4,6 @@ No `axes`, or an empty list, means all of them, or with `noop_with_empty_axes` n
 Floats narrower than float32 accumulate in float32.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,8 +25,9 @@ from jaxonnx._core import (
     step_by_step,
     widened,
 )
+from jaxonnx._kernels import mean_over
 from jaxonnx.ops._activations import below_peak, log_total
-from jaxonnx.ops._arithmetic import magnitude, quotient
+from jaxonnx.ops._arithmetic import magnitude
 from jaxonnx.ops._elementary import safe_log, safe_sqrt
 
 Axes = tuple[int, ...]
@@ -50,14 +50,6 @@ def _as_float(x: Array) -> Array:
 
 def _sum(x: Array, axes: Axes) -> Array:
     return x.sum(axes, dtype=x.dtype, keepdims=True)
-
-
-def _mean(x: Array, axes: Axes) -> Array:
-    x = x.astype(np.int32) if x.dtype.itemsize < 4 else x
-    count = math.prod(x.shape[axis] for axis in axes)
-    return quotient(
-        _sum(x, axes), jnp.asarray(count, x.dtype) if is_symbolic(count) else np.array(count, x.dtype)
-    )
 
 
 def _product(x: Array, axes: Axes) -> Array:
@@ -137,7 +129,7 @@ def reduce_sum(
 def reduce_mean(
     data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Array:
-    """The mean over `axes`. Integers round towards zero.
+    """The mean over `axes`; of nothing, 0. That of integers is exact, and rounds towards zero.
 
     `axes` is static. None or an empty list means every axis, or with `noop_with_empty_axes` no axis.
     Reduced axes stay with size 1, unless `keepdims=0`.
@@ -145,7 +137,7 @@ def reduce_mean(
     >>> reduce_mean(np.array([[1.0, 2.0], [3.0, 4.0]]), [1]).tolist()
     [[1.5], [3.5]]
     """
-    return _reduced(_mean, data, axes, keepdims, noop_with_empty_axes)
+    return _reduced(mean_over, data, axes, keepdims, noop_with_empty_axes)
 
 
 @operator("ReduceProd", static=("axes",), folds=True)

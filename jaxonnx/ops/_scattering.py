@@ -32,6 +32,7 @@ from jaxonnx._core import (
     revision_of,
     widened,
 )
+from jaxonnx._kernels import integer_mean
 from jaxonnx.ops._gathering import check_elements, reachable_corner
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -68,14 +69,16 @@ def _by_row(values: Array, rank: int) -> Array:
 def _averaged(data: Any, index: Index, updates: Any) -> Array:
     xp, dtype = namespace(data), data.dtype
     require(is_float(dtype) or is_integer(dtype), f"data of type {dtype}", "numbers for reduction='mean'")
-    wide = dtype if dtype.itemsize >= 4 else np.float32 if is_float(dtype) else np.int32
-    data, updates = data.astype(wide), updates.astype(wide)
     counts = _written(xp.ones(data.shape[: len(index)], np.int32), index, np.ones((), np.int32), "add")
-    here, there = _by_row(counts, data.ndim).astype(wide), _by_row(counts[index], updates.ndim).astype(wide)
-    # The sum may overflow where the mean does not. Dividing first avoids that, but floats round more.
     if is_integer(dtype):
-        rest = _written(data % here, index, updates % there, "add")
-        return (_written(data // here, index, updates // there, "add") + rest // here).astype(dtype)
+
+        def add_up(data: Array, updates: Array, *index: Array) -> Array:
+            return _written(data, index, updates, "add")
+
+        return integer_mean(add_up, [data, updates], _by_row(counts, data.ndim), *index, floor=True)
+    data, updates = widened(data), widened(updates)
+    here, there = (_by_row(n, x.ndim).astype(x.dtype) for n, x in ((counts, data), (counts[index], updates)))
+    # The sum may overflow where the mean does not. Dividing first avoids that, but rounds more.
     total = _written(data, index, updates, "add")
     divided = _written(data / here, index, updates / there, "add")
     return xp.where(xp.isfinite(total), total / here, divided).astype(dtype)

@@ -37,7 +37,7 @@ def sum_by_reduction(padded: Array, window: Window, axis: int) -> Array:
 
 def _running_sum(x: Array, axis: int, taps: int, stride: int) -> Array:
     kernel, strides = ([n if other == axis else 1 for other in range(x.ndim)] for n in (taps, stride))
-    return lax.reduce_window(x, 0.0, lax.add, kernel, strides, "VALID")
+    return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, kernel, strides, "VALID")
 
 
 def gradient_by_reading(dy: Array, window: Window) -> Array:
