@@ -1,22 +1,29 @@
 """Programs written for a released jaxonnx keep working, and what they stored keeps opening."""
 
+import ast
 import json
 import pickle
 import pickletools
+import re
 from pathlib import Path
 
 import equinox as eqx
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxonnx
 from tests.released import make
-from tests.support import assert_close
+from tests.support import assert_close, run_onnxruntime
 
-FORMAT_1 = Path(__file__).parent / "format_1"  # written by commit b057685
-RESULTS, WEIGHTS = (dict(np.load(FORMAT_1 / f"{name}.npz")) for name in ("results", "weights"))
+# Written by commits b057685 and c5c920f.
+FORMAT_1, FORMAT_2 = FORMATS = [Path(__file__).parent / f"format_{number}" for number in (1, 2)]
+STORED = [path.with_suffix("") for folder in FORMATS for path in sorted(folder.glob("*.pickle"))]
+MODELS = [stored for stored in STORED if stored.name in make.MODELS]
+
+
+def each(cases):
+    return pytest.mark.parametrize("stored", cases, ids=lambda stored: f"{stored.parent.name}-{stored.name}")
 
 
 @pytest.fixture(autouse=True)
@@ -25,41 +32,96 @@ def _default_promotion():
         yield
 
 
-@pytest.mark.parametrize("name", RESULTS)
-def test_a_released_pickle_opens_whole(name):
-    thing = pickle.loads((FORMAT_1 / f"{name}.pickle").read_bytes())
-    assert_close(make.results(name, thing), RESULTS[name])
-    assert_close(
-        make.weights_by_path(name, thing), {k: x for k, x in WEIGHTS.items() if k.startswith(name)}, 0, 0
-    )
+def unpickled(stored):
+    return pickle.loads(stored.with_suffix(".pickle").read_bytes())
 
 
-@pytest.mark.parametrize("name", RESULTS)
-def test_a_released_checkpoint_fits_a_fresh_model_or_layer(name):
-    thing = make.build(lambda x: x)[name]
-    assert make.weights_by_path(name, thing).keys() == {path for path in WEIGHTS if path.startswith(name)}
+def recorded_weights(stored):
+    with np.load(stored.parent / "weights.npz") as weights:
+        return {path: weights[path] for path in weights if re.match(rf"{stored.name}\W", path)}
 
-    def restored(tree):
-        def read(path, leaf):
-            return jax.device_put(WEIGHTS[name + jax.tree_util.keystr(path)]) if eqx.is_array(leaf) else leaf
 
-        return jax.tree.map_with_path(read, tree)
+def assert_as_recorded(stored, actual):
+    tolerance = 2**-7 if stored.name == "half" else 1e-5  # the spacing of bfloat16 at 1
+    with np.load(stored.parent / "results.npz") as results:
+        assert_close(actual, results[stored.name], tolerance, tolerance)
 
+
+def in_onnxruntime(proto):
+    return run_onnxruntime(proto, {proto.graph.input[0].name: make.IMAGES})[0]
+
+
+@each(STORED)
+def test_a_released_pickle_opens_whole(stored):
+    thing = unpickled(stored)
+    assert_as_recorded(stored, make.results(stored.name, thing))
+    assert_close(make.weights_by_path(stored.name, thing), recorded_weights(stored), 0, 0)
+
+
+def test_a_released_pickle_keeps_its_half_type():
+    assert unpickled(FORMAT_2 / "half")(make.IMAGES).dtype == jax.numpy.bfloat16
+
+
+@each(MODELS)
+def test_a_released_pickle_still_trains_and_saves(stored):
+    model = unpickled(stored)
+    assert_as_recorded(stored, in_onnxruntime(model.to_proto()))
+
+    def loss(params):
+        return (model.apply_training(params, model.buffers, make.IMAGES)[0] ** 3).sum()
+
+    assert all(gradient.any() for gradient in jax.jit(jax.grad(loss))(model.params).values())
+
+
+@each(MODELS)
+def test_a_released_onnx_file_opens(stored):
+    model = jaxonnx.load(stored.parent / make.saved_file(stored.name))
+    assert_as_recorded(stored, model(make.IMAGES))
+    assert_as_recorded(stored, in_onnxruntime(model.to_proto()))
+
+
+@each(MODELS)
+def test_released_params_and_buffers_fit_a_fresh_model(stored):
+    fresh, groups = make.build(stored.name), {"params": {}, "buffers": {}}
+    for path, weight in recorded_weights(stored).items():
+        group, name = re.fullmatch(r"\w+\.(\w+)\[(.*)\]", path).groups()
+        groups[group][ast.literal_eval(name)] = weight
+    model = fresh.replace(**groups)
+    assert_as_recorded(stored, model(make.IMAGES))
+    assert_as_recorded(stored, in_onnxruntime(model.to_proto()))
+
+
+@each([stored for stored in STORED if stored not in MODELS])
+def test_a_released_state_tree_fits_a_fresh_layer(stored):
+    name, weights = stored.name, recorded_weights(stored)
+    layer = make.build(name)
+    assert make.weights_by_path(name, layer).keys() == weights.keys()
+
+    def read(path, leaf):
+        return jax.device_put(weights[name + jax.tree_util.keystr(path)]) if eqx.is_array(leaf) else leaf
+
+    restored = jax.tree.map_with_path(read, make.state_tree(name, layer))
     if name.startswith("flax"):
-        nnx.update(thing, restored(nnx.state(thing, nnx.Any(nnx.Param, nnx.BatchStat))))
-    assert_close(make.results(name, thing if name.startswith("flax") else restored(thing)), RESULTS[name])
+        from flax import nnx
+
+        nnx.update(layer, restored)
+        restored = layer
+    assert_as_recorded(stored, make.results(name, restored))
 
 
-def test_a_released_onnx_file_opens():
-    assert_close(jaxonnx.load(FORMAT_1 / "saved.onnx")(make.IMAGES), RESULTS["model"])
+@each([stored for stored in STORED if stored.with_suffix(".eqx").exists()])
+def test_a_released_equinox_file_fits_a_fresh_layer(stored):
+    """Such a file holds the leaves in order, with no names."""
+    layer = eqx.tree_deserialise_leaves(stored.with_suffix(".eqx"), make.build(stored.name))
+    assert_as_recorded(stored, make.results(stored.name, layer))
 
 
-@pytest.mark.parametrize("name", RESULTS)
-def test_a_new_pickle_names_no_private_module(name):
-    data = pickle.dumps(pickle.loads((FORMAT_1 / f"{name}.pickle").read_bytes()))
+@each(STORED)
+def test_a_new_pickle_names_no_private_module(stored):
+    data = pickle.dumps(unpickled(stored))
     modules = {text for _, text, _ in pickletools.genops(data) if str(text).startswith("jaxonnx")}
     assert modules <= {"jaxonnx.model", "jaxonnx.pickles", "jaxonnx.flax", "jaxonnx.equinox"}
-    assert_close(make.results(name, pickle.loads(data)), RESULTS[name])
+    assert_as_recorded(stored, make.results(stored.name, pickle.loads(data)))
 
 
 def test_a_pickle_from_a_later_release_says_so(monkeypatch):
@@ -70,10 +132,14 @@ def test_a_pickle_from_a_later_release_says_so(monkeypatch):
         pickle.loads(data)
 
 
-def test_every_released_signature_holds():
+@pytest.mark.parametrize("module", make.MODULES)
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_every_released_signature_holds(folder, module):
     """Released parameters keep their order, kind and default. A new one is optional, and takes no place."""
-    today = make.signatures()
-    for name, released in json.loads((FORMAT_1 / "signatures.json").read_text()).items():
+    today = make.signatures(module)
+    for name, released in json.loads((folder / "signatures.json").read_text()).items():
+        if max((m for m in make.MODULES if name.startswith(f"{m}.")), key=len) != module:
+            continue
         positional = [parameter for parameter in released if "POSITIONAL" in parameter]
         assert [p for p in today[name] if "POSITIONAL" in p][: len(positional)] == positional, name
         assert set(released) <= set(today[name]), name
