@@ -3,7 +3,7 @@ import importlib
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.pages import DOCS, write_section
+from benchmarks.recording import ROOT, write_results
 from benchmarks.suites import SUITES, missing_packages
 
 NAMES = [*SUITES, "cold_start"]
@@ -16,12 +16,14 @@ parser.add_argument(
 )
 parser.add_argument("--models", nargs="+", metavar="NAME", help="for cold_start; by default all")
 parser.add_argument("--runs", type=int, default=1, help="for cold_start: take the quickest of so many starts")
-parser.add_argument("--write", action="store_true", help="put the results in docs/performance.md")
+parser.add_argument("--write", action="store_true", help="put the results in benchmarks/results")
 args = parser.parse_args()
 chosen = args.suites or NAMES
 warm = [suite for suite in chosen if suite in SUITES]
 if set(chosen) - set(NAMES) or (args.write and warm and set(warm) != SUITES.keys()):
     parser.error(f"the suites are {', '.join(NAMES)}, and --write needs the last, the rest, or all")
+if args.write and (args.against or args.models):
+    parser.error("--write records every model of this checkout, so it takes no --against or --models")
 if args.against and not (args.against / "jaxonnx/__init__.py").exists():
     parser.error(f"{args.against} is no checkout of jaxonnx")
 lacking = {suite: ", ".join(names) for suite in chosen if (names := missing_packages(suite))}
@@ -39,8 +41,8 @@ rows = list(report.measured([suite for suite in warm if suite not in lacking], a
 if rows:
     print("", *report.summary(rows), sep="\n")
 if rows and args.write:
-    write_section("performance.md", "results", report.tables(rows))
-    report.chart(rows, DOCS / "images/performance.png")
+    write_results("cpu", report.tables(rows))
+    report.chart(rows, ROOT / "docs/images/performance.png")
 
 if times_starts:
     lines = [report.hardware()]
@@ -48,4 +50,4 @@ if times_starts:
         lines.append(line)
         print(line, flush=True)
     if args.write:
-        write_section("performance.md", "cold start", "\n".join(lines))
+        write_results("cold-start", "\n".join(lines))

@@ -9,7 +9,7 @@ import time
 import traceback
 
 from benchmarks.device import add_options, chosen_device
-from benchmarks.pages import publish
+from benchmarks.recording import publish
 from benchmarks.suites import SUITES, missing_packages, rows_of
 
 # Sampling and its training step first. The dynamic suites set our device against ONNX Runtime on the CPU.
@@ -65,7 +65,7 @@ def main():
             notes.append(f"- `{suite}` failed.")
             failed = True
     print(text := "\n".join([report.tables(rows), *[""] * bool(notes), *notes]))
-    publish("accelerator timings", text, args.rehearse)
+    publish("accelerator-timings", text, args.rehearse)
     raise SystemExit(int(failed or not rows))
 
 

@@ -14,7 +14,7 @@ print(json.dumps([device.platform, f"{device.device_kind}, JAX {jax.__version__}
 
 def add_options(parser, minutes):
     parser.add_argument("--minutes", type=float, default=minutes, help="start nothing after so long")
-    parser.add_argument("--rehearse", action="store_true", help="use the CPU, and leave the docs as they are")
+    parser.add_argument("--rehearse", action="store_true", help="try it on the CPU, and record nothing")
 
 
 def chosen_device(rehearse):

@@ -16,7 +16,7 @@ import jaxonnx
 from benchmarks.fresh import training_step
 from benchmarks.h100 import compile_for_h100
 from benchmarks.harness import US, Compiled
-from benchmarks.pages import read_section, write_section
+from benchmarks.recording import read_results, write_results
 from benchmarks.suites import SUITES, missing_packages, rows_of
 from tests.ops.cases import all_cases
 
@@ -98,8 +98,8 @@ def _cells(compile_it):
 
 
 def show(part, only, write):
-    section = f"H100 {part}"
-    kept = read_section("devices.md", section).splitlines()[len(HEADER) :] if write and only else []
+    name = f"h100-{part}"
+    kept = read_results(name).splitlines()[len(HEADER) :] if write and only else []
     table = {line.split(" | ")[0].removeprefix("| "): line for line in kept}
     print(f"\n{part}", *HEADER, sep="\n")
     for label, compile_it in PARTS[part]():
@@ -110,14 +110,14 @@ def show(part, only, write):
             if part == "operators" and is_plain:  # there are hundreds
                 del table[label]
     if write and table:
-        write_section("devices.md", section, "\n".join([*HEADER, *table.values()]))
+        write_results(name, "\n".join([*HEADER, *table.values()]))
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_programs", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all")
     parser.add_argument("--only", default="", metavar="REGEX", help="the programs whose labels match")
-    parser.add_argument("--write", action="store_true", help="refresh these programs in docs/devices.md")
+    parser.add_argument("--write", action="store_true", help="refresh these programs in benchmarks/results")
     args = parser.parse_args()
     if set(args.parts) - PARTS.keys():
         parser.error(f"the parts are {', '.join(PARTS)}")

@@ -157,7 +157,7 @@ def _check_agreement(row):
     ours = [_to_numpy(y) for y in _finished(row.contenders[US])]
     for name, function in row.contenders.items():
         for a, b in zip(ours, _finished(function)) if name not in (US, COPY) else ():
-            # By the mean: rounding moves a few points across a pixel's border, where slopes jump.
+            # By the mean: rounding moves a few points across a pixel's border, where derivatives jump.
             error = np.abs(a - _to_numpy(b)).mean() / max(np.abs(a).mean(), 1e-12)
             if not error <= row.tolerance:
                 raise SystemExit(f"{row.group}, {row.label}: {name} differs from us by {error:.1e}")

@@ -54,7 +54,7 @@ def _row(group, label, ours, theirs, inputs, wanted, node=None, floor=False, **o
         ORT: ort_runner(*node) if node and not wanted else None,
         COPY: plain_copy(*inputs, y, *[y] * bool(wanted), *(inputs[i] for i in wanted)) if floor else None,
     }
-    # Theta's gradient sums slopes of noise, which jump where rounding moves a point into the next pixel.
+    # Theta's gradient sums derivatives of noise, which jump where rounding moves a point to the next pixel.
     # PyTorch's nearest Resize finds its pixels in float32, and so misses some exact boundaries.
     tolerance = 0.02 if "theta" in label or ("Resize" in label and "nearest" in label) else 1e-3
     return Row(

@@ -16,7 +16,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.device import add_options, chosen_device
-from benchmarks.pages import publish
+from benchmarks.recording import publish
 
 ROOT = Path(__file__).parents[1]
 # What a device computes. Reading files, the command and export are the same everywhere.
@@ -108,7 +108,7 @@ def main():
     counts = run(args.tests, processes, 60 * args.minutes)
     outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items())
     print(summary := f"Tests on {description}: {outcomes or 'none ran'}.")
-    publish("accelerator tests", summary, args.rehearse)
+    publish("accelerator-tests", summary, args.rehearse)
     if not counts["passed"] or counts.keys() & {"failed", "error", "processes that crashed or hung"}:
         raise SystemExit(1)
 

@@ -43,7 +43,7 @@ def test_the_docstring_examples_give_what_they_show(module):
     assert failed == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "benchmarks/results/README.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http|#)([\w./-]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S))
     assert [target for target in targets if not (page.parent / target).exists()] == []
