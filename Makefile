@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Arguments for pytest, the demo or the benchmarks, such as ARGS="-k minilm".
 ARGS ?=
 
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q -rfEs
 
 .PHONY: test test-all lint demo notebooks test-models fine-tune bench gpu-programs test-gpu docs
 

@@ -1,17 +1,23 @@
 import contextlib
 import gc
+import hashlib
 import importlib.util
 import inspect
 import os
 import re
+import traceback
+from collections import defaultdict
+from pathlib import Path
 
-# Must come before JAX starts: the sharding tests need four devices.
+# These come before JAX starts. The sharding tests need four devices, and a test may change the flags.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
+os.environ["XLA_FLAGS"] += " --xla_flags_reset=true"
 os.environ["KERAS_BACKEND"] = "jax"
 
 import jax
 import pytest
 
+XLA_FLAGS = os.environ["XLA_FLAGS"]
 # `make test` installs these. On a machine that lacks one, the tests that import it are skipped.
 OPTIONAL = {"chex", "equinox", "flax", "hypothesis", "keras", "onnx_ir", "onnxruntime", "onnxscript"}
 OPTIONAL |= {"optax", "PIL", "re2", "skimage", "skl2onnx", "sklearn", "torch", "transformers"}
@@ -43,6 +49,10 @@ def _skipped_without_optional_packages():
             cause = cause.__cause__
         if cause and cause.name in OPTIONAL:
             pytest.skip(f"needs {cause.name}", allow_module_level=True)
+        # Flax imports JAX's private names, so it can trail a JAX release.
+        raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if isinstance(error, ImportError) and "flax" in raised_in.parts:
+            pytest.skip(f"Flax does not import on JAX {jax.__version__}: {error}", allow_module_level=True)
         raise
 
 
@@ -74,10 +84,31 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
+    _mark_sweeps(items)
+    if name := config.getoption("--operator"):
+        _keep_operator(name, items)
+
+
+def _mark_sweeps(items):
+    """`sweep_except(2)` leaves two cases of a test in `make test`, and `sweep_except("a")` those named so."""
+    cases_by_test = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sweep_except"):
+            cases_by_test[item.function].append(item)
+    for cases in cases_by_test.values():
+        wanted = cases[0].get_closest_marker("sweep_except").args
+        if isinstance(wanted[0], int):  # by a hash, so that the choice is spread over every parameter
+            kept = sorted(cases, key=lambda case: hashlib.sha256(case.name.encode()).digest())[: wanted[0]]
+        else:
+            kept = [case for case in cases if any(text in case.callspec.id for text in wanted)]
+        for case in set(cases) - set(kept):
+            case.add_marker("sweep")
+
+
+def _keep_operator(name, items):
     """A test belongs to an operator if its name, its case or its source names it."""
-    if not (name := config.getoption("--operator")):
-        return
     letters = "_?".join(name.replace("_", "").lower())
     in_id = re.compile(rf"(?<![a-z]){letters}(?![a-z])", re.I)
     in_source = re.compile(rf'(ops\.|"|= ){letters}(_with_\w+)?\b', re.I)
@@ -92,10 +123,15 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """LLVM's optimiser takes a third of the tests' time, so only those marked `tuned` run it, as users do."""
+    """Compiling is most of the tests' time, so only those marked `tuned` compile as users do.
+
+    The others skip LLVM's optimiser. JAX 0.10 also has an older code generator, which takes half as long.
+    """
     is_plain = item.get_closest_marker("tuned") is None and jax.default_backend() == "cpu"
     if jax.config.read("jax_disable_most_optimizations") != is_plain:
         jax.config.update("jax_disable_most_optimizations", is_plain)
+        if jax.__version_info__ < (0, 11):
+            os.environ["XLA_FLAGS"] = f"{XLA_FLAGS} --xla_cpu_use_fusion_emitters={str(not is_plain).lower()}"
         jax.clear_caches()
 
 

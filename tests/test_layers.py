@@ -13,15 +13,6 @@ import jaxonnx
 import jaxonnx.equinox
 from tests.support import assert_close, normal, parse, run_onnxruntime
 
-try:
-    from flax import nnx
-except ImportError as error:  # Flax uses JAX's private modules, so it can trail a JAX release
-    needs_flax = pytest.mark.skip(f"Flax does not import: {error}")
-else:
-    import jaxonnx.flax
-
-    needs_flax = pytest.mark.skipif(False, reason="Flax imports")
-
 TRANSFORMS = ["affine", "perspective", "thin_plate", "bspline"]
 X = normal(8, 3) + 2
 # Moves whatever it is given, even with no gradient.
@@ -42,7 +33,11 @@ def dropout_model():
 
 
 def train_in_flax(model, training):
-    network = nnx.Sequential(jaxonnx.flax.OnnxModule(model), nnx.Linear(2, 1, rngs=nnx.Rngs(0)))
+    from flax import nnx
+
+    from jaxonnx.flax import OnnxModule
+
+    network = nnx.Sequential(OnnxModule(model), nnx.Linear(2, 1, rngs=nnx.Rngs(0)))
     if training:
         network.train()
 
@@ -74,7 +69,7 @@ def train_in_equinox(model, training):
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("train", [pytest.param(train_in_flax, marks=needs_flax), train_in_equinox])
+@pytest.mark.parametrize("train", [train_in_flax, train_in_equinox])
 def test_an_imported_submodule_trains_and_saves(train, training, tmp_path):
     model = normalised_model()
     trained, y = train(model, training)
@@ -88,9 +83,12 @@ def test_an_imported_submodule_trains_and_saves(train, training, tmp_path):
     assert_close([y], run_onnxruntime(tmp_path / "trained.onnx", {"x": X}))
 
 
-@needs_flax
 def test_flax_drops_anew_at_each_training_call_and_follows_views():
-    layer = jaxonnx.flax.OnnxModule(dropout_model(), rngs=nnx.Rngs(3))
+    from flax import nnx
+
+    from jaxonnx.flax import OnnxModule
+
+    layer = OnnxModule(dropout_model(), rngs=nnx.Rngs(3))
     training = nnx.view(layer, deterministic=False)
     assert (training(X) != training(X)).any()
     assert_close(layer(X), X)
@@ -108,8 +106,12 @@ def test_equinox_needs_a_state_only_for_buffers_and_a_key_only_for_training():
 
 
 def in_flax(size, **options):
+    from flax import nnx
+
+    from jaxonnx.flax import SpatialTransformer
+
     network = nnx.Sequential(lambda x: x.reshape(len(x), -1), nnx.Linear(size, 3, rngs=nnx.Rngs(0)))
-    return jaxonnx.flax.SpatialTransformer(network, 3, **options)
+    return SpatialTransformer(network, 3, **options)
 
 
 def in_equinox(size, **options):
@@ -118,7 +120,6 @@ def in_equinox(size, **options):
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
-@needs_flax
 def test_flax_starts_as_the_identity(transform):
     images = normal(2, 5, 7, 3)
     np.testing.assert_array_equal(in_flax(105, transform=transform)(images), images)
@@ -142,8 +143,9 @@ def blob(x, y):
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
-@needs_flax
 def test_flax_learns_to_centre_each_image(transform):
+    from flax import nnx
+
     images, target = np.stack([blob(6, 5), blob(9, 7)])[..., None], blob(7.5, 5.5)[..., None]
     layer = in_flax(192, transform=transform)
     start = np.array(layer.localisation.layers[1].kernel[...])
@@ -184,10 +186,11 @@ def test_mistaken_settings_are_named(options, message):
         in_equinox(16, **options)(normal(1, 4, 4))
 
 
-@needs_flax
 def test_features_of_the_wrong_width_are_named():
+    from jaxonnx.flax import SpatialTransformer
+
     with pytest.raises(jaxonnx.Error, match=r"features of shape \(2, 16\), expected \(2, 3\)"):
-        jaxonnx.flax.SpatialTransformer(lambda x: x.reshape(2, -1), 3)(normal(2, 4, 4, 1))
+        SpatialTransformer(lambda x: x.reshape(2, -1), 3)(normal(2, 4, 4, 1))
 
 
 def test_importing_jaxonnx_imports_neither_framework():

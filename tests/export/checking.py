@@ -14,6 +14,19 @@ def integers(*shape, dtype=np.int32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
+def shaken(module, scale=0.2):
+    """With no weight at its initial 0 or 1, so that a missing one shows."""
+
+    def shake(x):
+        return (
+            x + scale * np.abs(normal(*x.shape, seed=x.size)) * (-1) ** (x.ndim - 1)
+            if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, np.floating)
+            else x
+        )
+
+    return jax.tree.map(shake, module)
+
+
 def checked(model):
     proto = model.to_proto()
     onnx.checker.check_model(proto, full_check=True)

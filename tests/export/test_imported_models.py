@@ -7,11 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxonnx
 import jaxonnx.equinox
-import jaxonnx.flax
 from tests.export.checking import OPSETS, assert_exports, assert_same, in_onnxruntime, integers, op_types
 from tests.support import assert_close, node_model, normal, parse, run_onnxruntime
 
@@ -32,8 +30,12 @@ def small(opset=13):
 
 
 def test_a_backbone_between_a_transformer_and_a_new_head():
-    backbone = jaxonnx.flax.OnnxModule(jaxonnx.load(DEMO, frozen=["localiser.*"]))
-    transformer = jaxonnx.flax.SpatialTransformer(lambda x: x[:, 0, 0, :3], 3, channels_last=False)
+    from flax import nnx
+
+    from jaxonnx.flax import OnnxModule, SpatialTransformer
+
+    backbone = OnnxModule(jaxonnx.load(DEMO, frozen=["localiser.*"]))
+    transformer = SpatialTransformer(lambda x: x[:, 0, 0, :3], 3, channels_last=False)
     transformer.bias[...] = normal(6) / 9
     backbone.params["classifier.9.bias"][...] += normal(10)
     network = nnx.Sequential(transformer, backbone, nnx.Linear(10, 2, rngs=nnx.Rngs(0)))
@@ -184,7 +186,12 @@ def test_what_cannot_be_inlined():
         jaxonnx.export(jaxonnx.load(proto), IMAGE)
     with pytest.raises(jaxonnx.UnsupportedError, match="your own functions for 'Relu'"):
         jaxonnx.export(jaxonnx.load(DEMO, operators={"Relu": jnp.tanh}), (1, 1, 42, 42))
-    module = jaxonnx.flax.OnnxModule(small())
+
+
+def test_a_flax_module_exports_only_in_inference_mode():
+    from jaxonnx.flax import OnnxModule
+
+    module = OnnxModule(small())
     module.train()
     with pytest.raises(jaxonnx.UnsupportedError, match=r"training mode.*module.eval\(\)"):
         jaxonnx.export(module, ("batch", 3))

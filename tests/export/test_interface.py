@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 
 import jaxonnx
 from jaxonnx import ops
@@ -86,6 +85,8 @@ def test_weights_in_plain_objects_and_tables_in_caches():
 
 
 def test_a_linen_module_s_variables():
+    from flax import linen
+
     network = linen.Sequential([linen.Dense(2), linen.BatchNorm(use_running_average=True)])
     variables = network.init(jax.random.key(0), normal(1, 3))
     model = assert_exports(lambda x: network.apply(variables, x), ("n", 3))
@@ -112,14 +113,25 @@ def test_one_error_lists_everything_with_its_line():
     assert "'pure_callback'" in text and "complex64" in text and "digamma" not in text
 
 
-def test_training_mode_is_refused_with_the_remedy():
-    rngs, key = nnx.Rngs(0), jax.random.key(0)
-    norm, dropout = nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
-    in_training = [norm, dropout, nnx.Dropout(0.5), lambda x: norm(x), eqx.nn.Dropout()]
-    in_training += [lambda x: eqx.nn.Dropout()(x, key=key), lambda x: ops.dropout(x, 0.5, True)]
-    for function in in_training:
+def assert_training_mode_is_refused(*functions):
+    for function in functions:
         with pytest.raises(jaxonnx.UnsupportedError, match=r"training mode.*module.eval\(\).*inference_mode"):
             jaxonnx.export(function, ("n", 3))
+
+
+def test_training_mode_is_refused_with_the_remedy():
+    dropout, key = eqx.nn.Dropout(), jax.random.key(0)
+    assert_training_mode_is_refused(
+        dropout, lambda x: dropout(x, key=key), lambda x: ops.dropout(x, 0.5, True)
+    )
+
+
+def test_flax_s_training_mode_is_refused_unless_the_call_overrides_it():
+    from flax import nnx
+
+    rngs = nnx.Rngs(0)
+    norm, dropout = nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    assert_training_mode_is_refused(norm, dropout, nnx.Dropout(0.5), lambda x: norm(x))
     assert (norm.mean[...] == 0).all()
     overridden = assert_exports(
         lambda x: dropout(norm(x, use_running_average=True), deterministic=True), ("n", 3)

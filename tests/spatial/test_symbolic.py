@@ -75,8 +75,9 @@ def test_the_equinox_layer_exports_under_vmap():
 
 
 def test_the_flax_layer_exports():
-    flax = pytest.importorskip("jaxonnx.flax", exc_type=ImportError)  # it can trail a JAX release
-    layer = flax.SpatialTransformer(lambda x: x.mean((1, 2)), 2, output_shape=(3, 3))
+    from jaxonnx.flax import SpatialTransformer
+
+    layer = SpatialTransformer(lambda x: x.mean((1, 2)), 2, output_shape=(3, 3))
     layer.weight[...], x = normal(2, 6), normal(3, 5, 8, 2)
     assert_close(
         called_at_free_sizes(layer.__call__, ["n, h, w, 2"], [[x]]), [jax.jit(layer.__call__)(x)], 1e-4, 1e-4

@@ -1,17 +1,12 @@
 """`model.astype`: what goes to half precision, and what must not."""
 
-import pickle
-
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxonnx
-import jaxonnx.equinox
-import jaxonnx.flax
+from tests.copies import COPIES
 from tests.support import assert_close, normal, parse, run_onnxruntime
 
 X = normal(8, 6)
@@ -111,12 +106,11 @@ def test_inside_a_loss_it_gives_float32_gradients():
     assert_close(mixed, exact, 0.03, 0.1)
 
 
-def test_the_type_holds_wherever_the_model_goes():
+@pytest.mark.parametrize("copied", COPIES)
+def test_the_type_holds_wherever_the_model_goes(copied):
     model = jaxonnx.load(NETWORK)
     half = model.astype(jnp.bfloat16)
-    layer, state = eqx.nn.make_with_state(jaxonnx.equinox.OnnxModule)(half)
-    copies = [pickle.loads(pickle.dumps(half)), half.cut(), half.replace(), model.astype(jnp.bfloat16)]
-    for copy in (*copies, layer.to_model(state), nnx.clone(jaxonnx.flax.OnnxModule(half)).to_model()):
+    for copy in (copied(half), half.cut(), half.replace(), model.astype(jnp.bfloat16)):
         assert halves(copy) == halves(half)
         assert_close(copy(X), half(X), 0, 0)
     back = half.astype(np.float32)

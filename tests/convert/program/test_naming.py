@@ -3,17 +3,14 @@
 import pickle
 from pathlib import Path
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
-from flax import nnx
 
 import jaxonnx
-import jaxonnx.equinox
-import jaxonnx.flax
+from tests.copies import COPIES
 from tests.support import assert_close, normal, parse, run_onnxruntime
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -122,7 +119,8 @@ def test_a_merged_parameter_that_trains_apart_is_saved_under_the_file_s_name():
     assert_close(jaxonnx.load(saved).params, {"onnx::Add_1": X[0], "onnx::Add_2": X[1]})
 
 
-def test_the_names_hold_wherever_the_model_goes():
+@pytest.mark.parametrize("copied", COPIES)
+def test_the_names_hold_wherever_the_model_goes(copied):
     model = jaxonnx.load(ENCODER, weight_names="modules", frozen=["*"], trainable=["layer.1.[qn]*[ts]"])
     assert model.params.keys() == {
         f"layer.1.{m}.{leaf}" for m in ("query", "norm") for leaf in STATISTICS[:2]
@@ -137,14 +135,9 @@ def test_the_names_hold_wherever_the_model_goes():
     assert part.params.keys() == {"layer.1.query.weight", "layer.1.query.bias"}
     assert {t.name for t in part.to_proto().graph.initializer} >= {"onnx::MatMul_7", "onnx::MatMul_8"}
     assert_close(tuned.cut(inputs=["h4"])(part(X)), expected, 1e-4)
-    layer, state = eqx.nn.make_with_state(jaxonnx.equinox.OnnxModule)(tuned)
-    for copy in (
-        pickle.loads(pickle.dumps(tuned)),
-        layer.to_model(state),
-        nnx.clone(jaxonnx.flax.OnnxModule(tuned)),
-    ):
-        assert copy.params.keys() == tuned.params.keys()
-        assert_close(copy(X), expected, 1e-4)
+    copy = copied(tuned)
+    assert copy.params.keys() == tuned.params.keys()
+    assert_close(copy(X), expected, 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,10 @@
 """`dequantize=True`, on what ONNX Runtime's quantisers make of small float models."""
 
 import functools
-import pickle
 import tempfile
 import warnings
 from pathlib import Path
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -14,14 +12,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from flax import nnx
 from onnx import numpy_helper
 from onnxruntime import quantization as ort
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import jaxonnx
-import jaxonnx.equinox
-import jaxonnx.flax
+from tests.copies import COPIES
 from tests.ops.cases.quantized import codes, f32, scales
 from tests.support import assert_close, node_model, normal, parse, run_onnxruntime
 
@@ -263,7 +259,8 @@ def test_codes_inside_a_branch_train():
     assert_close(slopes, {"outer": f32([0, 0]), "inner": f32([5, 7])})
 
 
-def test_the_choice_survives_pickling_cutting_and_the_layers():
+@pytest.mark.parametrize("copied", COPIES)
+def test_the_choice_survives_pickling_cutting_and_the_layers(copied):
     proto, x = quantised("dynamic in 7 bits")
     model = jaxonnx.load(proto, dequantize=True, frozen=["table*"])
     tuned = model.replace(params={n: 1.1 * np.asarray(p) for n, p in model.params.items()})
@@ -271,10 +268,7 @@ def test_the_choice_survives_pickling_cutting_and_the_layers():
     part = tuned.cut(["t"])
     assert_close(part.params, {name: tuned.params[name] for name in ("w_quantized", "b")}, 0, 0)
     assert_close(tuned.cut(inputs=["t"])(part(x)), tuned(x))
-    layer, state = eqx.nn.make_with_state(jaxonnx.equinox.OnnxModule)(tuned)
-    module = nnx.clone(jaxonnx.flax.OnnxModule(tuned))
-    for copy in (pickle.loads(pickle.dumps(tuned)), layer.to_model(state), module.to_model()):
-        assert copy.to_proto() == tuned.to_proto()
+    assert copied(tuned).to_proto() == tuned.to_proto()
     assert_close(tuned.astype(jnp.bfloat16)(x), tuned(x), 0, 0.1)
 
 

@@ -1,5 +1,6 @@
 """A model's weights are its own, and checkpoints of them keep opening."""
 
+import importlib
 import io
 import pickle
 
@@ -7,11 +8,9 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxonnx
 import jaxonnx.equinox
-import jaxonnx.flax
 from jaxonnx._convert.program.summary import inspect_file
 from tests.support import assert_close, normal, parse
 
@@ -42,9 +41,9 @@ def test_replace_copies_host_memory(group, view):
     assert (getattr(snapshot, group)["w"] == 1).all()
 
 
-@pytest.mark.parametrize("layer", [jaxonnx.flax.OnnxModule, jaxonnx.equinox.OnnxModule])
-def test_layers_copy_host_memory(layer):
-    w = aligned_ones()
+@pytest.mark.parametrize("framework", ["flax", "equinox"])
+def test_layers_copy_host_memory(framework):
+    w, layer = aligned_ones(), importlib.import_module(f"jaxonnx.{framework}").OnnxModule
     module = layer(jax.tree.map(lambda _: w, jaxonnx.load(PRODUCT)))
     w[:] = 5
     assert (module.to_model().params["w"] == 1).all()
@@ -95,16 +94,29 @@ def test_the_scales_must_be_in_one_of_the_two():
         jaxonnx.load(EMBEDDING, frozen=["w"]).replace(params=model.params)
 
 
-def test_state_trees_with_the_scales_in_params_open():
-    old, like = tuned_with_scales_in_params(), jaxonnx.load(EMBEDDING, trainable=["scales"])
-    module, file = jaxonnx.flax.OnnxModule(like), io.BytesIO()
-    nnx.update(module, nnx.state(jaxonnx.flax.OnnxModule(old)))
+def restored_in_flax(old, like):
+    from flax import nnx
+
+    from jaxonnx.flax import OnnxModule
+
+    module = OnnxModule(like)
+    nnx.update(module, nnx.state(OnnxModule(old)))
+    return module
+
+
+def restored_in_equinox(old, like):
+    file = io.BytesIO()
     eqx.tree_serialise_leaves(file, jaxonnx.equinox.OnnxModule(old))
     file.seek(0)
-    for opened in (module, eqx.tree_deserialise_leaves(file, jaxonnx.equinox.OnnxModule(like))):
-        weights = opened.to_model()
-        model = jaxonnx.load(EMBEDDING).replace(params=weights.params, buffers=weights.buffers)
-        assert_close(model(IDS), old(IDS))
+    return eqx.tree_deserialise_leaves(file, jaxonnx.equinox.OnnxModule(like))
+
+
+@pytest.mark.parametrize("restored", [restored_in_flax, restored_in_equinox])
+def test_state_trees_with_the_scales_in_params_open(restored):
+    old = tuned_with_scales_in_params()
+    weights = restored(old, jaxonnx.load(EMBEDDING, trainable=["scales"])).to_model()
+    model = jaxonnx.load(EMBEDDING).replace(params=weights.params, buffers=weights.buffers)
+    assert_close(model(IDS), old(IDS))
 
 
 def test_an_operator_name_that_matches_no_node_warns_once():
