@@ -1,6 +1,7 @@
 """ONNX's own node cases and simple models, at the suite's tolerances."""
 
 import warnings
+from collections import defaultdict
 from pathlib import Path
 
 import jax
@@ -20,9 +21,21 @@ with warnings.catch_warnings():
 SIMPLE_MODELS = {case.name: case for case in sorted(load_model_tests(kind="simple"), key=lambda c: c.name)}
 
 
-def marked(names, reasons):
-    marks = {name: pytest.mark.xfail(raises=error, reason=why) for name, (error, why) in reasons.items()}
-    return [pytest.param(name, marks=marks.get(name, ())) for name in names]
+def first_cases(count):
+    """So many cases of each operator. The expanded ones, which hold a function's body, come last."""
+    by_operator = defaultdict(list)
+    for name in sorted(NODE_CASES, key=lambda name: "expanded" in name):
+        for node in NODE_CASES[name].model.graph.node:
+            by_operator[node.op_type].append(name)
+    return {name for names in by_operator.values() for name in names[:count]}
+
+
+def marked(names, reasons, quick):
+    """Those with `reasons` must fail, and all but the `quick` ones are sweeps."""
+    marks = {name: [] if name in quick else [pytest.mark.sweep] for name in names}
+    for name in marks.keys() & reasons.keys():
+        marks[name].append(pytest.mark.xfail(raises=reasons[name][0], reason=reasons[name][1]))
+    return [pytest.param(name, marks=marks[name]) for name in names]
 
 
 def arrays(values):
@@ -39,7 +52,7 @@ def widened_like(actual, expected):
     return actual
 
 
-@pytest.mark.parametrize("name", marked(NODE_CASES, FAULTY_CASES))
+@pytest.mark.parametrize("name", marked(NODE_CASES, FAULTY_CASES, {*first_cases(1), *NEEDS_64_BITS}))
 def test_node_case(name):
     case = NODE_CASES[name]
     for inputs, expected in case.data_sets:
@@ -48,7 +61,9 @@ def test_node_case(name):
 
 
 @pytest.mark.filterwarnings("ignore:the model computes in float64:jaxonnx.ModelWarning")
-@pytest.mark.parametrize("name", marked([n for n in NODE_CASES if n not in FAULTY_CASES], NEEDS_64_BITS))
+@pytest.mark.parametrize(
+    "name", marked([n for n in NODE_CASES if n not in FAULTY_CASES], NEEDS_64_BITS, first_cases(4))
+)
 def test_node_case_in_32_bit_mode(name):
     case = NODE_CASES[name]
     model = jaxonnx.load(case.model)
@@ -58,7 +73,7 @@ def test_node_case_in_32_bit_mode(name):
         Runner.assert_similar_outputs(arrays(expected), actual, case.rtol, case.atol)
 
 
-@pytest.mark.parametrize("name", marked(SIMPLE_MODELS, FAULTY_CASES))
+@pytest.mark.parametrize("name", marked(SIMPLE_MODELS, FAULTY_CASES, SIMPLE_MODELS))
 def test_simple_model(name):
     case = SIMPLE_MODELS[name]
     folder = Path(case.model_dir)

@@ -59,6 +59,7 @@ def split(tree, mesh, *axes):
     return jax.device_put(tree, NamedSharding(mesh, PartitionSpec(*axes)))
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_split_batch_gives_the_same_gradients_with_no_all_gather(name, mesh):
     source, x = MODELS[name]
@@ -91,6 +92,7 @@ def test_a_plain_call_keeps_the_batch_split_without_a_current_mesh(mesh):
     assert_close(y, model(x))
 
 
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize(
     "layer",
     [
@@ -110,6 +112,7 @@ def test_operators_keep_the_batch_split(layer, size, mesh):
     assert "all-gather" not in step.as_text()
 
 
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_training_step_lowers(name, platform):
@@ -186,6 +189,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_other_devices_get_no_loop_and_nothing_that_is_made_for_a_cpu(name):
     function, inputs, expected = PROGRAMS[name]

@@ -75,6 +75,7 @@ def compare_with_one_device(function, shapes, axes, *, inside):
     assert_close(jax.jit(sharded)(*arguments), expected, 1e-3, 1e-3)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(("name", "inside"), [*zip(CASES, itertools.cycle([False, True]))])
 def test_shard_map_sums_the_gradients_of_what_devices_share(name, inside):
     function, shapes = CASES[name]

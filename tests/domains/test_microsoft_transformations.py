@@ -61,6 +61,7 @@ def as_function(op_type):
     return jaxonnx.load(proto), [inputs[i] for i in floats]
 
 
+@pytest.mark.sweep_except(2)
 @pytest.mark.filterwarnings("ignore:.*computes on integers:jaxonnx.ModelWarning")
 @pytest.mark.parametrize("op_type", NODES)
 def test_half_precision_gradients_add_up_in_float32(op_type):

@@ -137,6 +137,7 @@ def test_other_flax_layers():
     assert_exports(shaken(nnx.Sequential(*layers)), ("batch", 4, 5, 3), tolerance=1e-4)
 
 
+@pytest.mark.sweep_except("affine")
 @pytest.mark.parametrize(
     "options",
     [
@@ -162,6 +163,7 @@ def test_a_dense_flow_between_two_images_with_spline_sampling():
     assert_exports(shaken(layer), ("batch", 6, 5, 1), ("batch", 6, 5, 1), tolerance=1e-4)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("as_layer", [False, True])
 def test_the_demo_s_network_has_at_most_twice_pytorch_s_nodes(as_layer):
     model = assert_exports(shaken(DemoNetwork(as_layer), 0.01), ("batch", 42, 42, 1), tolerance=1e-4)

@@ -30,6 +30,7 @@ BY_DEFINITION = {
 }
 
 
+@pytest.mark.sweep_except(40)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_operator(case):
     function, arrays = case.of(case.traced)
@@ -124,6 +125,7 @@ def test_tracing_for_export_leaves_jit_s_cache_alone():
     np.testing.assert_array_equal(function(x), before)
 
 
+@pytest.mark.sweep_except("linear")
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_sampling(mode):
     def function(x, points):

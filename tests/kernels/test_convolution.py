@@ -97,6 +97,16 @@ def tuned(name, x, w):
     return ops.conv(x, w, **options)
 
 
+@pytest.mark.sweep_except(
+    "pointwise",
+    "the most shifts",
+    "whole strides",
+    "eight slices",
+    "wide groups",
+    "depthwise on long rows",
+    "the most products",
+    "band_by_band-a stem",
+)
 @pytest.mark.parametrize(("forms", "name"), [(forms, name) for forms in CASES for name in CASES[forms]])
 def test_each_formulation_matches_the_definition(forms, name, monkeypatch):
     used = set()
@@ -129,6 +139,7 @@ def test_bands_of_two_heights_make_the_whole_image(monkeypatch):
     assert_close(actual, derivatives(lambda x, w: convolve_plainly(x, w, window, 2, 1), x, w), 1e-4, 1e-4)
 
 
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize(
     ("image", "filters", "options", "count"),
     [
@@ -150,6 +161,7 @@ def test_a_narrow_image_runs_as_strips_side_by_side(image, filters, options, cou
     assert_close(actual, expected, 1e-4, 1e-4)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     ("filters", "options"),
     [
@@ -200,6 +212,7 @@ def test_either_layout_matches_a_sum_in_numpy(formulation, channel_axis):
     assert_close(y, np.moveaxis(sums.reshape(2, 6, 4, 7), 1, channel_axis), 1e-5, 1e-5)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("kind", ["few channels in 3-D", "dense", "depthwise", "narrow groups in 3-D"])
 def test_a_convolution_gives_per_example_gradients_and_second_derivatives(kind):
     image, filters, *_ = GEOMETRY[kind]
@@ -228,6 +241,7 @@ def exported(function, spec, x, *weights):
     return jax.export.deserialize(program.serialize()).call
 
 
+@pytest.mark.sweep_except("pointwise", "a stem")
 @pytest.mark.parametrize("name", GEOMETRY)
 def test_every_formulation_exports_with_a_free_batch(name):
     x, w = (normal(*shape) for shape in GEOMETRY[name][:2])
@@ -236,6 +250,7 @@ def test_every_formulation_exports_with_a_free_batch(name):
         assert_close(call(x, w), with_gradients(functools.partial(by_definition, name), x, w), 1e-3, 1e-3)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     "options",
     [
@@ -251,6 +266,7 @@ def test_a_convolution_exports_with_free_image_sizes(options):
         assert_close(call(x, w), jax.jit(functools.partial(with_gradients, conv))(x, w), 1e-3, 1e-3)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(("layer", "gates"), [(ops.rnn, 1), (ops.gru, 3), (ops.lstm, 4)])
 def test_recurrent_layers_export_with_a_free_batch_and_length(layer, gates):
     def run(x, w, r):

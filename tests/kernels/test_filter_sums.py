@@ -36,6 +36,7 @@ def filter_gradient(conv):
     return jax.grad(lambda w, x: jnp.sin(conv(x, w)).sum())
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     ("size", "kernel", "options"),
     [
@@ -53,6 +54,7 @@ def test_steps_sum_to_the_definitions_gradient(size, kernel, options, small_step
     assert_close(derivatives(ours, x, w), derivatives(plain, x, w), 1e-4, 1e-4)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     ("image", "filters", "steps"),
     [

@@ -31,6 +31,7 @@ def of_all_axes(box):
     return np.float32([0, 0, *box[:2], 1, 1, *box[2:]])
 
 
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize(
     ("dtype", "sizes", "options"),
     [
@@ -90,6 +91,7 @@ def test_a_crop_between_convolutions():
     assert_close(slope, (further - here) * 2**10, 1e-2, 5e-2)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     "options",
     [{"mode": "linear"}, {"mode": "cubic"}, {"mode": "cubic", "antialias": 1, "exclude_outside": 1}],

@@ -78,6 +78,7 @@ def record(monkeypatch, module, *names):
     return used
 
 
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize("platform", ["cpu", "default"])
 @pytest.mark.parametrize("name", MAXIMA)
 def test_max_pooling_and_its_definition_match_a_loop(name, platform, monkeypatch):
@@ -94,6 +95,7 @@ def test_max_pooling_and_its_definition_match_a_loop(name, platform, monkeypatch
     assert used == (tuned if platform == "cpu" else tuned & UNROLLED)
 
 
+@pytest.mark.sweep
 @given(st.data())
 def test_max_pool_matches_a_loop(data):
     def integers(*highs, low=1):

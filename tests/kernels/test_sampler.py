@@ -93,6 +93,7 @@ def used(monkeypatch):
     return names
 
 
+@pytest.mark.sweep_except("the widest cheap row", "a wider row-cpu", "nearest-cpu")
 @pytest.mark.parametrize("platform", ["cpu", "default"])
 @pytest.mark.parametrize("name", CASES)
 def test_each_formulation_matches_the_definition(name, platform, used, monkeypatch):
@@ -106,6 +107,7 @@ def test_each_formulation_matches_the_definition(name, platform, used, monkeypat
     assert used == (on_cpu if platform == "cpu" else {"slopes_apart", "scatter_at_once"})
 
 
+@pytest.mark.sweep_except("the fewest channels", "the most channels", "too few")
 @pytest.mark.parametrize("name", FOUR_TAPS)
 def test_four_taps_match_the_definition(name, used, monkeypatch):
     shape, count, how, form = FOUR_TAPS[name]
@@ -135,6 +137,7 @@ def test_four_taps_copy_whole_positions_and_keep_a_nan_position_to_itself(channe
     assert y[..., :-1].tobytes() == x.reshape(y.shape)[..., :-1].tobytes() and np.isnan(y[..., -1]).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("channels", [2, 8])
 def test_four_taps_have_second_derivatives_under_vmap(channels):
     x, *points = operands((1, channels, 2, 3), 40)
@@ -149,6 +152,7 @@ def test_four_taps_have_second_derivatives_under_vmap(channels):
     assert_close(curvatures(sample_tuned), curvatures(sample_plainly), 1e-4, 1e-4)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("platform", ["cpu", "default"])
 @pytest.mark.parametrize(
     ("mode", "padding"), [("linear", "zeros"), ("linear", "wrap"), ("cubic", "reflection")]
@@ -169,6 +173,7 @@ def test_whole_positions_are_copied_and_keep_their_slopes(mode, padding, platfor
     )
 
 
+@pytest.mark.sweep_except("linear-2")
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
     ("mode", "rank", "loops"), [("linear", 2, 0), ("cubic", 2, 0), ("linear", 3, 0), ("cubic", 3, 1)]
@@ -181,6 +186,7 @@ def test_accelerators_scatter_once_and_get_nothing_of_a_cpu(mode, rank, loops, p
     assert "inlineable" not in text and "complex" not in text
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("shape", [(2, 3, 5, 6), (1, 1, 1, 4), (1, 2, 3, 4, 5)], ids=str)
 def test_the_definition_matches_map_coordinates(shape):
     def one_image(image, *points):
@@ -215,6 +221,7 @@ def peak_over_operands(function, *shapes):
     return 1 + sizes.temp_size_in_bytes / (sizes.argument_size_in_bytes + sizes.output_size_in_bytes)
 
 
+@pytest.mark.sweep_except("(8, 3, 256, 256)-linear")
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 @pytest.mark.parametrize(
     "shape",

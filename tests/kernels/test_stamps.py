@@ -41,6 +41,7 @@ def spoiled(values, bad):
     return result
 
 
+@pytest.mark.sweep_except(4)
 @pytest.mark.parametrize("kind", STAMPS)
 def test_bad_values_stay_within_their_stamps(kind):
     image, filters, group, strides, dilations = STAMPS[kind]

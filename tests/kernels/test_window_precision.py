@@ -56,6 +56,7 @@ LONG_SUMS = {
 }
 
 
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize("name", LONG_SUMS)
 def test_half_precision_gives_float32s_values_and_gradients(name):
     function, *shapes = LONG_SUMS[name]

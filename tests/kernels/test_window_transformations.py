@@ -54,6 +54,7 @@ def gradients(function):
     return jax.grad(lambda x, w: jnp.sin(function(x, w)).sum(), (0, 1))
 
 
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize("name", CASES)
 def test_gradients_under_shard_map_with_a_replicated_argument(name):
     function, item, shared = CASES[name]
@@ -78,6 +79,7 @@ def test_gradients_through_an_empty_vmap(name):
     assert_close(of_the_unbatched(x, w), [0 * x, 0 * w], 0, 0)
 
 
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize("name", BILINEAR)
 def test_linear_transposes_are_adjoint(name):
     function, item, shared = BILINEAR[name]

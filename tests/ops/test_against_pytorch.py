@@ -27,6 +27,7 @@ def assert_as_recorded(key, function, *inputs):
     )
 
 
+@pytest.mark.sweep_except(8)
 @pytest.mark.parametrize(("rank", "mode", "padding", "aligned"), SAMPLINGS)
 def test_grid_sample(rank, mode, padding, aligned):
     function = functools.partial(ops.grid_sample, mode=mode, padding_mode=padding, align_corners=aligned)

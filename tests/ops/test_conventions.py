@@ -50,6 +50,7 @@ def test_a_point_past_a_corner_reads_that_pixel_alone():
     assert to_grid[0, 1].tolist() == [[24, -24], [-32, -32]]
 
 
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize(
     ("rank", "mode", "padding"),
     [

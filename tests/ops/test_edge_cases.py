@@ -30,6 +30,7 @@ def check(op_type, inputs, *expected, **options):
         assert_close([np.ravel(y) for y in results], [np.array(e, float) for e in expected])
 
 
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize(
     ("inputs", "options", "expected"),
     [

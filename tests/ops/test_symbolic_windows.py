@@ -58,6 +58,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize("name", CASES)
 def test_one_export_serves_every_image_size(name):
     function, *others = CASES[name]

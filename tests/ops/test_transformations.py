@@ -48,6 +48,7 @@ def one_apart(count):
     ]
 
 
+@pytest.mark.sweep_except(30)
 @pytest.mark.parametrize("case", [case for case in CASES if case.traced], ids=str)
 def test_vmap_under_jit_matches_plain_calls_with_each_argument_unbatched(case):
     function, first = case.of(case.traced)
@@ -96,6 +97,7 @@ def test_gradients_match_finite_differences(case):
         assert_close([forward, reverse, second], [slopes[0], slopes[0], slopes[2]], rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.sweep_except(8)
 @pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
 def test_gradients_under_shard_map(case):
     """The first or last argument differs between two devices, and the others are replicated."""
@@ -119,6 +121,7 @@ def test_gradients_under_shard_map(case):
         assert_close([own, shared], [np.stack(rows.pop(i)), [np.add(*row) for row in rows]], 1e-4)
 
 
+@pytest.mark.sweep_except(24)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_lowers_for_cuda_and_tpu(case):
     function, inputs = case.of(case.traced)

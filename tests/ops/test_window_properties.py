@@ -100,6 +100,7 @@ TRANSFORMATIONS = [
 ]
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @given(data=st.data())
 def test_resize(mode, data):

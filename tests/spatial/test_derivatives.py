@@ -52,6 +52,7 @@ def as_scalar_function(name, dtype):
     return lambda flat: jnp.tanh(function(*unravel(flat)) / 3).sum(), start
 
 
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize("name", CASES)
 def test_two_orders_of_derivative_match_finite_differences_under_vmap(name):
     with jax.enable_x64():

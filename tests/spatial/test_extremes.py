@@ -44,6 +44,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     ("name", "dtype"), [*((name, jnp.bfloat16) for name in CASES), ("max_roi_pool", np.float16)]
 )

@@ -108,6 +108,7 @@ def test_a_resized_flow_is_the_same_motion():
     )
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("shape", [(40, 48), (12, 14, 16)], ids=str)
 def test_an_inverse_undoes_a_strong_smooth_flow(shape):
     lattice = normal(2, *[6] * len(shape), len(shape)) * shape[0] / 3

@@ -100,6 +100,7 @@ def test_thin_plate_matches_scipy(shape, kernel, smoothing):
     assert_close(flat(grid), np.array([spline(positions(shape)) for spline in splines]), atol=0.01)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("rank", [2, 3])
 def test_thin_plate_has_finite_second_derivatives_with_controls_on_pixels(rank):
     controls = positions((2,) * rank).astype(np.float32) * 2

@@ -75,6 +75,7 @@ def test_a_fit_recovers_its_matrix_and_matches_scikit_image_under_noise(kind, ra
     assert_close(landed[2], landed[3], 0, 2e-3)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("rank", [2, 3])
 @pytest.mark.parametrize("kind", [*KINDS, "affine"])
 def test_two_derivatives_are_right_at_an_exact_fit_of_a_cube(kind, rank):

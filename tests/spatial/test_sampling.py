@@ -22,6 +22,7 @@ def padding(name, fill=2.5):
     return {"padding_mode": name} | ({"fill_value": fill} if name == "constant" else {})
 
 
+@pytest.mark.sweep_except(6)
 @pytest.mark.parametrize("name", SCIPY_MODES)
 @pytest.mark.parametrize(("shape", "mode"), [((5, 7), "linear"), ((5, 7), "nearest"), ((3, 1, 6), "linear")])
 def test_sample_matches_scipy(shape, mode, name):
@@ -87,6 +88,7 @@ def test_the_gradient_of_the_fill_is_the_weight_outside():
     assert jax.jacrev(read)(0.0).tolist() == [[[1, 0.25, 0, 0, 0.5]]]
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("antialias", [False, True])
 def test_a_nan_fill_marks_the_outside_and_stays_out_of_gradients(antialias):
     def read(x, points):
@@ -106,6 +108,7 @@ def test_empty_batches_and_grids(antialias):
     assert spatial.sample(normal(1, 2, 4, 4), normal(1, 0, 3, 2), antialias=antialias).shape == (1, 2, 0, 3)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("name", zone_plate.WARPS)
 def test_antialiasing_has_under_a_quarter_of_the_error_on_a_zone_plate(name):
     linear, smooth, reference = zone_plate.compare(*zone_plate.WARPS[name])

@@ -24,6 +24,7 @@ def points_around(shape, count=200):
     return np.float32((normal(1, count, len(shape)) * 0.6 + 0.5) * shape[::-1])
 
 
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize(
     ("padding", "mode", "shape"),
     [(padding, "spline", (14, 17)) for padding in SCIPY]
@@ -51,6 +52,7 @@ def test_the_spline_is_a_hundred_times_more_accurate_than_linear_on_a_smooth_ima
     assert spline < linear / 100
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     ("paddings", "mode"),
     [

@@ -15,6 +15,7 @@ from tests.support import assert_close, called_at_free_sizes, normal
 IMAGE, FLOW, SIZES = "n, 2, h, w", "n, h, w, 2", [(1, 1, 2), (2, 4, 3), (3, 5, 8)]
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     "options",
     [
@@ -33,6 +34,7 @@ def test_a_free_batch_keeps_the_tuned_gradients(channels):
     assert_exports(spatial.sample, [f"n, {channels}, 3", "n, 6, 1"], SIZES[-1:])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("padding_mode", ["border", "zeros"])
 def test_antialiasing_has_the_levels_that_each_size_needs(padding_mode):
     def shrink(x):
@@ -58,6 +60,7 @@ def test_a_velocity_integrates_at_free_sizes():
     assert_close(restored(integrate, "n, h, 1")(velocity), integrate(velocity))
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     ("transform", "output"), [("perspective", (3, 4)), ("thin_plate", None), ("bspline", None)]
 )
@@ -84,6 +87,7 @@ def test_the_flax_layer_exports():
     )
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [

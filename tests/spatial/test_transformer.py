@@ -32,6 +32,7 @@ def test_rigid_and_similarity_offsets_are_a_shift_a_turn_and_the_logarithm_of_a_
         assert_close(layer(transform, offsets).grid(X), expected)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     ("transform", "count"), [("rigid", 6), ("similarity", 7), ("affine", 12), ("perspective", 15)]
 )

@@ -14,6 +14,7 @@ from tests.support import assert_close, derivatives, normal
 BRAIN = (160, 192, 224)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
@@ -37,6 +38,7 @@ def test_a_thin_plate_in_rows(monkeypatch):
     assert_close(parts, whole, 1e-4, 1e-3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(2, 19, 5, 2), (1, 3, 4, 5, 3)], ids=str)
 def test_a_velocity_in_slabs(shape, monkeypatch):
     whole = derivatives(functools.partial(plain(spatial.integrate_velocity), steps=2), normal(*shape))

@@ -192,6 +192,7 @@ def mutate(proto, rng):
     return proto
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore::jaxonnx.ModelWarning")
 def test_a_mutated_model_gives_a_result_or_our_error(seeds=range(400)):
     originals = [

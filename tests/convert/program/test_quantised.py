@@ -133,6 +133,7 @@ def assert_runs_as_saved(model, x):
     assert_close(model(x), expected, 0, abs(expected).max() / 50)
 
 
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize("case", TRAINABLE)
 def test_untouched_weights_give_the_file_s_results_and_its_bits(case):
     (model, x), (proto, _) = loaded(case), quantised(case)
@@ -141,6 +142,7 @@ def test_untouched_weights_give_the_file_s_results_and_its_bits(case):
     assert_runs_as_saved(model, x)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("case", TRAINABLE)
 def test_every_weight_and_gradient_is_near_the_float_model_s(case):
     (model, x), source = loaded(case), jaxonnx.load(CASES[case][0])

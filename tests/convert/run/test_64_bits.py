@@ -30,6 +30,7 @@ def hashed(nodes):
     return parse(text, **STORED)
 
 
+@pytest.mark.sweep_except(7)
 @pytest.mark.parametrize(
     "nodes",
     [

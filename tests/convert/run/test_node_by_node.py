@@ -74,6 +74,7 @@ ATAN2 = """q = Div(a, b) t = Atan(q) up = Greater(a, zero) more = Add(t, pi) les
 LOG_2 = np.log(2)
 
 
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize(
     ("nodes", "inputs", "value", "gradients"),
     [

@@ -34,6 +34,7 @@ KNOWN_BOUNDS = {
 }
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("name", KNOWN_BOUNDS)
 def test_known_bounds_are_exact_under_jit_too(name):
     proto, x = summing(*KNOWN_BOUNDS[name]), normal(25 if name == "growing" else 10, 3)
