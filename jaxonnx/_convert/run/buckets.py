@@ -1,22 +1,28 @@
 """Padding inputs up to a few fixed sizes, so that a model compiles once for each and not for every length."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxonnx._convert.files import ValueType
 from jaxonnx._convert.program import ValueInfo
+from jaxonnx._convert.run.inputs import checked_input
+from jaxonnx._convert.run.padding_check import Conditions, reach_of, variations
 from jaxonnx._convert.run.recompiling import intended_shapes
 from jaxonnx._core import (
     InvalidError,
     NotKnownError,
+    as_data,
     canonical,
+    describe,
     did_you_mean,
     is_float,
     is_readable,
+    known,
     listing,
     require,
     sizes_of,
@@ -32,47 +38,95 @@ class Bucketed:
 
     def __init__(
         self,
-        call: Callable[..., Any],
+        model: Any,
         inputs: Sequence[ValueInfo],
         outputs: Sequence[ValueInfo],
         buckets: Mapping[str, Sequence[int]],
-        fill: Mapping[str, Any],
+        fill: Mapping[str, Any] | None,
         check: bool,
         has_coarse_weights: bool,
     ) -> None:
-        self._call, self._inputs, self._outputs = intended_shapes()(call), inputs, outputs
-        self._fill = dict(fill)
-        self._tolerance = _TOLERANCE[2 if has_coarse_weights else 4]
-        require(
-            isinstance(buckets, Mapping) and buckets, f"buckets={buckets!r}", "sizes by the name of an axis"
-        )
-        axes = sorted({n for value in inputs for n in value.shape or () if isinstance(n, str)})
-        _require_known(buckets, axes, "free axis")
+        fill = {} if fill is None else fill
+        is_dict = isinstance(buckets, Mapping) and buckets
+        require(is_dict, f"buckets={buckets!r:.80}", "a dict of sizes by the name of an axis")
+        require(isinstance(fill, Mapping), f"fill={fill!r:.80}", "a dict of values by the name of an input")
+        require(isinstance(check, bool), f"check={check!r:.80}", "True or False")
+        self._model, self._inputs, self._outputs = model, inputs, outputs
+        self._named = sorted({n for value in inputs for n in value.shape or () if isinstance(n, str)})
+        _require_known(buckets, self._named, "free axis")
         _require_known(fill, [value.name for value in inputs], "input")
         self._buckets = {
             axis: sorted(sizes_of(sizes, f"buckets[{axis!r}]")) for axis, sizes in buckets.items()
         }
         require(all(self._buckets.values()), "an empty list of buckets", "at least one size for each axis")
-        self._named = {*axes}
+        self._given_fill, self._check = dict(fill), check
+        self._fills = [_fill_for(value, fill) if self._has_bucket(value) else None for value in inputs]
+        self._tolerance = _TOLERANCE[2 if has_coarse_weights else 4]
         self._traced_shapes = functools.lru_cache(maxsize=4096)(self._trace_shapes)
-        self._unchecked = set(buckets) if check else set()
+        self._agreed: dict[str, Conditions] = {}  # for each axis, where padding it has made no difference
 
-    def __call__(self, *inputs: Any, key: jax.Array | None = None) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It pickles as the public call that made it."""
+        make = functools.partial(type(self._model).bucketed, fill=self._given_fill, check=self._check)
+        return make, (self._model, self._buckets)
+
+    def __call__(self, *given: Any, key: jax.Array | None = None) -> Any:
         names = [value.name for value in self._inputs]
-        require(len(inputs) == len(names), f"{len(inputs)} inputs", f"{len(names)}: {listing(names)}")
+        require(len(given) == len(names), f"{len(given)} inputs", f"{len(names)}: {listing(names)}")
+        inputs = [
+            _as_declared(x, value) if self._has_bucket(value) else x for x, value in zip(given, self._inputs)
+        ]
         exact = self._sizes(inputs)
         padded = {axis: self._bucket(axis, size) for axis, size in exact.items()}
-        grown = {axis for axis in exact if padded[axis] != exact[axis]}
-        if not grown or (grown & self._unchecked and not is_readable((inputs, key))):
-            return self._call(*inputs, key=key)  # traced values cannot be compared, so they are not padded
-        longer = (self._padded(x, value, padded) for x, value in zip(inputs, self._inputs))
-        results = _several(self._call(*longer, key=key))
-        trimmed = tuple(map(_trimmed, results, self._exact_shapes(inputs, exact, results)))
-        if grown & self._unchecked:
-            for case in zip(self._outputs, trimmed, _several(self._call(*inputs, key=key))):
-                self._require_same(*case, f"padding {exact} to {padded}")
-            self._unchecked -= grown
+        if padded == exact:
+            with intended_shapes():
+                return self._model(*given, key=key)
+        if not self._check:
+            return self._run_padded(inputs, key, exact, padded)
+        if not is_readable(
+            (inputs, key)
+        ):  # these cannot be compared, and a `jit` compiles for each shape anyway
+            return self._model(*given, key=key)
+        values = [known(x, "an input") if isinstance(x, jax.Array) else x for x in inputs]
+        reach = reach_of(values)
+        conditions = {
+            axis: Conditions(size, 0, 1 - size / padded[axis], reach)
+            for axis, size in exact.items()
+            if size != padded[axis]
+        }
+        if all(axis in self._agreed and self._agreed[axis].cover(new) for axis, new in conditions.items()):
+            return self._run_padded(inputs, key, exact, padded)
+        result = self._model(*inputs, key=key)
+        if is_readable(result) and self._padding_is_harmless(values, result, key, exact, padded):
+            self._agreed |= {axis: self._agreed.get(axis, new) | new for axis, new in conditions.items()}
+        return result
+
+    def _run_padded(self, inputs: Sequence[Any], key: jax.Array | None, exact: Sizes, padded: Sizes) -> Any:
+        longer = (_padded(*case, padded) for case in zip(inputs, self._inputs, self._fills))
+        with intended_shapes():
+            results = _several(self._model(*longer, key=key))
+            trimmed = tuple(map(_trimmed, results, self._exact_shapes(inputs, exact, results)))
         return trimmed[0] if len(trimmed) == 1 else trimmed
+
+    def _padding_is_harmless(
+        self, inputs: list[Any], result: Any, key: jax.Array | None, exact: Sizes, padded: Sizes
+    ) -> bool:
+        """A difference in the caller's own call is an error. One in a variation only leaves the matter open.
+
+        The caller may know that such values never come, so it is for a later call to show the difference.
+        """
+        if difference := self._difference(self._run_padded(inputs, key, exact, padded), result):
+            raise InvalidError(f"padding {exact} to {padded} {difference}")
+        is_telling = not _has_nan(result)
+        for varied in variations(inputs, self._fills):
+            try:
+                expected = self._model(*varied, key=key)
+                if self._difference(self._run_padded(varied, key, exact, padded), expected):
+                    return False
+            except InvalidError:  # the model does not take such values
+                continue
+            is_telling = is_telling or not _has_nan(expected)
+        return is_telling
 
     def _sizes(self, inputs: Sequence[Any]) -> Sizes:
         sizes: Sizes = {}
@@ -93,17 +147,9 @@ class Bucketed:
         require(size <= largest, f"{axis!r} of size {size}", f"at most the largest bucket, {largest}")
         return next(bucket for bucket in self._buckets[axis] if bucket >= size)
 
-    def _padded(self, x: Any, value: ValueInfo, sizes: Sizes) -> Any:
-        if not self._has_bucket(value) or np.ndim(x) != len(value.shape or ()):
-            return x  # the model reports a wrong rank
-        widths = [(0, sizes.get(str(axis), n) - n) for axis, n in zip(value.shape or (), np.shape(x))]
-        # On the host, since JAX would compile a program for each length.
-        xp = jnp if isinstance(x, jax.core.Tracer) else np
-        return xp.pad(xp.asarray(x), widths, constant_values=self._fill.get(value.name, 0))
-
     def _exact_shapes(self, inputs: Sequence[Any], exact: Sizes, results: Sequence[Any]) -> list[Any]:
         """By the names of the outputs' axes. Where the file's names do not tell, the model is traced."""
-        arrays = [(y, value.shape) for y, value in zip(results, self._outputs) if isinstance(y, jax.Array)]
+        arrays = [(y, value.shape) for y, value in zip(results, self._outputs) if hasattr(y, "shape")]
         if len(arrays) == len(results) and all(
             shape is not None
             and len(shape) == y.ndim
@@ -116,7 +162,7 @@ class Bucketed:
 
     def _trace_shapes(self, *signature: Any) -> list[Any]:
         try:
-            results = _several(jax.eval_shape(self._call, *signature))
+            results = _several(jax.eval_shape(self._model, *signature, key=jax.eval_shape(jax.random.key, 0)))
         except NotKnownError as error:
             raise InvalidError(
                 "the outputs cannot be trimmed, since their shapes depend on values and the file does not "
@@ -124,20 +170,47 @@ class Bucketed:
             ) from error
         return [getattr(y, "shape", None) for y in results]
 
-    def _require_same(self, value: ValueInfo, ours: Any, expected: Any, padding: str) -> None:
-        for a, e in zip(
-            *(map(np.asarray, jax.tree.leaves(jax.lax.stop_gradient(y))) for y in (ours, expected))
-        ):
-            if a.shape != e.shape:
-                raise InvalidError(
-                    f"{padding} gives the output {value.name!r} the shape {a.shape}, not {e.shape}. "
-                    f"The file declares it as {value.shape}"
-                )
-            if not _are_close(a, e, self._tolerance):
-                raise InvalidError(
-                    f"{padding} changes the output {value.name!r}. Padding is only right for a model that "
-                    "masks it: give the mask's value for padding in `fill`. `check=False` accepts this"
-                )
+    def _difference(self, ours: Any, expected: Any) -> str:
+        """The end of an error's message, or nothing if they agree."""
+        for value, *pair in zip(self._outputs, _several(ours), _several(expected)):
+            for a, e in zip(*map(_arrays, pair)):
+                if a.shape != e.shape:
+                    return (
+                        f"gives the output {value.name!r} the shape {a.shape}, not {e.shape}. "
+                        f"The file declares it as {value.shape}"
+                    )
+                if not _are_close(a, e, self._tolerance):
+                    return (
+                        f"changes the output {value.name!r}. Padding is only right for a model that "
+                        "masks it: give the mask's value for padding in `fill`. `check=False` accepts this"
+                    )
+        return ""
+
+
+def _as_declared(x: Any, value: ValueInfo) -> Any:
+    """An optional input may be None."""
+    return x if x is None else checked_input(value.name, x, ValueType((), value.dtype, value.shape), None)
+
+
+def _fill_for(value: ValueInfo, fill: Mapping[str, Any]) -> Any:
+    given = fill.get(value.name, "" if value.dtype == object else 0)
+    try:
+        return known(checked_input(value.name, given, ValueType((), value.dtype, ()), None), "fill")
+    except InvalidError as error:
+        found = f"{given!r:.40}" if np.isscalar(given) else describe(given)
+        raise InvalidError(
+            f"found {found} as the fill of {value.name!r}, expected one value that {value.dtype} holds"
+        ) from error
+
+
+def _padded(x: Any, value: ValueInfo, fill: Any, sizes: Sizes) -> Any:
+    if x is None or fill is None:
+        return x
+    widths = [(0, sizes.get(str(axis), n) - n) for axis, n in zip(value.shape or (), x.shape)]
+    if isinstance(x, jax.core.Tracer):
+        return jnp.pad(x, widths, constant_values=as_data(fill, "fill").astype(x.dtype))
+    # On the host, since JAX would compile a program for each length.
+    return np.pad(np.asarray(x, value.dtype), widths, constant_values=fill)
 
 
 def _several(results: Any) -> tuple[Any, ...]:
@@ -148,7 +221,16 @@ def _trimmed(y: Any, shape: Sequence[int] | None) -> Any:
     if shape is None or y.shape == tuple(shape):
         return y
     part = tuple(map(slice, shape))
-    return y[part] if isinstance(y, jax.core.Tracer) else jax.device_put(np.asarray(y)[part])
+    is_on_device = isinstance(y, jax.Array) and not isinstance(y, jax.core.Tracer)
+    return jax.device_put(np.asarray(y)[part]) if is_on_device else y[part]
+
+
+def _arrays(results: Any) -> list[np.ndarray]:
+    return [known(y, "an output") for y in jax.tree.leaves(results)]
+
+
+def _has_nan(results: Any) -> bool:
+    return any(is_float(y.dtype) and np.isnan(y).any() for y in _arrays(results))
 
 
 def _are_close(a: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
