@@ -91,13 +91,14 @@ def string_normalizer(
 def regex_full_match(x: Strings, *, pattern: str) -> Array:
     """Whether the whole of each string matches `pattern`, in RE2's syntax.
 
-    The result is bool, in the shape of `x`. It runs on the host, so no input may be traced.
+    The result is bool, in the shape of `x`. It runs on the host, so no input may be traced. This
+    needs the extra `re2`.
 
     >>> regex_full_match(["ab", "abc"], pattern="a.").tolist()
     [True, False]
     """
     texts, expression = strings(x, "x"), compile_re2(pattern)
-    matches = [bool(expression.fullmatch(text)) for text in texts.flat]
+    matches = [bool(expression.fullmatch(text.encode())) for text in texts.flat]
     return cast(Array, np.array(matches, bool).reshape(texts.shape))
 
 

@@ -4,25 +4,31 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxonnx._core import ON_HOST, Tensor, flag, longest_match, padded_rows, register, require, strings
+from jaxonnx._core import ON_HOST, Tensor, compile_re2, flag, padded_rows, register, require, strings
 
 
 def _matches(pattern: str, text: str, shortest: int) -> Iterator[str]:
-    position = 0
-    while position < len(text) and (span := longest_match(pattern, text, position)):
-        start, position = span
-        if position - start >= shortest:
-            yield text[start:position]
+    expression, data, position = compile_re2(pattern, longest=True), text.encode(), 0
+    while position < len(data) and (match := expression.search(data, position)):
+        if len(token := match[0].decode()) >= shortest:
+            yield token
+            position = match.end()
         else:  # a long enough match may begin inside this one
-            position = start + 1
+            position = _after_character(data, match.start())
 
 
 def _between(separator: str, text: str) -> Iterator[str]:
-    position = 0
-    while position < len(text) and (span := longest_match(separator, text, position)):
-        yield text[position : span[0]]
-        position = max(span[1], span[0] + 1)  # an empty separator takes a character with it
-    yield text[position:]
+    expression, data, position = compile_re2(separator, longest=True), text.encode(), 0
+    while position < len(data) and (match := expression.search(data, position)):
+        yield data[position : match.start()].decode()
+        # An empty separator takes a character with it.
+        position = max(match.end(), _after_character(data, match.start()))
+    yield data[position:].decode()
+
+
+def _after_character(data: bytes, start: int) -> int:
+    """Where the next character begins. In UTF-8, only the bytes that continue one start with the bits 10."""
+    return next((i for i in range(start + 1, len(data)) if data[i] >> 6 != 0b10), len(data))
 
 
 @register("Tokenizer", domain="com.microsoft", **ON_HOST)
