@@ -11,10 +11,10 @@ from onnx import helper
 from onnx.backend import base
 
 from jaxonnx._convert.graph import REVIEWED, domain_of
-from jaxonnx._core import UnsupportedError, require
+from jaxonnx._core import Error, UnsupportedError, require
 from jaxonnx.model import load
 
-__all__ = ["prepare", "run_model", "run_node", "supports_device"]
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
 def _find_device(name: str) -> Any:
@@ -44,14 +44,19 @@ class _Prepared(base.BackendRep):
             yield
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Run on a list of inputs in graph order, a dict of them by name, or a single array."""
-        model = self._model
-        if not isinstance(inputs, Mapping):
-            inputs = model._by_name(
-                model.params, tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)
-            )
+        """Run on a list of inputs in graph order, a dict of them by name, or a single array.
+
+        Random operators draw from the keyword `key`, if it is given.
+        """
+        model, key = self._model, kwargs.get("key")
+        if isinstance(inputs, Mapping) and inputs.keys() == set(model.input_names):
+            inputs = [inputs[name] for name in model.input_names]
         with self._exact():
-            results = model.run(inputs)
+            if isinstance(inputs, Mapping):  # it also feeds an input that has a stored default
+                results = model.run(inputs, key=key)
+            else:
+                found = model(*(inputs if isinstance(inputs, list | tuple) else [inputs]), key=key)
+                results = dict(zip(model.output_names, found if isinstance(found, tuple) else [found]))
         outputs = (_to_numpy(results[name]) for name in model.output_names)
         return base.namedtupledict("Outputs", model.output_names)(*outputs)
 
@@ -62,6 +67,15 @@ def _to_numpy(value: Any) -> Any:
     return np.array(value) if isinstance(value, jax.Array) else value
 
 
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+    """Whether `prepare` accepts the model: the device is there, and so is every operator."""
+    try:
+        prepare(model, device)
+    except Error:
+        return False
+    return True
+
+
 def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
     """Load a model once, to `run` it many times."""
     return _Prepared(model, device)
@@ -69,7 +83,7 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.
 
 def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
     """Load a model and run it once."""
-    return prepare(model, device).run(inputs)
+    return prepare(model, device).run(inputs, **kwargs)
 
 
 def run_node(
@@ -88,6 +102,5 @@ def run_node(
         [helper.make_empty_tensor_value_info(name) for name in node.output if name],
     )
     opset = kwargs.get("opset_version", REVIEWED.get(domain_of(node.domain), 1))
-    return run_model(
-        helper.make_model(graph, opset_imports=[helper.make_opsetid(node.domain, opset)]), inputs, device
-    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid(node.domain, opset)])
+    return run_model(model, inputs, device, **kwargs)
