@@ -6,12 +6,13 @@ Each decoder takes the bytes of one block as int32 and gives its values in order
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from onnx import defs, helper
 
 from jaxonnx._core import (
     Array,
@@ -85,16 +86,16 @@ def _q3_k(b: Array) -> Array:
     return _times(_times(_half(b, 108), steps), (_planes(b[32:96], 2, 32) | _planes(b[:32], 1, 32) << 2) - 4)
 
 
-def _six_bit_affine(b: Array, codes: Array) -> Array:
+def _six_bit_affine(b: Array, quants: Array) -> Array:
     """Q4_K and Q5_K: eight 6-bit steps and eight 6-bit floors in twelve bytes."""
     steps = jnp.concatenate([b[4:8] & 63, b[12:16] & 15 | b[4:8] >> 6 << 4])
     floors = jnp.concatenate([b[8:12] & 63, b[12:16] >> 4 | b[8:12] >> 6 << 4])
-    return _times(_times(_half(b), steps), codes) - _times(_half(b, 2), floors).T
+    return _times(_times(_half(b), steps), quants) - _times(_half(b, 2), floors).T
 
 
 def _q6_k(b: Array) -> Array:
-    codes = _planes(b[:128], 4, 64) | _planes(b[128:192], 2, 32) << 4
-    return _times(_times(_half(b, 208), _signed(b[192:208])), codes - 32)
+    quants = _planes(b[:128], 4, 64) | _planes(b[128:192], 2, 32) << 4
+    return _times(_times(_half(b, 208), _signed(b[192:208])), quants - 32)
 
 
 def _q8_k(b: Array) -> Array:
@@ -107,7 +108,7 @@ def _iq4_xs(b: Array) -> Array:
 
 
 def _tq1_0(b: Array) -> Array:
-    """A byte is a fraction of 256, whose digits in base 3 are the codes."""
+    """A byte is a fraction of 256, whose digits in base 3 are the quantised values."""
     powers = 3 ** np.arange(5, dtype=np.int32)[:, None]
     shifted = jnp.concatenate([b[:32] * powers, b[32:48] * powers, b[48:52] * powers[:4]], axis=None)
     return _times(_half(b, 52), ((shifted & 255) * 3 >> 8) - 1)
@@ -184,7 +185,7 @@ class _Format(NamedTuple):
     values: int
     size: int  # in bytes
     decode: Callable[..., Array]
-    codebook: str = ""
+    codebook: str = ""  # the format whose table it reads
 
 
 _FORMATS = {
@@ -206,13 +207,13 @@ _FORMATS = {
         ),
         "q6_k": _Format(256, 210, _q6_k),
         "q8_k": _Format(256, 292, _q8_k),
-        "iq1_s": _Format(256, 50, _iq1_s, "iq1s_grid"),
-        "iq1_m": _Format(256, 56, _iq1_m, "iq1s_grid"),
-        "iq2_xxs": _Format(256, 66, _iq2_xxs, "iq2xxs_grid"),
-        "iq2_xs": _Format(256, 74, _iq2_xs, "iq2xs_grid"),
-        "iq2_s": _Format(256, 82, _iq2_s, "iq2s_grid"),
-        "iq3_xxs": _Format(256, 98, _iq3_xxs, "iq3xxs_grid"),
-        "iq3_s": _Format(256, 110, _iq3_s, "iq3s_grid"),
+        "iq1_s": _Format(256, 50, _iq1_s, "gguf:iq1_s"),
+        "iq1_m": _Format(256, 56, _iq1_m, "gguf:iq1_s"),
+        "iq2_xxs": _Format(256, 66, _iq2_xxs, "gguf:iq2_xxs"),
+        "iq2_xs": _Format(256, 74, _iq2_xs, "gguf:iq2_xs"),
+        "iq2_s": _Format(256, 82, _iq2_s, "gguf:iq2_s"),
+        "iq3_xxs": _Format(256, 98, _iq3_xxs, "gguf:iq3_xxs"),
+        "iq3_s": _Format(256, 110, _iq3_s, "gguf:iq3_s"),
         "iq4_nl": _Format(32, 18, lambda b: _half(b) * _level(_NONLINEAR_LEVELS, _planes(b[2:], 4, 16))),
         "iq4_xs": _Format(256, 136, _iq4_xs),
         "tq1_0": _Format(256, 54, _tq1_0),
@@ -223,14 +224,39 @@ _FORMATS = {
 }
 
 
+class _Codebook(NamedTuple):
+    """Where a block keeps the number of its first row, and what it does to that row if its scale is 1."""
+
+    rows: int
+    width: int
+    high_byte: int  # the low byte is always at 2
+    factor: float
+    offset: float = 0
+
+
+_CODEBOOKS = {
+    "gguf:iq1_s": _Codebook(2048, 8, 34, 1, 0.125),
+    "gguf:iq2_xxs": _Codebook(256, 8, 3, 1 / 8),
+    "gguf:iq2_xs": _Codebook(512, 8, 3, 1 / 8),
+    "gguf:iq2_s": _Codebook(1024, 8, 66, 1 / 8),
+    "gguf:iq3_xxs": _Codebook(256, 4, 3, 1 / 4),
+    "gguf:iq3_s": _Codebook(512, 4, 66, 1),
+}
+
+
 @functools.lru_cache(maxsize=8)
-def _codebook(name: str) -> np.ndarray:
-    try:
-        from onnx.reference.ops._gguf_codebooks import CODEBOOKS
-    except ImportError as error:
+def _codebook(format: str) -> np.ndarray:
+    """A format's table of rows. onnx offers it only through its decoder, which here gets a block for each."""
+    if not defs.has("DequantizePacked"):
         raise UnsupportedError(
             "this format needs the GGUF codebooks that onnx 1.24 has. Install that release"
-        ) from error
-    width, levels, bits, digits = CODEBOOKS[name]
-    stream = np.unpackbits(np.frombuffer(bytes.fromhex(digits), np.uint8), bitorder="little")
-    return np.take(levels, stream.reshape(-1, width, bits) @ 2 ** np.arange(bits))
+        )
+    from onnx.reference import ReferenceEvaluator  # slow to import
+
+    book = _CODEBOOKS[format]
+    blocks = np.zeros((book.rows, _FORMATS[format].size), np.uint8)
+    blocks[:, :2] = np.ones(1, "<f2").view(np.uint8)
+    blocks[:, book.high_byte], blocks[:, 2] = np.divmod(np.arange(book.rows), 256)
+    node = helper.make_node("DequantizePacked", ["x"], ["y"], format=format, shape=[book.rows, 256])
+    (values,) = cast(list[np.ndarray], ReferenceEvaluator(node).run(None, {"x": blocks.ravel()}))
+    return (values[:, : book.width] - book.offset) / book.factor
