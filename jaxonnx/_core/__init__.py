@@ -50,7 +50,7 @@ from jaxonnx._core.errors import (
     located,
     printable,
 )
-from jaxonnx._core.exact import divided, opaque, opaque_literal
+from jaxonnx._core.exact import divided, opaque, opaque_literal, rounded_to
 from jaxonnx._core.fusion import computed_once, in_call, in_parts, unfused, unfused_squeezed
 from jaxonnx._core.growth import require_feasible
 from jaxonnx._core.loops import bounded_loop, step_by_step
@@ -58,7 +58,7 @@ from jaxonnx._core.matching import Pattern, Searchable, matches
 from jaxonnx._core.named_activations import ACTIVATIONS, Activation, named_activation
 from jaxonnx._core.public import compiled, operator
 from jaxonnx._core.recording import RECORDER
-from jaxonnx._core.regex import compile_re2, longest_match
+from jaxonnx._core.regex import compile_re2
 from jaxonnx._core.registry import (
     REGISTRY,
     ChannelsLast,

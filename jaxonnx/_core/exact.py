@@ -4,7 +4,8 @@ XLA rewrites by the rules of real numbers: it merges constants, cancels `log(exp
 the reciprocal of a divisor. In floats that turns `log(1 - x + 1e-10)` into -inf, and `floor(41 / 41)` into 0.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,16 +14,59 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxonnx._core.dtypes import is_float
+from jaxonnx._core.dtypes import converted, is_float
 from jaxonnx._core.sharding import varying_like
 from jaxonnx._core.values import Array, ArrayLike, as_data, compact, on_host
+
+Lowering = Callable[[Array], Array]
+
+
+def identity(cpu: Lowering, cuda: Lowering, other: Lowering) -> Callable[[Array], Array]:
+    """A function that gives its operand back, and compiles as these for each platform, in tangents too."""
+    return functools.partial(_identity.bind, lowerings=(cpu, cuda, other))
+
+
+def _lower_identity(context: Any, x: Any, *, lowerings: Sequence[Lowering], choice: int) -> Any:
+    return mlir.lower_fun(lowerings[choice], multiple_results=False)(context, x)
+
+
+_identity = Primitive("jaxonnx_computed_once")
+_identity.def_impl(lambda x, lowerings: x)
+_identity.def_abstract_eval(lambda x, lowerings: x)
+for _choice, _platform in enumerate(("cpu", "cuda", None)):
+    mlir.register_lowering(_identity, functools.partial(_lower_identity, choice=_choice), platform=_platform)
+ad.deflinear2(_identity, lambda cotangent, x, lowerings: [_identity.bind(cotangent, lowerings=lowerings)])
+batching.defvectorized(_identity)
+
+
+def unchanged(x: Array) -> Array:
+    return x
+
+
+def _in_own_precision(x: Array) -> Array:
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+
+
+def _selected(x: Array) -> Array:
+    """XLA for GPUs deletes a rounding that changes nothing, but keeps a selection that changes nothing."""
+    if x.dtype.itemsize == 1:  # a GPU selects these in a wider type, and then skips the rounding again
+        return lax.optimization_barrier(x)
+    return lax.select(x != x, lax.full_like(x, jnp.nan), x)
+
+
+_opaque = identity(cpu=_in_own_precision, cuda=_selected, other=_in_own_precision)
+_rounded = identity(cpu=unchanged, cuda=_selected, other=unchanged)
 
 
 def opaque(x: Any) -> Array:
     """`x` itself, but the simplifier no longer sees what computed it. It still fuses, unlike a barrier."""
-    if on_host(x) or not is_float(x.dtype) or x.dtype.itemsize == 1:
-        return x
-    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    return x if on_host(x) or not is_float(x.dtype) or x.dtype.itemsize == 1 else _opaque(x)
+
+
+def rounded_to(x: Any, dtype: Any) -> Array:
+    """`x` cast to a float type. XLA for GPUs would drop the rounding, if a cast to a wider type follows."""
+    y = converted(x, dtype)
+    return y if on_host(x) or y.dtype.itemsize > x.dtype.itemsize else _rounded(y)
 
 
 def opaque_literal(value: Any) -> Array:

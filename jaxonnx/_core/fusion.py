@@ -8,10 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
-from jaxonnx._core.exact import divided
+from jaxonnx._core.exact import divided, identity, unchanged
 from jaxonnx._core.sharding import varying_like
 from jaxonnx._core.symbolic import is_symbolic
 from jaxonnx._core.values import Array
@@ -78,14 +76,8 @@ def in_parts(function: Callable[..., Any], *operands: Any, axis: int, cost: int 
 
 def computed_once(x: Array) -> Array:
     """`x` itself, a float array. A CPU stores it, and its cotangent, if several loops read them."""
-    return _once.bind(x)
+    return _once(x)
 
 
 # XLA repeats cheap arithmetic in each loop that reads it, but never a division.
-_once = Primitive("jaxonnx_computed_once")
-_once.def_impl(lambda x: x)
-_once.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_once, lambda context, x: [x])
-mlir.register_lowering(_once, mlir.lower_fun(lambda x: divided(x, 1), multiple_results=False), platform="cpu")
-ad.deflinear2(_once, lambda cotangent, x: [computed_once(cotangent)])
-batching.defvectorized(_once)
+_once = identity(cpu=lambda x: divided(x, 1), cuda=unchanged, other=unchanged)

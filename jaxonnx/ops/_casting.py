@@ -28,6 +28,7 @@ from jaxonnx._core import (
     operator,
     plain,
     require,
+    rounded_to,
 )
 from jaxonnx._kernels import to_narrow_float
 
@@ -60,8 +61,9 @@ def cast(x: Tensor, *, to: ElementType, saturate: int = 1, round_mode: RoundMode
         return typing.cast(Array, to_narrow_float(x, dtype, saturates, round_mode))
     if is_integer(dtype) and bit_width(dtype) < 32:
         return _narrow_integer(x, dtype)
-    # XLA turns a product with a cast mask into a selection, in which 0 times NaN is 0.
-    return opaque(converted(x, dtype)) if x.dtype == np.bool_ else converted(x, dtype)
+    if x.dtype == np.bool_:  # XLA turns a product with a cast mask into a selection, where 0 times NaN is 0
+        return opaque(converted(x, dtype))
+    return rounded_to(x, dtype) if is_float(dtype) else converted(x, dtype)
 
 
 @operator("CastLike", since=15, metadata=("target_type",), folds=True, rearranges=True)
