@@ -11,7 +11,7 @@ from jaxonnx._convert.run import unshared
 from jaxonnx._core import require
 from jaxonnx._kernels.sampler import AnyPadding
 from jaxonnx.model import Model
-from jaxonnx.spatial._transformer import SmoothMode, Transform, Transformer
+from jaxonnx.spatial._transformer import DEFAULT_MODE, SmoothMode, Transform, Transformer
 
 __all__ = ["OnnxModule", "SpatialTransformer"]
 
@@ -24,11 +24,14 @@ class SpatialTransformer(eqx.Module):
     Args:
         localisation: Maps the image to (features,). A linear head of zeros is added to it.
         features: The length of its output.
-        transform: "rigid", "similarity", "affine", "perspective", "thin_plate", "bspline" or "flow". For a
-            flow the network gives a map of any size, with `features` channels, laid out as the image is.
+        transform: "rigid", "similarity", "affine", "perspective", "thin_plate", "bspline", "flow" or
+            "velocity", which is integrated into a flow so that it does not fold. For the last two the network
+            gives a map of any size, with `features` channels, laid out as the image is.
         rank: 2 for images, 3 for volumes.
         control_points: How many a spline has along each axis: one number, or one for each in array order.
         output_shape: The result's spatial shape; by default the input's.
+        spacing, input_spacing: The size of an output and an input pixel along each axis, as for
+            `spatial.affine_grid`. "rigid" and "similarity" then keep shapes in those units.
         mode, padding_mode, antialias, channels_last: As for `spatial.sample`.
     """
 
@@ -46,19 +49,25 @@ class SpatialTransformer(eqx.Module):
         rank: int = 2,
         control_points: int | Sequence[int] = 4,
         output_shape: Sequence[int] | None = None,
-        mode: SmoothMode = "linear",
+        spacing: float | Sequence[float] | None = None,
+        input_spacing: float | Sequence[float] | None = None,
+        mode: SmoothMode = DEFAULT_MODE,
         padding_mode: AnyPadding | Sequence[AnyPadding] = "zeros",
         antialias: bool = False,
         channels_last: bool = False,
     ) -> None:
         settings = (transform, rank, control_points, output_shape, mode, padding_mode, antialias)
-        self._transformer = Transformer(*settings, channels_last)
+        self._transformer = Transformer(*settings, channels_last, spacing, input_spacing)
         self.weight, self.bias = self._transformer.initial_head(features)
         self.localisation = localisation
 
     def grid(self, x: jax.Array, *fixed: jax.Array, key: jax.Array | None = None) -> jax.Array:
         """Where the layer reads `x`: (*output_shape, rank), in pixels."""
         return self._transformer.grid(x[None], self._features(x, fixed, key), self.weight, self.bias)[0]
+
+    def flow(self, x: jax.Array, *fixed: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        """`grid` less each pixel's own position. With a batch axis, `spatial.warp` and the losses take it."""
+        return self._transformer.flow(x[None], self._features(x, fixed, key), self.weight, self.bias)[0]
 
     def matrix(self, x: jax.Array, *fixed: jax.Array, key: jax.Array | None = None) -> jax.Array:
         """The predicted (rank + 1, rank + 1), from output to input pixels. Splines and flows have none."""

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxonnx._convert.run import unshared
 from jaxonnx._kernels.sampler import AnyPadding
 from jaxonnx.model import Model
-from jaxonnx.spatial._transformer import SmoothMode, Transform, Transformer
+from jaxonnx.spatial._transformer import DEFAULT_MODE, SmoothMode, Transform, Transformer
 
 __all__ = ["OnnxModule", "SpatialTransformer"]
 
@@ -20,11 +20,14 @@ class SpatialTransformer(nnx.Module):
     Args:
         localisation: Maps the images to (N, features). A linear head of zeros is added to it.
         features: The width of its output.
-        transform: "rigid", "similarity", "affine", "perspective", "thin_plate", "bspline" or "flow". For a
-            flow the network gives a map of any size, with `features` channels, laid out as the image is.
+        transform: "rigid", "similarity", "affine", "perspective", "thin_plate", "bspline", "flow" or
+            "velocity", which is integrated into a flow so that it does not fold. For the last two the network
+            gives a map of any size, with `features` channels, laid out as the image is.
         rank: 2 for images, 3 for volumes.
         control_points: How many a spline has along each axis: one number, or one for each in array order.
         output_shape: The result's spatial shape; by default the input's.
+        spacing, input_spacing: The size of an output and an input pixel along each axis, as for
+            `spatial.affine_grid`. "rigid" and "similarity" then keep shapes in those units.
         mode, padding_mode, antialias, channels_last: As for `spatial.sample`. Channels come last
             by default, as elsewhere in Flax.
     """
@@ -38,20 +41,25 @@ class SpatialTransformer(nnx.Module):
         rank: int = 2,
         control_points: int | Sequence[int] = 4,
         output_shape: Sequence[int] | None = None,
-        mode: SmoothMode = "linear",
+        spacing: float | Sequence[float] | None = None,
+        input_spacing: float | Sequence[float] | None = None,
+        mode: SmoothMode = DEFAULT_MODE,
         padding_mode: AnyPadding | Sequence[AnyPadding] = "zeros",
         antialias: bool = False,
         channels_last: bool = True,
     ) -> None:
         self.localisation = localisation
-        self._transformer = Transformer(
-            transform, rank, control_points, output_shape, mode, padding_mode, antialias, channels_last
-        )
+        settings = (transform, rank, control_points, output_shape, mode, padding_mode, antialias)
+        self._transformer = Transformer(*settings, channels_last, spacing, input_spacing)
         self.weight, self.bias = map(nnx.Param, self._transformer.initial_head(features))
 
     def grid(self, x: jax.Array, *fixed: jax.Array, **keywords: Any) -> jax.Array:
         """Where the layer reads `x`: (N, *output_shape, rank), in pixels."""
         return self._transformer.grid(x, *self._features_and_head(x, fixed, keywords))
+
+    def flow(self, x: jax.Array, *fixed: jax.Array, **keywords: Any) -> jax.Array:
+        """`grid` less each pixel's own position, as `spatial.warp` and `spatial.losses` take it."""
+        return self._transformer.flow(x, *self._features_and_head(x, fixed, keywords))
 
     def matrix(self, x: jax.Array, *fixed: jax.Array, **keywords: Any) -> jax.Array:
         """The predicted (N, rank + 1, rank + 1), from output to input pixels. Splines and flows have none."""

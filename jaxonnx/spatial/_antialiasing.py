@@ -7,6 +7,7 @@ points. Once probes are over a pixel apart, they read a copy that is shrunk to t
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,6 @@ from jax import lax
 
 from jaxonnx._core import RECORDER, Array, computed_once, in_parts, is_symbolic, varying_like
 from jaxonnx._kernels.sampler import Sampling, interpolate
-from jaxonnx.spatial._coordinates import slopes
 from jaxonnx.spatial._pyramid import located, packed, top_level
 
 # Each probe's place along each side. No two share one, so a long thin footprint needs no blur across it.
@@ -25,10 +25,15 @@ _COUNT = _PLACES.shape[1]
 Vector = list[Array]  # one (N, P) array for each axis, in array order
 
 
-def average_footprints(x: Array, points: Array, fill: Array | None, how: Sampling) -> tuple[Array, Array]:
+def average_footprints(
+    x: Array, points: Array, sides: Sequence[Array], fill: Array | None, how: Sampling
+) -> tuple[Array, Array]:
     """The mean of `x` around each point, and whether the warp shrinks there."""
     planes = jnp.unstack(points, axis=-1)[::-1]
-    steps = [[_finite(c[..., 0]) for c in step] for step in zip(*(slopes(p[..., None]) for p in planes))]
+    steps = [
+        [_finite(c) for c in jnp.unstack(jnp.broadcast_to(side, points.shape).astype(x.dtype), axis=-1)[::-1]]
+        for side in sides
+    ]
     shrinks = functools.reduce(jnp.logical_or, (_square(step) > 1 for step in steps))
     fill = None if fill is None else fill.reshape(1, -1, 1).astype(x.dtype)
     mean = functools.partial(_mean, packed(x, how), x.shape[2:], fill, how)

@@ -10,7 +10,7 @@ from jaxonnx._core import Array, ArrayLike, Ints, Tensor, ints, is_symbolic, req
 from jaxonnx._kernels import read_beyond
 from jaxonnx._kernels.sampler import require_countable
 
-Numbers = ArrayLike | Sequence[float] | Sequence[Sequence[float]]  # few enough to write out
+Numbers = ArrayLike | Sequence[float] | Sequence[Sequence[float]]  # an array, or nested lists
 # By default GPUs and TPUs round a matmul's operands to fewer bits than a position needs.
 FULL_PRECISION = lax.Precision.HIGHEST
 
@@ -39,6 +39,27 @@ def as_coordinates(*values: Numbers) -> list[Array]:
     return [array.astype(dtype) for array in arrays]
 
 
+def pixel_sizes(spacing: Numbers | None, name: str, rank: int, dtype: np.dtype) -> Tensor:
+    """A `spacing`, which is in array order, as (N or 1, rank) in the order (x, y, z). None is all ones."""
+    if spacing is None:
+        return np.ones((1, rank), dtype)
+    (sizes,) = as_coordinates(spacing)
+    fits = sizes.ndim <= 2 and sizes.shape[-1:] in ((), (rank,))
+    require(fits, f"{name} of shape {sizes.shape}", f"a number, ({rank},) or (N, {rank}), in array order")
+    sizes = lax.broadcast_to_rank(sizes.astype(dtype), 2)
+    return jnp.broadcast_to(sizes, (sizes.shape[0], rank))[:, ::-1]
+
+
+def over_points(vectors: Tensor, rank: int) -> Array:
+    """(N, K) with `rank` axes of length 1 between the two, so that it broadcasts against a grid."""
+    return jnp.expand_dims(vectors, range(1, rank + 1))
+
+
+def without_gradient_unless(is_kept: Array, x: Array) -> Array:
+    """`x`, broadcast to the batch of `is_kept`, (N,). Its other items pass back no gradient, not even NaN."""
+    return jnp.where(lax.expand_dims(is_kept, range(1, x.ndim)), x, lax.stop_gradient(x))
+
+
 def exact_matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=FULL_PRECISION)
 
@@ -47,13 +68,13 @@ def pixel_centres(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Every pixel's own position, (1, *shape, rank)."""
     full = (1, *shape, len(shape))
     *along, coordinate = (lax.broadcasted_iota(np.int32, full, axis) for axis in range(1, len(full)))
-    return lax.select_n(coordinate, *along[::-1]).astype(dtype)  # XLA would store a stack
+    return lax.select_n(coordinate, *along[::-1]).astype(dtype)  # unlike a stack, this fuses with its reader
 
 
 def with_exact_quarter_turns(matrices: Array, rounding: Array) -> Array:
-    """Make whole those of (N, rows, columns) that are so but for `rounding`, which is (N,).
+    """Round each of (N, rows, columns) whose entries are all within `rounding`, (N,), of whole numbers.
 
-    No float is pi / 2, so a quarter turn would otherwise read just outside the image.
+    No float equals pi / 2, so a quarter turn would otherwise read just outside the image.
     """
     return snapped(matrices, jnp.minimum(4 * rounding, 1e-5)[:, None, None], together=(1, 2))
 
@@ -66,17 +87,22 @@ def common_batch(**arrays: Tensor) -> int:
     return lengths.pop() if lengths else 1
 
 
+def require_points(points: Tensor, rank: int) -> None:
+    fits = points.ndim >= 2 and points.shape[-1] == rank
+    require(fits, f"points of shape {points.shape}", f"(N, ..., {rank})")
+
+
 def require_field(field: Tensor, name: str) -> None:
-    fits = field.ndim >= 3 and field.shape[-1] == field.ndim - 2
-    require(fits, f"{name} of shape {field.shape}", "(N, H, W, 2) or (N, D, H, W, 3)")
+    fits = jnp.ndim(field) >= 3 and field.shape[-1] == field.ndim - 2
+    require(fits, f"{name} of shape {jnp.shape(field)}", "(N, H, W, 2) or (N, D, H, W, 3)")
 
 
-def slopes(field: Array) -> list[Array]:
-    """Derivatives of (N, *spatial, rank) along x, y, ...: central differences, one-sided at the ends."""
-    return [_slope(field, axis) for axis in range(field.ndim - 2, 0, -1)]
+def central_differences(field: Array) -> list[Array]:
+    """The derivatives of (N, *spatial, K) along x, y and z. They are one-sided at the ends."""
+    return [_central_difference(field, axis) for axis in range(field.ndim - 2, 0, -1)]
 
 
-def _slope(field: Array, axis: int) -> Array:
+def _central_difference(field: Array, axis: int) -> Array:
     size = field.shape[axis]
     if not is_symbolic(size):
         return jnp.asarray(jnp.gradient(field, axis=axis)) if size > 1 else jnp.zeros_like(field)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, get_args
 
 import jax
@@ -16,11 +16,11 @@ from jaxonnx._kernels import read_beyond
 from jaxonnx._kernels.sampler import Sampling, interpolate
 from jaxonnx.spatial._coordinates import (
     as_coordinates,
+    central_differences,
     extents,
     grid_shape,
     pixel_centres,
     require_field,
-    slopes,
 )
 from jaxonnx.spatial._sampling import sample, warp
 
@@ -125,68 +125,6 @@ def resize_flow(flow: Tensor, *, shape: Ints) -> Array:
 
 
 @compiled
-def invert_flow(flow: Tensor, *, iterations: int = 20) -> Array:
-    """The flow that undoes `flow`: `compose(flow, inverse)` is 0.
-
-    Each pixel takes damped Newton steps, so the flow may stretch or turn strongly. Beyond the image it goes
-    on as at its border. Where it folds there is no one inverse, and that composition shows what is left.
-    Derivatives are those of the exact inverse, so their memory does not grow with `iterations`.
-
-    Args:
-        flow: (N, *spatial, rank), in pixels, ordered (x, y, z).
-        iterations: From 1 to 1,000. Static.
-
-    Returns:
-        (N, *spatial, rank).
-
-    >>> invert_flow(np.array([[[0.0], [1.0], [2.0]]])).tolist()  # of p -> 2 * p
-    [[[0.0], [-0.5], [-1.0]]]
-    """
-    fits = isinstance(iterations, int) and 1 <= iterations <= 1000
-    require(fits, f"iterations={iterations!r}", "an integer from 1 to 1000")
-    require_field(flow, "flow")
-    (flow,) = as_coordinates(flow)
-    fixed = lax.stop_gradient(flow)
-
-    def improve(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        best, least, step, share = state
-        trial = best - share * step
-        miss, solve = _linearised(fixed, trial)
-        distance = (miss**2).sum(-1, keepdims=True)
-        is_better = ~(distance >= least)  # NaN too, which must show
-        new = (trial, distance, solve(miss), jnp.minimum(2 * share, 1))
-        return tuple(jnp.where(is_better, a, b) for a, b in zip(new, (best, least, step, share / 2)))
-
-    zeros, ones = jnp.zeros_like(fixed), jnp.ones_like(fixed[..., :1])
-    best, least, *_ = lax.fori_loop(0, iterations + 1, improve, (zeros, ones * jnp.inf, zeros, ones))
-    inverse = jnp.where(jnp.isnan(least), jnp.nan, best)
-    _, solve = _linearised(fixed, inverse)
-    for _ in range(2):  # these change no value, but each makes one more order of derivative right
-        miss = compose(flow, inverse)
-        inverse -= solve(miss - lax.stop_gradient(miss))
-    return inverse
-
-
-def _linearised(flow: Array, inverse: Array) -> tuple[Array, Callable[[Array], Array]]:
-    """By how much `inverse` misses, and the function from a miss to the change that causes it."""
-    miss, slope = jax.linearize(functools.partial(compose, flow), inverse)
-    units = jnp.eye(flow.shape[-1], dtype=flow.dtype)
-    columns = [
-        jnp.unstack(slope(jnp.zeros_like(inverse) + lax.broadcast_to_rank(u, flow.ndim)), axis=-1)
-        for u in units
-    ]
-    determinant = _determinant(columns)[..., None]
-    is_flat = jnp.abs(determinant) < 1e-6
-
-    def solve(miss: Array) -> Array:  # by Cramer's rule
-        swapped = ([*columns[:i], jnp.unstack(miss, axis=-1), *columns[i + 1 :]] for i in range(len(columns)))
-        change = jnp.stack(list(map(_determinant, swapped)), axis=-1) / jnp.where(is_flat, 1, determinant)
-        return jnp.where(is_flat, miss, change)
-
-    return miss, solve
-
-
-@compiled
 def jacobian_determinant(flow: Tensor, *, differences: Differences = "central") -> Array:
     """The local change of volume under `p -> p + flow[p]`. At 0 and below, the flow folds.
 
@@ -208,11 +146,11 @@ def jacobian_determinant(flow: Tensor, *, differences: Differences = "central") 
     require_field(flow, "flow")
     (flow,) = as_coordinates(flow)
     rank = flow.shape[-1]
-    central = zip(slopes(flow))
+    central = zip(central_differences(flow))
     choices = central if differences == "central" else (_one_sided(flow, a) for a in range(rank, 0, -1))
     units = jnp.expand_dims(jnp.eye(rank, dtype=flow.dtype), range(1, flow.ndim))
-    rows = [[jnp.unstack(slope + unit, axis=-1) for slope in sides] for sides, unit in zip(choices, units)]
-    return functools.reduce(jnp.minimum, map(_determinant, itertools.product(*rows)))
+    rows = [[jnp.unstack(side + unit, axis=-1) for side in sides] for sides, unit in zip(choices, units)]
+    return functools.reduce(jnp.minimum, map(determinant, itertools.product(*rows)))
 
 
 def _one_sided(flow: Array, axis: int) -> list[Array]:
@@ -222,9 +160,9 @@ def _one_sided(flow: Array, axis: int) -> list[Array]:
     return [read_beyond(flow, i + 1, "edge", axis) - read_beyond(flow, i, "edge", axis) for i in starts]
 
 
-def _determinant(rows: Sequence[tuple[Array, ...]]) -> Array:
+def determinant(rows: Sequence[tuple[Array, ...]]) -> Array:
     """By cofactors: a polynomial, so it is smooth where the matrix is singular."""
     if len(rows) == 1:
         return rows[0][0]
     minors = ([row[:i] + row[i + 1 :] for row in rows[1:]] for i in range(len(rows)))
-    return jnp.asarray(sum((-1) ** i * rows[0][i] * _determinant(minor) for i, minor in enumerate(minors)))
+    return jnp.asarray(sum((-1) ** i * rows[0][i] * determinant(minor) for i, minor in enumerate(minors)))

@@ -1,4 +1,4 @@
-"""Grid generators. Each gives, for every output pixel, the input position that `sample` should read."""
+"""The grids of matrices. A grid holds the input position that `sample` reads for each output pixel."""
 
 import math
 
@@ -8,95 +8,26 @@ import numpy as np
 from jax import lax
 from jax.core import max_dim
 
-from jaxonnx._core import Array, ArrayLike, Ints, Tensor, compiled, is_symbolic, require, surely
+from jaxonnx._core import Array, ArrayLike, Ints, Tensor, compiled, is_symbolic, namespace, require, surely
+from jaxonnx._kernels.sampler import Sampling, interpolate
 from jaxonnx.spatial._coordinates import (
     FULL_PRECISION,
     Numbers,
     as_coordinates,
     common_batch,
     exact_matmul,
+    extents,
     grid_shape,
+    over_points,
     pixel_centres,
+    require_points,
+    without_gradient_unless,
 )
-from jaxonnx.spatial._matrices import affine_parts, moved_by, over_points, times_each
+from jaxonnx.spatial._matrices import affine_parts, moved_by, times_each
+from jaxonnx.spatial._mistakes import refusing_bad_spacing
 
 _LARGEST_BASIS = 2**25  # pixels times controls along one axis
-_MOST_TERMS = 2**22  # a thin-plate spline with more pixels times controls takes some rows at a time
-
-
-def identity_grid(shape: Ints) -> Array:
-    """Every pixel's own position: `grid[0, y, x] = (x, y)`. A grid minus this is a flow.
-
-    Args:
-        shape: (H, W) or (D, H, W). Static.
-
-    Returns:
-        (1, *shape, rank), in float32.
-
-    >>> identity_grid((1, 2)).tolist()
-    [[[[0.0, 0.0], [1.0, 0.0]]]]
-    """
-    return pixel_centres(grid_shape(shape), np.dtype(np.float32))
-
-
-@compiled
-def affine_grid(
-    rotation: Numbers | None = None,
-    scale: Numbers = 1.0,
-    shear: Numbers | None = None,
-    translation: Numbers = 0.0,
-    center: Numbers | None = None,
-    *,
-    shape: Ints,
-) -> Array:
-    """The grid `center + translation + Rotation @ Shear @ Scale @ (p - center)`.
-
-    It moves the positions read, so the picture moves the other way: a scale of 2 halves it. Each
-    argument may have a batch axis in front. A flat list for `scale`, `translation` or `center` always
-    runs over the axes, never over the batch: `scale=[1, 2]` doubles y in every item, whatever their
-    number, and `scale=[[1], [2]]` doubles the second item.
-
-    Args:
-        rotation: Radians. In 2-D an angle, () or (N,), that turns x towards y. In 3-D a rotation
-            vector, (3,) or (N, 3): the axis times the angle. Within rounding of a multiple of a
-            quarter turn, the turn is exact.
-        scale: (rank,) or (N, rank), ordered (x, y, z). A number or (N, 1) serves every axis.
-        shear: In 2-D, () or (N,): how much of y is added to x. In 3-D, (3,) or (N, 3): how much of
-            y is added to x, of z to x, and of z to y.
-        translation: Like `scale`, in pixels.
-        center: Like `translation`; by default the middle of `shape`.
-        shape: The output's (H, W) or (D, H, W). Static.
-
-    Returns:
-        (N, *shape, rank).
-
-    >>> affine_grid(scale=2.0, translation=[0.0, 3.0], shape=(1, 2)).tolist()
-    [[[[-0.5, 3.0], [1.5, 3.0]]]]
-    """
-    sizes = grid_shape(shape)
-    matrix, center, translation = affine_parts(rotation, scale, shear, translation, center, sizes)
-    rank = len(sizes)
-    relative = pixel_centres(sizes, matrix.dtype) - over_points(center, rank)
-    return times_each(matrix, relative) + over_points(center + translation, rank)
-
-
-@compiled
-def perspective_grid(matrix: Numbers, *, shape: Ints) -> Array:
-    """The grid of a homography from output pixels to input pixels: `matrix @ (x, y, 1)`, over its last entry.
-
-    Args:
-        matrix: (3, 3) or (4, 4), with or without a batch axis. Less its last row it is an affine map.
-        shape: The output's (H, W) or (D, H, W). Static.
-
-    Returns:
-        (N, *shape, rank).
-
-    >>> perspective_grid([[1.0, 0, 2], [0, 1, 0], [1, 0, 1]], shape=(1, 2)).tolist()  # (x + 2, y) / (x + 1)
-    [[[[2.0, 0.0], [1.5, 0.0]]]]
-    """
-    sizes = grid_shape(shape)
-    (matrix,) = as_coordinates(matrix)
-    return moved_by(matrix, pixel_centres(sizes, matrix.dtype))
+_MOST_TERMS = 2**22  # points times controls; a thin-plate spline with more takes some points at a time
 
 
 @compiled
@@ -120,46 +51,31 @@ def thin_plate_grid(controls: Numbers, targets: Numbers, smoothing: ArrayLike = 
     >>> grid[0, 2, 2].round().tolist(), grid[0, 1, 1].round().tolist()  # the middle moves a quarter as far
     ([6.0, 10.0], [2.0, 3.0])
     """
-    sizes = grid_shape(shape)
-    rank = len(sizes)
     controls, targets, smoothing = as_coordinates(controls, targets, smoothing)
-    require(
-        {controls.ndim, targets.ndim} <= {2, 3}
-        and controls.shape[-2:] == targets.shape[-2:]
-        and controls.shape[-2] > rank == controls.shape[-1],
-        f"controls of shape {controls.shape} and targets of shape {targets.shape}",
-        f"(N, K, {rank}) for both, with K at least {rank + 1}",
-    )
-    require(smoothing.ndim == 0, f"smoothing of shape {smoothing.shape}", "a number")
-    controls, targets = (p if p.ndim == 3 else p[None] for p in (controls, targets))
-    batch, count = common_batch(controls=controls, targets=targets), controls.shape[1]
+    return _thin_plate(controls, targets, pixel_centres(grid_shape(shape), controls.dtype), smoothing)
 
-    # The spline is the same in any units, but only in these is its system well conditioned.
-    origin = controls.mean(axis=1, keepdims=True)
-    unit = jnp.sqrt(jnp.square(controls - origin).mean(axis=(1, 2), keepdims=True))
-    knots = (controls - origin) / unit
-    top = _thin_plate_terms(knots, knots)
-    top += jnp.eye(count, top.shape[2], dtype=top.dtype) * smoothing / unit ** (2 if rank == 2 else 1)
-    bottom = jnp.pad(top[..., count:].mT, [(0, 0), (0, 0), (0, rank + 1)])
-    moves = jnp.pad(targets - controls, [(0, 0), (0, rank + 1), (0, 0)])
-    # Unlike a solve, an inverse leaves a sharded batch in place. One refinement restores the accuracy.
-    system = jnp.concatenate([top, bottom], axis=1)
-    inverse = jnp.linalg.inv(system)
-    weights = exact_matmul(inverse, moves)
-    weights += exact_matmul(inverse, moves - exact_matmul(system, weights))
-    weights = jnp.where(_degenerate(lax.stop_gradient(knots), smoothing)[:, None, None], jnp.nan, weights)
 
-    centres = pixel_centres(sizes, controls.dtype)
+@compiled
+def thin_plate_points(
+    controls: Numbers, targets: Numbers, points: Numbers, smoothing: ArrayLike = 0.0
+) -> Array:
+    """Where the spline of `thin_plate_grid` takes any points, such as landmarks. Controls go to targets.
 
-    def bend(points: Array) -> Array:
-        return exact_matmul(_thin_plate_terms((points.reshape(1, -1, rank) - origin) / unit, knots), weights)
+    Args:
+        controls, targets, smoothing: As for `thin_plate_grid`.
+        points: (N, ..., rank), ordered (x, y, z). A batch of 1 serves every item of the others.
 
-    terms = knots.shape[0] * count * math.prod(sizes)
-    if is_symbolic(terms) or terms <= _MOST_TERMS:
-        return centres + bend(centres).reshape(batch, *sizes, rank)
-    rows = centres.reshape(-1, sizes[-1], rank)
-    bent = lax.map(jax.checkpoint(bend), rows, batch_size=max(len(rows) * _MOST_TERMS // terms, 1))
-    return centres + bent.swapaxes(0, 1).reshape(batch, *sizes, rank)
+    Returns:
+        (N, ..., rank).
+
+    >>> corners = np.array([[0.0, 0], [2, 0], [0, 2], [2, 2]])
+    >>> thin_plate_points(corners, 2 * corners, [[[0.5, 3.0]]]).round().tolist()
+    [[[1.0, 6.0]]]
+    """
+    controls, targets, points, smoothing = as_coordinates(controls, targets, points, smoothing)
+    fits = points.ndim >= 2 and points.shape[-1] in (2, 3)
+    require(fits, f"points of shape {points.shape}", "(N, ..., 2) or (N, ..., 3)")
+    return _thin_plate(controls, targets, points, smoothing)
 
 
 @compiled
@@ -167,7 +83,7 @@ def bspline_grid(displacements: Tensor, *, shape: Ints) -> Array:
     """A free-form deformation: each pixel's position plus a cubic B-spline of control displacements.
 
     Along an axis of `size` pixels and `n` controls, control `i` lies at `(i - 1) * (size - 1) / (n - 3)`,
-    so one lies beyond each end. A control moves only the two cells on each side of it.
+    so one lies beyond each end. A control's effect ends at its second neighbour on each side.
 
     Args:
         displacements: (N, *lattice, rank) in pixels, with at least 4 controls along each axis.
@@ -180,16 +96,52 @@ def bspline_grid(displacements: Tensor, *, shape: Ints) -> Array:
     >>> bspline_grid(displacements, shape=(2, 2))[0, 0].round().tolist()  # weights of 4/9, and of 1/9
     [[4.0, 4.0], [2.0, 1.0]]
     """
-    sizes = grid_shape(shape)
-    rank = len(sizes)
-    (flow,) = as_coordinates(displacements)
-    fits = flow.ndim == rank + 2 and flow.shape[-1] == rank and all(count >= 4 for count in flow.shape[1:-1])
-    require(fits, f"displacements of shape {flow.shape}", f"(N, {'4 or more, ' * rank}{rank})")
+    (flow,), sizes = as_coordinates(displacements), grid_shape(shape)
+    _require_lattice(flow, len(sizes))
     for axis, size in enumerate(sizes, start=1):
         basis = _bspline_basis(size, flow.shape[axis], flow.dtype)
         flow = jnp.tensordot(flow, basis, (axis, 1), precision=FULL_PRECISION)
         flow = jnp.moveaxis(flow, -1, axis)
     return pixel_centres(sizes, flow.dtype) + flow
+
+
+@compiled
+def bspline_points(displacements: Tensor, points: Numbers, *, shape: Ints) -> Array:
+    """Where the spline of `bspline_grid` takes any points. Beyond the lattice its outer controls repeat.
+
+    Args:
+        displacements, shape: As for `bspline_grid`.
+        points: (N, ..., rank), ordered (x, y, z). A batch of 1, here or in `displacements`, serves every
+            item of the other.
+
+    Returns:
+        (N, ..., rank).
+
+    >>> bspline_points(np.full((1, 4, 4, 2), 2.0), [[[0.5, 3.0]]], shape=(8, 8)).round(1).tolist()
+    [[[2.5, 5.0]]]
+    """
+    (lattice, points), sizes = as_coordinates(displacements, points), grid_shape(shape)
+    _require_lattice(lattice, len(sizes))
+    require_points(points, len(sizes))
+    batch = common_batch(displacements=lattice, points=points)
+    lattice, points = (jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in (lattice, points))
+    counts, lengths = (extents(n, points.dtype) for n in (lattice.shape[1:-1], sizes))
+    on_lattice = points * lax.broadcast_to_rank((counts - 3) / (lengths - 1).clip(1), points.ndim) + 1
+    how = Sampling("spline", "border", prefilter=False)
+    moves = interpolate(jnp.moveaxis(lattice, -1, 1), jnp.unstack(on_lattice, axis=-1)[::-1], how)
+    return points + jnp.moveaxis(moves, 1, -1)
+
+
+def cubic_bspline(offset: Tensor) -> Tensor:
+    """The weight of a control at this many spacings away."""
+    xp, distance = namespace(offset), abs(offset)
+    outer = xp.maximum(2 - distance, 0) ** 3 / 6
+    return xp.where(distance < 1, 2 / 3 - offset**2 * (1 - distance / 2), outer)
+
+
+def _require_lattice(lattice: Array, rank: int) -> None:
+    fits = lattice.ndim == rank + 2 and lattice.shape[-1] == rank and all(n >= 4 for n in lattice.shape[1:-1])
+    require(fits, f"displacements of shape {lattice.shape}", f"(N, {'4 or more, ' * rank}{rank})")
 
 
 def _bspline_basis(size: int, count: int, dtype: np.dtype) -> Tensor:
@@ -198,10 +150,68 @@ def _bspline_basis(size: int, count: int, dtype: np.dtype) -> Tensor:
     require(fits, f"{count} controls on {size} pixels", "a product up to 2**25")
     if is_symbolic(size, count):
         pixel, control = (lax.broadcasted_iota(dtype, (size, count), axis) for axis in (0, 1))
-        distance: Tensor = abs(pixel * (count - 3) / max_dim(size - 1, 1) + 1 - control)
-    else:
-        distance = abs(np.linspace(1, count - 2, size)[:, None] - np.arange(count))
-    return (((2 - distance).clip(0) ** 3 - 4 * (1 - distance).clip(0) ** 3) / 6).astype(dtype)
+        return cubic_bspline(pixel * (count - 3) / max_dim(size - 1, 1) + 1 - control).astype(dtype)
+    return cubic_bspline(np.linspace(1, count - 2, size)[:, None] - np.arange(count)).astype(dtype)
+
+
+def _thin_plate(controls: Array, targets: Array, points: Array, smoothing: Array) -> Array:
+    rank = points.shape[-1]
+    require(
+        {controls.ndim, targets.ndim} <= {2, 3}
+        and controls.shape[-2:] == targets.shape[-2:]
+        and controls.shape[-2] > rank == controls.shape[-1],
+        f"controls of shape {controls.shape} and targets of shape {targets.shape}",
+        f"(N, K, {rank}) for both, with K at least {rank + 1}",
+    )
+    require(smoothing.ndim == 0, f"smoothing of shape {smoothing.shape}", "a number")
+    controls, targets = (p if p.ndim == 3 else p[None] for p in (controls, targets))
+    batch = common_batch(controls=controls, targets=targets, points=points)
+
+    # Without a spline an item's gradient is NaN, which must not reach what it shares with other items.
+    exists = _spline_exists(lax.stop_gradient(controls), smoothing)
+    controls, targets, smoothing = (
+        without_gradient_unless(exists, x) for x in (controls, targets, smoothing[None])
+    )
+    knots, origin, unit = _normalised(controls)
+    smoothing = smoothing[:, None, None] / unit ** (2 if rank == 2 else 1)
+    weights = jnp.where(
+        exists[:, None, None], _thin_plate_weights(knots, targets - controls, smoothing), jnp.nan
+    )
+
+    def moved(points: Array) -> Array:
+        relative = (without_gradient_unless(exists, points) - origin) / unit
+        return points + exact_matmul(_thin_plate_terms(relative, knots), weights)
+
+    count = math.prod(points.shape[1:-1])
+    flat, terms = points.reshape(points.shape[0], count, rank), count * knots.shape[1]
+    terms *= common_batch(controls=knots, points=points)
+    if is_symbolic(terms) or terms <= _MOST_TERMS:
+        return moved(flat).reshape(batch, *points.shape[1:])
+    parts = min(-(-terms // _MOST_TERMS), count)
+    step = -(-count // parts)
+    flat = jnp.pad(flat, [(0, 0), (0, parts * step - count), (0, 0)]).reshape(-1, parts, step, rank)
+    result = lax.map(jax.checkpoint(moved), flat.swapaxes(0, 1)).swapaxes(0, 1)
+    return lax.collapse(result, 1, 3)[:, :count].reshape(batch, *points.shape[1:])
+
+
+def _normalised(controls: Array) -> tuple[Array, Array, Array]:
+    """The controls less their mean and over their spread, which conditions the system; and those two."""
+    origin = controls.mean(axis=1, keepdims=True)
+    unit = jnp.sqrt(jnp.square(controls - origin).mean(axis=(1, 2), keepdims=True))
+    return (controls - origin) / unit, origin, unit
+
+
+def _thin_plate_weights(knots: Array, moves: Array, smoothing: Array) -> Array:
+    """The factor of each of `_thin_plate_terms`, (N, K + 1 + rank, rank), for which the knots move so."""
+    count, rank = knots.shape[1:]
+    top = _thin_plate_terms(knots, knots)
+    top += jnp.eye(count, top.shape[2], dtype=top.dtype)[None] * smoothing
+    bottom = jnp.pad(top[..., count:].mT, [(0, 0), (0, 0), (0, rank + 1)])
+    system, moves = jnp.concatenate([top, bottom], axis=1), jnp.pad(moves, [(0, 0), (0, rank + 1), (0, 0)])
+    # A solve would gather a sharded batch onto one device. An inverse is as accurate after one refinement.
+    inverse = jnp.linalg.inv(system)
+    weights = exact_matmul(inverse, moves)
+    return weights + exact_matmul(inverse, moves - exact_matmul(system, weights))
 
 
 def _thin_plate_terms(points: Array, knots: Array) -> Array:
@@ -215,9 +225,95 @@ def _thin_plate_terms(points: Array, knots: Array) -> Array:
     return jnp.concatenate([kernel, jnp.ones_like(points[..., :1]), points], axis=-1)
 
 
-def _degenerate(knots: Array, smoothing: Array) -> Array:
-    """Whether the spline's system is singular, which rounding would hide from the solver."""
+def _spline_exists(controls: Array, smoothing: Array) -> Array:
+    """Whether the spline's system is regular. Rounding would hide a singular one from the solver."""
+    knots, _, _ = _normalised(controls)
     spread = (knots[..., None] * knots[..., None, :]).mean(axis=1)
-    flat = jnp.linalg.eigvalsh(spread)[:, 0] < 8 * jnp.finfo(knots.dtype).eps
-    repeated = jnp.triu((knots[:, :, None] == knots[:, None]).all(axis=-1), 1).any(axis=(1, 2))
-    return flat | (repeated & (smoothing == 0))
+    is_spread_out = jnp.linalg.eigvalsh(spread)[:, 0] >= 8 * jnp.finfo(knots.dtype).eps
+    repeats = jnp.triu((knots[:, :, None] == knots[:, None]).all(axis=-1), 1).any(axis=(1, 2))
+    return is_spread_out & ~(repeats & (smoothing == 0))
+
+
+def identity_grid(shape: Ints) -> Array:
+    """Every pixel's own position: `grid[0, y, x] = (x, y)`. A grid minus this is a flow.
+
+    Args:
+        shape: (H, W) or (D, H, W). Static.
+
+    Returns:
+        (1, *shape, rank), in float32.
+
+    >>> identity_grid((1, 2)).tolist()
+    [[[[0.0, 0.0], [1.0, 0.0]]]]
+    """
+    return pixel_centres(grid_shape(shape), np.dtype(np.float32))
+
+
+@refusing_bad_spacing
+@compiled
+def affine_grid(
+    rotation: Numbers | None = None,
+    scale: Numbers = 1.0,
+    shear: Numbers | None = None,
+    translation: Numbers = 0.0,
+    center: Numbers | None = None,
+    spacing: Numbers | None = None,
+    input_spacing: Numbers | None = None,
+    *,
+    shape: Ints,
+    input_shape: Ints | None = None,
+) -> Array:
+    """The grid `center + translation + Rotation @ Shear @ Scale @ (p - center)`.
+
+    It moves the positions read, so the picture moves the other way: a scale of 2 halves it. Each
+    argument may have a batch axis in front. A flat list for `scale`, `translation` or `center` always
+    runs over the axes, never over the batch: `scale=[1, 2]` doubles y in every item, whatever their
+    number, and `scale=[[1], [2]]` doubles the second item.
+
+    Args:
+        rotation: Radians. In 2-D an angle, () or (N,), that turns x towards y. In 3-D a rotation
+            vector, (3,) or (N, 3): the axis times the angle. Within rounding of a multiple of a
+            quarter turn, the turn is exact.
+        scale: (rank,) or (N, rank), ordered (x, y, z). A number or (N, 1) serves every axis.
+        shear: In 2-D, () or (N,): how much of y is added to x. In 3-D, (3,) or (N, 3): how much of
+            y is added to x, of z to x, and of z to y.
+        translation: Like `scale`. In pixels, or in the units of the spacing if one is given.
+        center: The position that stays in place, in input pixels; by default the input's middle.
+        spacing: The size of an output pixel along each axis, such as in millimetres: a number, (rank,) or
+            (N, rank), in array order like `shape`. The motion then happens in those units, so a rotation is
+            rigid even if the pixels are not square. By default 1.
+        input_spacing: The same for the input; by default `spacing`.
+        shape: The output's (H, W) or (D, H, W). Static.
+        input_shape: The input's; by default `shape`. The output's middle is first laid on its middle. Static.
+
+    Returns:
+        (N, *shape, rank).
+
+    >>> affine_grid(scale=2.0, translation=[0.0, 3.0], shape=(1, 2)).tolist()
+    [[[[-0.5, 3.0], [1.5, 3.0]]]]
+    """
+    parts = affine_parts(
+        rotation, scale, shear, translation, center, spacing, input_spacing, shape, input_shape
+    )
+    pixels = pixel_centres(grid_shape(shape), parts.linear.dtype)
+    moved_center, first_pixel, step = (over_points(vector, pixels.shape[-1]) for vector in parts[1:])
+    return times_each(parts.linear, first_pixel + step * pixels) + moved_center
+
+
+@compiled
+def perspective_grid(matrix: Numbers, *, shape: Ints) -> Array:
+    """The grid of a homography from output pixels to input pixels: `matrix @ (x, y, 1)`, over its last entry.
+
+    Args:
+        matrix: (3, 3) or (4, 4), with or without a batch axis. Less its last row it is an affine map.
+        shape: The output's (H, W) or (D, H, W). Static.
+
+    Returns:
+        (N, *shape, rank).
+
+    >>> perspective_grid([[1.0, 0, 2], [0, 1, 0], [1, 0, 1]], shape=(1, 2)).tolist()  # (x + 2, y) / (x + 1)
+    [[[[2.0, 0.0], [1.5, 0.0]]]]
+    """
+    sizes = grid_shape(shape)
+    (matrix,) = as_coordinates(matrix)
+    return moved_by(matrix, pixel_centres(sizes, matrix.dtype))

@@ -1,9 +1,11 @@
 """Matrices as values. Each is (N, rank + 1, rank + 1), and multiplies a position (x, y, z, 1)."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._core import Array, Ints, Tensor, compiled, flag, require, working_type
+from jaxonnx._core import Array, Ints, compiled, divided, flag, require, working_type
 from jaxonnx.spatial._coordinates import (
     Numbers,
     as_coordinates,
@@ -11,10 +13,14 @@ from jaxonnx.spatial._coordinates import (
     exact_matmul,
     extents,
     grid_shape,
+    over_points,
+    pixel_sizes,
     with_exact_quarter_turns,
 )
+from jaxonnx.spatial._mistakes import refusing_bad_spacing
 
 
+@refusing_bad_spacing
 @compiled
 def affine_matrix(
     rotation: Numbers | None = None,
@@ -22,6 +28,8 @@ def affine_matrix(
     shear: Numbers | None = None,
     translation: Numbers = 0.0,
     center: Numbers | None = None,
+    spacing: Numbers | None = None,
+    input_spacing: Numbers | None = None,
     *,
     shape: Ints,
     input_shape: Ints | None = None,
@@ -31,8 +39,7 @@ def affine_matrix(
     If the sizes differ, the output's middle is first laid on the input's, so the default is a centre crop.
 
     Args:
-        rotation, scale, shear, translation: As for `affine_grid`.
-        center: The point that stays in place, in input pixels; by default the input's middle.
+        rotation, scale, shear, translation, center, spacing, input_spacing: As for `affine_grid`.
         shape: The output's (H, W) or (D, H, W). Static.
         input_shape: The input's; by default `shape`. Static.
 
@@ -42,12 +49,11 @@ def affine_matrix(
     >>> affine_matrix(scale=2.0, shape=(4, 4), input_shape=(8, 8)).tolist()  # the whole input, at half size
     [[[2.0, 0.0, 0.5], [0.0, 2.0, 0.5], [0.0, 0.0, 1.0]]]
     """
-    sizes = grid_shape(shape)
-    source = sizes if input_shape is None else grid_shape(input_shape)
-    require(len(source) == len(sizes), f"shape={sizes} and input_shape={source}", "equal ranks")
-    linear, center, translation = affine_parts(rotation, scale, shear, translation, center, source)
-    first_pixel = (extents(source, linear.dtype) - extents(sizes, linear.dtype))[None] / 2
-    return homogeneous(linear, center + translation + times_each(linear, first_pixel - center))
+    parts = affine_parts(
+        rotation, scale, shear, translation, center, spacing, input_spacing, shape, input_shape
+    )
+    shift = parts.moved_center + times_each(parts.linear, parts.first_pixel)
+    return homogeneous(parts.linear * parts.step[:, None], shift)
 
 
 @compiled
@@ -98,6 +104,24 @@ def to_pixels(points: Numbers, *, shape: Ints, align_corners: bool = False) -> A
     return points * half + middle
 
 
+@compiled
+def inside(points: Numbers, *, shape: Ints) -> Array:
+    """Whether each point lies within the outer pixels' centres, where linear sampling reads no padding.
+
+    Args:
+        points: (N, ..., rank), ordered (x, y, z). NaN is not inside.
+        shape: The image's (H, W) or (D, H, W). Static.
+
+    Returns:
+        (N, ...) booleans. For a grid, that is a `mask` for the losses.
+
+    >>> inside([[[3.0, 1.0], [3.1, 0.0], [0.0, -0.1]]], shape=(2, 4)).tolist()
+    [[True, False, False]]
+    """
+    points, middle, _ = _with_middle_and_half_width(points, shape, True)
+    return ((points >= 0) & (points <= 2 * middle)).all(axis=-1)
+
+
 def _with_middle_and_half_width(points: Numbers, shape: Ints, align_corners: bool) -> tuple[Array, ...]:
     (points,), sizes = as_coordinates(points), grid_shape(shape)
     fits = points.shape[-1:] == (len(sizes),)
@@ -115,6 +139,7 @@ def homogeneous(linear: Array, shift: Array) -> Array:
 
 
 def moved_by(matrix: Array, points: Array) -> Array:
+    """`transform_points`, for arrays of one float type."""
     rank = points.shape[-1]
     fits = matrix.ndim in (2, 3) and matrix.shape[-2:] in ((rank + 1, rank + 1), (rank, rank + 1))
     require(fits, f"matrix of shape {matrix.shape}", f"(N, {rank + 1} or {rank}, {rank + 1}) in {rank}-D")
@@ -128,7 +153,47 @@ def moved_by(matrix: Array, points: Array) -> Array:
     return mapped[..., :rank] / jnp.where(depth == 0, 1e-7, depth)
 
 
+class AffineParts(NamedTuple):
+    """The map `p -> moved_center + linear @ (first_pixel + step * p)`. Each has a batch axis."""
+
+    linear: Array
+    moved_center: Array
+    first_pixel: Array  # where the output's first pixel lies before the motion, seen from the centre
+    step: Array  # an output pixel's size
+
+
 def affine_parts(
+    rotation: Numbers | None,
+    scale: Numbers,
+    shear: Numbers | None,
+    translation: Numbers,
+    center: Numbers | None,
+    spacing: Numbers | None,
+    input_spacing: Numbers | None,
+    shape: Ints,
+    input_shape: Ints | None,
+) -> AffineParts:
+    """What `affine_grid` and `affine_matrix` share, from their arguments."""
+    sizes = grid_shape(shape)
+    source = sizes if input_shape is None else grid_shape(input_shape)
+    require(len(source) == len(sizes), f"shape={sizes} and input_shape={source}", "equal ranks")
+    linear, center, translation = _motion(rotation, scale, shear, translation, center, source)
+    step = jnp.ones((1, len(sizes)), linear.dtype)
+    if spacing is not None or input_spacing is not None:
+        new = pixel_sizes(spacing, "spacing", len(sizes), linear.dtype)
+        old = (
+            new
+            if input_spacing is None
+            else pixel_sizes(input_spacing, "input_spacing", len(sizes), new.dtype)
+        )
+        common_batch(rotation=linear, center=center, translation=translation, spacing=new, input_spacing=old)
+        linear *= divided(old[:, None], old[:, :, None])
+        translation, step = divided(translation, old), divided(new, old)
+    middle, input_middle = ((extents(n, linear.dtype)[None] - 1) / 2 for n in (sizes, source))
+    return AffineParts(linear, center + translation, input_middle - step * middle - center, step)
+
+
+def _motion(
     rotation: Numbers | None,
     scale: Numbers,
     shear: Numbers | None,
@@ -167,10 +232,6 @@ def _batched(value: Array, name: str, item: tuple[int, ...], *, spreads: bool = 
         expected += ", or a number. A flat list runs over the axes; one number for each item is (N, 1)"
     require(fits, f"{name} of shape {value.shape}", expected)
     return jnp.broadcast_to(value, (value.shape[0] if value.ndim > len(item) else 1, *item))
-
-
-def over_points(vectors: Tensor, rank: int) -> Array:
-    return jnp.expand_dims(vectors, range(1, rank + 1))
 
 
 def times_each(matrix: Array, grid: Array) -> Array:

@@ -1,15 +1,17 @@
-"""Mistakes in a call of `sample` or `warp` that only show outside its jit."""
+"""Checks that run before a function's `jit`, where it still shows what the caller passed and left out."""
 
+import contextlib
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, Literal, ParamSpec, TypeVar, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx._core import (
+    OPERAND_ERRORS,
     ModelWarning,
     NotKnownError,
     as_data,
@@ -25,40 +27,63 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def checked_before_jit(function: Callable[P, R]) -> Callable[P, R]:
-    """For `function(x, points, fill_value, **keywords)`."""
+class _Default(str):
+    """A default that `is` can tell from the same word, passed by the caller."""
 
+
+DEFAULT_MODE = cast(Literal["linear"], _Default("linear"))
+
+
+def _checking(check: Callable[[dict[str, Any]], None]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """A decorator that shows `check` each call's arguments by name."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        names = list(inspect.signature(function).parameters)
+
+        @functools.wraps(function)
+        def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+            check(dict(zip(names, args)) | kwargs)
+            return function(*args, **kwargs)
+
+        return checked
+
+    return decorate
+
+
+@_checking
+def refusing_bad_spacing(given: dict[str, Any]) -> None:
+    for name in ("spacing", "input_spacing"):
+        if given.get(name) is not None and is_readable(given[name]):
+            require_spacing(given[name], name)
+
+
+def require_spacing(spacing: Any, name: str) -> None:
+    sizes = known(spacing, name)
+    fits = (is_float(sizes.dtype) or is_integer(sizes.dtype)) and (np.isfinite(sizes) & (sizes > 0)).all()
+    require(fits, f"{name}={sizes.tolist()!r:.80}", "finite numbers above 0")
+
+
+@_checking
+def refusing_label_maps(given: dict[str, Any]) -> None:
+    for name in ("a", "b"):
+        x = given.get(name)
+        if hasattr(x, "dtype") and is_integer(x.dtype) and is_readable(x):
+            largest = known(x, name).max(initial=0)
+            expected = "0 or 1, in a channel for each label: jax.nn.one_hot(labels, count, axis=1)"
+            require(largest <= 1, f"{name} with integers up to {largest}", expected)
+
+
+def checked_sampling(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(("x", "points", "fill_value"), args)) | kwargs
-        if "x" in given and given.get("fill_value") is not None:
-            _check_fill(given["x"], given["fill_value"])
         y = function(*args, **kwargs)
-        if hint := _hint(given, y):
-            warnings.warn(hint, ModelWarning, stacklevel=2)
+        given = dict(zip(("x", "points", "fill_value"), args)) | kwargs
+        x, fill = given["x"], given.get("fill_value")
+        if "mode" not in given and hasattr(x, "dtype") and _has_invented_labels(x, y, fill):
+            warnings.warn('x looks like labels. Pass mode="nearest", or "linear"', ModelWarning, stacklevel=2)
         return y
 
-    return cast(Callable[P, R], checked)
-
-
-def _hint(given: dict[str, Any], y: Any) -> str | None:
-    """For a call that works, but is seldom meant."""
-    x, points = given.get("x"), given.get("points")
-    if not isinstance(x, jax.Array | np.ndarray):
-        return None
-    if "mode" not in given and _has_invented_labels(x, y, given.get("fill_value")):
-        return (
-            f"x is {x.dtype} with few distinct values, as labels are, and linear sampling has made others "
-            'between them. Pass mode="nearest", or mode="linear" if that is meant'
-        )
-    sizes = x.shape[1:-1] if given.get("channels_last") else x.shape[2:]
-    is_bare_grid = len(sizes) > 1 and getattr(points, "shape", None) == (*sizes, len(sizes))
-    if is_bare_grid and x.shape[0] == 1 and sizes[0] != 1:
-        return (
-            f"points of shape {(*sizes, len(sizes))} are taken as a batch of {sizes[0]}. "
-            "If they are one grid, give it a batch axis: points[None]"
-        )
-    return None
+    return _checked_arguments(cast(Callable[P, R], checked))
 
 
 def _has_invented_labels(x: Any, y: Any, fill_value: Any) -> bool:
@@ -70,10 +95,33 @@ def _has_invented_labels(x: Any, y: Any, fill_value: Any) -> bool:
     return 1 < len(labels) <= x.size // 4 and not np.isin(known(y, "y"), np.r_[labels, outside]).all()
 
 
-def _check_fill(x: Any, fill_value: Any) -> None:
+@_checking
+def _checked_arguments(given: dict[str, Any]) -> None:
+    x = given.get("x")
+    if isinstance(x, list | tuple):
+        with contextlib.suppress(*OPERAND_ERRORS):
+            x = as_data(x)
+    if not hasattr(x, "dtype"):
+        return  # the call itself reports this
+    if given.get("fill_value") is not None:
+        _check_fill(canonical(x.dtype), given["fill_value"])
+    sizes = x.shape[1:-1] if given.get("channels_last") else x.shape[2:]
+    lacks_batch = len(sizes) > 1 and getattr(given.get("points"), "shape", None) == (*sizes, len(sizes))
+    if lacks_batch and x.shape[0] == 1 and sizes[0] != 1:
+        hint = (
+            f"points of shape {(*sizes, len(sizes))} are taken as a batch of {sizes[0]}. If they are one grid"
+        )
+        warnings.warn(f"{hint}, give it a batch axis: points[None]", ModelWarning, stacklevel=3)
+
+
+def require_no_labels(dtype: np.dtype, remedy: str) -> None:
+    """Wide integers are labels as often as not, and blending two labels makes a third."""
+    require(not is_integer(dtype) or dtype.itemsize < 4, f"an image of {dtype} and no mode", remedy)
+
+
+def _check_fill(dtype: np.dtype, fill_value: Any) -> None:
     """Refuse a fill value that the image's type would turn into something else."""
     try:
-        dtype = canonical((x if hasattr(x, "dtype") else as_data(x, "x")).dtype)
         if dtype.kind in "cOSU" or getattr(fill_value, "dtype", None) is dtype:
             return
         fill = known(fill_value, "fill_value")

@@ -25,20 +25,27 @@ from jaxonnx._core import (
 )
 from jaxonnx._kernels.sampler import AnyMode, AnyPadding, Sampling, interpolate
 from jaxonnx.spatial._antialiasing import average_footprints
-from jaxonnx.spatial._coordinates import Numbers, as_coordinates, common_batch, pixel_centres, require_field
-from jaxonnx.spatial._mistakes import checked_before_jit
+from jaxonnx.spatial._coordinates import (
+    Numbers,
+    as_coordinates,
+    central_differences,
+    common_batch,
+    pixel_centres,
+    require_field,
+)
+from jaxonnx.spatial._mistakes import DEFAULT_MODE, checked_sampling
 
 PaddingMode = Literal[AnyPadding, "constant"]
 
 
-@checked_before_jit
+@checked_sampling
 @compiled
 def sample(
     x: Tensor,
     points: Tensor,
     fill_value: Numbers | None = None,
     *,
-    mode: AnyMode = "linear",
+    mode: AnyMode = DEFAULT_MODE,
     padding_mode: PaddingMode | Sequence[PaddingMode] = "zeros",
     antialias: bool = False,
     channels_last: bool = False,
@@ -50,7 +57,8 @@ def sample(
     static.
 
     Args:
-        x: (N, C, *spatial). Integers are interpolated as floats and rounded.
+        x: (N, C, *spatial). Integers are interpolated as floats and rounded. Those of 32 or 64 bits
+            may be labels, so they need a `mode`.
         points: (N, *output, rank), ordered (x, y, z), with 0 at the first pixel's centre. A batch
             of 1, here or in `x`, serves every item of the other.
         fill_value: What lies outside under "constant" padding: a number, or one for each channel.
@@ -67,6 +75,24 @@ def sample(
 
     >>> sample(np.array([[[0.0, 10.0]]]), np.array([[[0.5], [1.0], [2.0]]]), padding_mode="wrap").tolist()
     [[[5.0, 10.0, 0.0]]]
+    """
+    return sample_patches(x, points, None, fill_value, mode, padding_mode, antialias, channels_last)
+
+
+def sample_patches(
+    x: Tensor,
+    points: Tensor,
+    sides: Sequence[Array] | None,
+    fill_value: Numbers | None,
+    mode: AnyMode,
+    padding_mode: PaddingMode | Sequence[PaddingMode],
+    antialias: bool,
+    channels_last: bool,
+) -> Array:
+    """`sample`, for a caller that may know the patch that each point covers under `antialias`.
+
+    `sides` has that patch's side along each output axis, shaped like `points`. None takes the steps between
+    neighbouring points.
     """
     one_of(mode, "mode", get_args(AnyMode))
     require_rank(x, "x", 3, or_more=True)
@@ -97,18 +123,20 @@ def sample(
         fill = fill.reshape(-1, *[1] * (points.ndim - 2))
     rules: Any = tuple("zeros" if padding == "constant" else padding for padding in paddings)
     how = Sampling(mode, rules[0] if len({*rules}) == 1 else rules)
-    y = _resample(x, points, fill, how, antialias).astype(dtype)
+    if antialias and sides is None:
+        sides = central_differences(points)
+    y = _resample(x, points, fill, how, sides if antialias else None).astype(dtype)
     return jnp.moveaxis(y, 1, -1) if channels_last else y
 
 
-@checked_before_jit
+@checked_sampling
 @compiled
 def warp(
     x: Tensor,
     flow: Tensor,
     fill_value: Numbers | None = None,
     *,
-    mode: AnyMode = "linear",
+    mode: AnyMode = DEFAULT_MODE,
     padding_mode: PaddingMode | Sequence[PaddingMode] = "zeros",
     antialias: bool = False,
     channels_last: bool = False,
@@ -143,10 +171,12 @@ def paddings_of(padding_mode: Any, rank: int, choices: Sequence[str]) -> tuple[s
     return paddings
 
 
-def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antialias: bool) -> Array:
+def _resample(
+    x: Array, points: Array, fill: Array | None, how: Sampling, sides: Sequence[Array] | None
+) -> Array:
     if RECORDER.value and not is_float(x.dtype):  # GridSample's rounding could cost a whole level
         with RECORDER(None):
-            return _resample(x, points, fill, how, antialias)
+            return _resample(x, points, fill, how, sides)
     if how.mode == "nearest":
         return _read(x, points, fill, how)
     # Rounding to whole numbers hides the errors of floats, but not at the levels of wide integers.
@@ -158,8 +188,8 @@ def _resample(x: Array, points: Array, fill: Array | None, how: Sampling, antial
     copies = is_exact and is_float(x.dtype) and not RECORDER.value
     y = _read(image, points, None, replace(how, copies_whole=True)) if copies else read(image, points)
     copied = (points == jnp.round(points)).all(axis=-1)[:, None]
-    if antialias and x.size and y.size:
-        average, shrinks = average_footprints(image, points, fill, how)
+    if sides is not None and x.size and y.size:
+        average, shrinks = average_footprints(image, points, sides, fill, how)
         y, copied = jnp.where(shrinks[:, None], average, y), copied & ~shrinks[:, None]
     if RECORDER.value:
         return y.astype(x.dtype)

@@ -16,6 +16,7 @@ from jaxonnx._kernels.sampler.definition import (
     cubic_far,
     cubic_near,
     fold_point,
+    take,
 )
 from jaxonnx._kernels.sampler.interpolation import interpolate, require_countable
 from jaxonnx._kernels.sampler.spline import extended

@@ -36,6 +36,7 @@ class Sampling:
             That takes more arithmetic, and only suits finite pixels.
         copies_whole: A whole position gives its pixel bit for bit. Arithmetic would lose negative zeros and
             subnormal numbers, and take in a neighbour's NaN. Not for "spline".
+        prefilter: For "spline": pass through the pixels. If false, the pixels are the spline's coefficients.
     """
 
     mode: AnyMode = "linear"
@@ -43,6 +44,7 @@ class Sampling:
     align_corners: bool = False
     keeps_level: bool = False
     copies_whole: bool = False
+    prefilter: bool = True
 
     def along(self, axis: int) -> "Sampling":
         """With the one padding of GridSample's that holds on a spatial axis."""

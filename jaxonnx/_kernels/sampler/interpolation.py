@@ -56,7 +56,7 @@ def interpolate(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
     if how.mode != "nearest" and not is_float(x.dtype):
         return _interpolate_integers(x, [c.astype(dtype) for c in coordinates], how)
     result_type, coordinates = x.dtype, [c.astype(dtype) for c in coordinates]
-    if how.mode == "spline":
+    if how.mode == "spline" and how.prefilter:
         x, coordinates = spline_coefficients(x.astype(dtype), coordinates, how)
     axes = enumerate(zip(coordinates, x.shape[2:]))
     points = [lax.collapse(fold_point(c, size, how.along(axis)), 1) for axis, (c, size) in axes]
