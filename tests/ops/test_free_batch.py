@@ -39,8 +39,8 @@ def batch_axes(function, inputs):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_exports_with_a_free_batch(case):
     function, inputs = case.of(case.traced)
-    if (axes := batch_axes(function, inputs)) is None:
-        pytest.skip("its other arguments fix the size of the first axis")
+    # Where other arguments fix the size of the first axis, as AffineGrid's do, no axis is free.
+    axes = batch_axes(function, inputs) or [None] * len(inputs)
     varied = [case.traced.index(i) for i in case.floats if case.operator.differentiable]
 
     def loss(*xs):
