@@ -14,7 +14,7 @@ Generated from the registry by `make docs`.
 - **Function**: its name in `jaxonnx.ops`; `help()` on it gives the details. Operators without one exist
   only inside models.
 - **Compiles**: "yes" runs under `jit` and `vmap`. "host" needs its inputs' values, so it runs between
-  compiled stretches. "graph" compiles as far as its contents allow; see [control flow](control-flow.md).
+  compiled segments. "graph" compiles as far as its contents allow; see [control flow](control-flow.md).
   A function named `_with_count` always compiles.
 - **Static**: inputs that decide a shape, and so must be known while tracing.
 - **Gradient**: whether one reaches any input, in forward and reverse mode.

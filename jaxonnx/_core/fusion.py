@@ -21,7 +21,7 @@ def unfused(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)`, compiled by itself on a CPU: neither fused with its neighbours nor sharing work.
 
     XLA would compute a long expression again in every loop that reads it, and store a gather that two
-    loops share with all its indices. JAX 0.10 fuses across an optimization barrier, but not across a call.
+    loops share, with all its indices. It fuses across an optimization barrier, but not across a call.
     """
     function = jax.jit(function)
     return lax.platform_dependent(*operands, cpu=functools.partial(in_call, function), default=function)

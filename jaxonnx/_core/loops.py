@@ -29,8 +29,8 @@ def _largest_of_batch(axis_size: int, batched: list[bool], counts: Array) -> tup
 def bounded_loop(step: Callable[[Array, Carry], Carry], state: Carry, counts: Array, bound: int) -> Carry:
     """Run `state = step(i, state)` for `i` up to the largest of `counts`, which is at most `bound`.
 
-    `step` must ignore an `i` past an element's own count. The steps are the leaves of a tree whose
-    idle branches are skipped, so time follows the count and memory the logarithm of the bound.
+    `step` must ignore an `i` past an element's own count. The steps run in nested, checkpointed scans
+    that skip what is past the count. So time grows with the count, and memory with the bound's logarithm.
     Inside `shard_map`, `state` and all that `step` reads must be `varying_like` the counts.
     """
     total = _largest(counts)

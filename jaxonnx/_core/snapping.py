@@ -8,7 +8,7 @@ from jaxonnx._core.values import Array
 
 @jax.custom_jvp
 def corrected(y: Array, where: Array, exact: Array) -> Array:
-    """`y` with some entries replaced by the `exact` values that they round, keeping the slopes of `y`."""
+    """`y` with some entries replaced by the `exact` values that they round, with the derivatives of `y`."""
     return jnp.where(where, exact, y)
 
 

@@ -1,4 +1,4 @@
-"""A hand-written reverse mode that, unlike `jax.custom_vjp`, keeps forward mode.
+"""A hand-written vector-Jacobian product (VJP) that, unlike `jax.custom_vjp`, keeps forward mode.
 
 The tangent is one linear primitive. Run forwards, it is the function's ordinary JVP. Transposed, it is
 the hand-written rule: plain JAX code, which differentiates and batches in its turn.
@@ -72,7 +72,7 @@ def with_others_fixed(
     return partial
 
 
-def _push(*operands: Array, rule: _Rule, type_: Any = None) -> Array:
+def _forward_mode(*operands: Array, rule: _Rule, type_: Any = None) -> Array:
     arguments, tangents = operands[: rule.count], operands[rule.count :]
     function = with_others_fixed(rule.function, arguments, rule.wanted)
     return jax.jvp(function, tuple(arguments[i] for i in rule.wanted), tangents)[1]
@@ -91,7 +91,7 @@ def _jvp(
     operands: Sequence[Array], tangents: Sequence[Any], *, rule: _Rule, type_: Any
 ) -> tuple[Array, Array]:
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    function = with_others_fixed(functools.partial(_push, rule=rule), operands, moving)
+    function = with_others_fixed(functools.partial(_forward_mode, rule=rule), operands, moving)
     return jax.jvp(function, [operands[i] for i in moving], [tangents[i] for i in moving])
 
 
@@ -104,7 +104,7 @@ def _batch(
     if rule.item_axes is not None:
         axes = (*rule.item_axes[:-1], *(rule.item_axes[i] for i in rule.wanted))
         if all(dim is None for dim, axis in zip(dims, axes) if axis is None):
-            # More items, so what they share gets one cotangent and not one for each.
+            # The mapped axis joins the batch, so a shared argument gets one cotangent, not one for each item.
             merged = (
                 x if axis is None else lax.collapse(_placed(x, dim, axis, size), axis, axis + 2)
                 for x, dim, axis in zip(operands, dims, axes)
@@ -139,9 +139,9 @@ def _bind(rule: _Rule, *operands: Array) -> Array:
 
 
 _tangent = Primitive("jaxonnx_tangent")
-_tangent.def_impl(_push)
+_tangent.def_impl(_forward_mode)
 _tangent.def_abstract_eval(lambda *operands, rule, type_: type_)
-mlir.register_lowering(_tangent, mlir.lower_fun(_push, multiple_results=False))
+mlir.register_lowering(_tangent, mlir.lower_fun(_forward_mode, multiple_results=False))
 ad.primitive_transposes[_tangent] = _transpose
 ad.primitive_jvps[_tangent] = _jvp
 batching.primitive_batchers[_tangent] = _batch

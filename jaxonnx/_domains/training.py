@@ -1,4 +1,7 @@
-"""The optimizers of ai.onnx.preview.training. Inputs and outputs come role by role, each for every tensor."""
+"""The optimizers of ai.onnx.preview.training.
+
+A node updates several tensors. Its inputs are those, then their gradients, then each kind of state.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,13 +1,14 @@
 """Mathematics that several operators share, and formulations tuned for speed.
 
 A kernel takes checked arrays and plain settings. It knows no operator's name, attributes or opsets.
+A *tap* is one pixel that a window or a sampled point reads, with its weight.
 """
 
 from jaxonnx._kernels.attention import (
     appended,
     attention_scores,
-    band,
     capped,
+    in_window,
     masked,
     merge_heads,
     mix,

@@ -80,7 +80,7 @@ def masked(scores: Array, mask: Tensor | None) -> Array:
     )
 
 
-def band(scores: Array, offset: Tensor | int, before: int, after: int) -> Array:
+def in_window(scores: Array, offset: Tensor | int, before: int, after: int) -> Array:
     """Hide the keys too far from each query, whose position is `offset` plus its row. -1 is no limit."""
     rows, columns = (lax.broadcasted_iota(np.int32, (1, 1, *scores.shape[2:]), axis) for axis in (2, 3))
     ahead = columns - rows - jnp.reshape(offset, (-1, 1, 1, 1)).astype(np.int32)

@@ -1,7 +1,7 @@
-"""Sparse linear maps along one axis, worked out on the host, that only ever read.
+"""Sparse linear maps along one axis, worked out on the host, and applied by gathers alone.
 
-The gradient of a read is a scatter, which XLA runs slowly on a CPU. But the transposed map is known
-too, so the gradient can read through that.
+The gradient of a gather is a scatter, which XLA runs slowly on a CPU. But the transposed map is known
+too, so the gradient can be a gather with that map.
 """
 
 import functools
@@ -19,9 +19,9 @@ from jaxonnx._core import Array, unfused, with_vjp
 
 # With more taps than this, one read and one sum make a shorter program.
 _MOST_UNROLLED = 32
-# Every row of a map is as wide as its widest. A transposed map that this inflates more often is scattered.
+# Rows are padded to the longest. If that makes the transposed map this many times larger, it is scattered.
 _MOST_INFLATION = 16
-# A gradient that reads takes as many taps for every pixel as padding makes copies of any.
+# Padding that copies a pixel more often than this would make every pixel's gradient gather as many terms.
 _MOST_COPIES = 2
 
 
@@ -89,7 +89,7 @@ def read_along(x: Array, index: Any, axis: int) -> Array:
         return x.at[(*[slice(None)] * axis, index)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     def in_batches(x: Array, index: Array) -> Array:
-        # With the leading axes as batches, a CPU keeps the layout; else it puts `axis` first, and transposes.
+        # The leading axes are batching dimensions. Otherwise a CPU would move `axis` to the front.
         batched = take
         for _ in range(axis):
             batched = jax.vmap(batched)

@@ -76,7 +76,7 @@ def interpolated(
 
 
 def _taps(positions: Array, origins: Array | None, filter_: Filter, size: int) -> tuple[Array, Array]:
-    """Pixels and weights, (taps, positions). On a kink, the slope is that towards higher positions."""
+    """Pixels and weights, (taps, positions). On a kink, the derivative is that towards higher positions."""
     offsets = jnp.arange(1 - filter_.radius, filter_.radius + 1, dtype=np.int32)[:, None]
     cell = jnp.floor(positions)[None]
     signed = (offsets.astype(cell.dtype) - (positions[None] - cell)) * filter_.squeeze
@@ -106,7 +106,7 @@ def _times_weight(values: Array, weights: Array) -> Array:
 
 @_times_weight.defjvp
 def _times_weight_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # The pixel under a weight of 0 still decides the slope.
+    # The pixel under a weight of 0 still decides the derivative.
     (values, weights), (d_values, d_weights) = primals, tangents
     usable = jnp.where((weights == 0) & ~jnp.isfinite(values), 0, values)
     return usable * weights, d_values * weights + usable * d_weights

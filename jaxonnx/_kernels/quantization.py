@@ -38,7 +38,7 @@ def fake_quantize(
 ) -> Array:
     """Quantise and dequantise, with derivatives that take the rounding for the identity.
 
-    The slope in `x` is 1, or 0 where it saturates. The attributes are those of `quantize_linear`.
+    The derivative in `x` is 1, or 0 where it saturates. The attributes are those of `quantize_linear`.
     """
     dtype = quantized_type(zero_point, output_dtype)
     step, zero = spread(scale, zero_point, x.shape, axis, block_size)
@@ -47,20 +47,20 @@ def fake_quantize(
     inside = (level >= float(info.min)) & (level <= float(info.max))
     x, step = x.astype(ratio.dtype), step.astype(ratio.dtype)
     y = centred(saturated(ratio, zero, dtype, saturate), zero, ratio.dtype) * step
-    zero_with_slope = (
+    zero_with_derivative = (
         x - lax.stop_gradient(x) - jnp.where(inside, ratio, 0) * (step - lax.stop_gradient(step))
     )
-    return (y + jnp.where(inside, zero_with_slope, 0)).astype(real_type(0, scale, "the scale"))
+    return (y + jnp.where(inside, zero_with_derivative, 0)).astype(real_type(0, scale, "the scale"))
 
 
-def straight_through(codes: Array, x: Array, scale: Array) -> Array:
-    """The codes of `x` as floats, whose derivative takes the rounding for the identity."""
+def straight_through(quantised: Array, x: Array, scale: Array) -> Array:
+    """`quantised` as floats, differentiated as if they were `x / scale`, without rounding."""
     x, scale = x.astype(np.float32), lax.stop_gradient(scale).astype(np.float32)
-    return codes.astype(np.float32) + (x - lax.stop_gradient(x)) / scale
+    return quantised.astype(np.float32) + (x - lax.stop_gradient(x)) / scale
 
 
 def float_product(a: Tensor, b: Tensor, a_zero_point: Any = None, b_zero_point: Any = None) -> Array:
-    """The matrix product of codes in float32, which is exact while its sums stay below 2**24."""
+    """The matrix product of quantised values in float32, which is exact while its sums stay below 2**24."""
     rows, columns = (
         centred(a, per_row_or_column(a_zero_point, a, -1)),
         centred(b, per_row_or_column(b_zero_point, b, -2)),
@@ -139,7 +139,7 @@ def quantized_type(zero_point: ArrayLike | None, output_dtype: Any) -> np.dtype:
 
 
 def requantized(total: Tensor, scale: Tensor, y_scale: ArrayLike, y_zero_point: ArrayLike) -> Array:
-    """Quantise `total * scale`. The scales meet first, as in ONNX Runtime, so that ties fall alike."""
+    """Quantise `total * scale`. The scales combine first, as in ONNX Runtime, so that ties round alike."""
     ratio = jnp.astype(total, np.float32) * divided(scale, single(y_scale, "y_scale"))
     zero = single(y_zero_point, "y_zero_point")
     return saturated(lax.stop_gradient(ratio), zero, jnp.result_type(y_zero_point))
@@ -165,12 +165,12 @@ def per_row_or_column(p: ArrayLike | None, matrix: Tensor, inner: int) -> Any:
     if p is None or np.size(p) == 1:
         return None if p is None else single(p, "")
     p = jnp.asarray(p)
-    lines = (p[:, None] if inner == -1 else p[None]) if p.ndim == 1 else p
-    fits = lines.ndim <= matrix.ndim and lines.shape[inner] == 1
-    fits = fits and all(n in (1, m) for n, m in zip(lines.shape[::-1], matrix.shape[::-1]))
+    shaped = (p[:, None] if inner == -1 else p[None]) if p.ndim == 1 else p
+    fits = shaped.ndim <= matrix.ndim and shaped.shape[inner] == 1
+    fits = fits and all(n in (1, m) for n, m in zip(shaped.shape[::-1], matrix.shape[::-1]))
     expected = f"one value, or one for each {'row' if inner == -1 else 'column'} of {matrix.shape}"
     require(fits, f"a scale or zero point of shape {p.shape}", expected)
-    return lines.astype(np.float32)
+    return shaped.astype(np.float32)
 
 
 def bit_fields(words: Tensor, bits: int, word_bits: int | None = None) -> Array:

@@ -1,4 +1,4 @@
-"""Where the largest or smallest elements of each row lie. Of equals the earlier leads, and NaN is largest."""
+"""Where the largest or smallest elements of each row lie. Ties go to the earlier; NaN is largest."""
 
 import functools
 
@@ -9,7 +9,7 @@ from jax import lax
 from jaxonnx._core import Array, is_float, is_symbolic
 
 _BLOCK = 32  # the most that XLA reduces in one loop
-_FEWEST_BLOCKS = 8  # for each element that is wanted
+_FEWEST_BLOCKS = 8  # a row needs this many blocks for each element that is wanted
 _FEWEST_ELEMENTS = 2**18
 
 
@@ -32,12 +32,12 @@ def leading_as_float32(x: Array, count: int, descending: bool) -> Array:
 
 
 def leading_by_block(x: Array, count: int, descending: bool) -> Array:
-    """Tuned: they lie in the blocks with the highest maxima, and a maximum of integers vectorises."""
+    """Tuned: search only the blocks with the highest maxima, which are quick to find among integers."""
     *rows, length = x.shape
     lowest, take = np.int32(-(2**31)), functools.partial(jnp.take_along_axis, axis=-1, mode="clip")
     ranks = lax.pad(_ranks(x, descending), lowest, [(0, 0, 0)] * len(rows) + [(0, -length % _BLOCK, 0)])
     best = _highest(ranks.reshape(*rows, -1, _BLOCK).max(-1), count)
-    best = lax.sort(best, is_stable=False)  # so that of equals the earlier still leads
+    best = lax.sort(best, is_stable=False)  # so that ties still go to the earlier
     places = best[..., None] * _BLOCK + lax.broadcast(lax.iota(np.int32, _BLOCK), best.shape)
     places = places.reshape(*rows, -1)
     return take(

@@ -30,14 +30,14 @@ from jaxonnx._core import (
 
 State = tuple[Array, ...]
 
-# From these on, a CPU projects each step's inputs in the loop.
+# With a batch and projections at least this large, a CPU projects each step's inputs inside the loop.
 _FEWEST_ROWS, _FEWEST_PROJECTED = 16, 2**20
 
 
 class Direction(NamedTuple):
     """What a cell needs for one direction."""
 
-    carried: Callable[..., Array]  # of `h`, and perhaps a slice of the gates' rows: `h @ r.T` plus its bias
+    carried: Callable[..., Array]  # gives `h @ r.T` plus its bias, for all or a slice of the gates' rows
     peepholes: Array | None
     activations: Sequence[Activation]
     clip: float | None
@@ -49,7 +49,7 @@ class Direction(NamedTuple):
 
 
 class _Weights(NamedTuple):
-    """One direction's."""
+    """The weights of one direction."""
 
     w: Array
     w_bias: Array

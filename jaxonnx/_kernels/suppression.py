@@ -17,11 +17,11 @@ from jax import lax
 
 from jaxonnx._core import Array, namespace, varying_like
 
-_PAIRS_A_ROUND = 2**17  # on the host, testing so many pairs costs what a round's own steps do
+_PAIRS_A_ROUND = 2**17  # on the host, testing so many pairs takes as long as a round's overhead
 _MOST_PAIRS = 2**22  # in one round's table
-_MOST_OVER_AIM = 2  # of the survivors that a round tests in pairs, over the number that it aims for
+_MOST_OVER_AIM = 2  # a round tests at most this many times as many boxes as it aimed for
 _SORTED_AT_ONCE = 2**14  # scores; larger temporaries leave the cache, and cost page faults
-_SURPLUS = 3  # of candidates over those likely to be needed, from which on the rest is not sorted
+_SURPLUS = 3  # with this many times more candidates than needed, only the best are sorted at first
 _SAMPLE_STEP = 101
 _COMPILED_WINDOW = 256
 
@@ -75,7 +75,11 @@ def _rough_count(passes: np.ndarray) -> int:
 def _select_among(
     corners: np.ndarray, scores: np.ndarray, passes: np.ndarray, most: int, limit: float
 ) -> np.ndarray:
-    """A lane is one class of one item."""
+    """`select_boxes` among those that `passes` marks.
+
+    A lane is one class of one item. In each round, every lane takes its next best boxes, drops those that
+    overlap a kept one, and tests the survivors against each other.
+    """
     items, classes, boxes = scores.shape
     ranked, passed = _ranked(scores.reshape(-1, boxes), passes.reshape(-1, boxes))
     # The last box pads the tables below, and overlaps nothing.
@@ -103,7 +107,7 @@ def _select_among(
                 taken[lanes] += used
                 survival, seen = 1 / (used + 1), seen + used
                 continue
-            # Where a crowd ends, far more survive than expected. They wait, or their pairs would fill memory.
+            # After a cluster, far more survive than expected. Some wait, or their pairs would fill memory.
             if is_alive.sum(1).max() > _MOST_OVER_AIM * aim:
                 used = int((is_alive.cumsum(1).max(0) <= _MOST_OVER_AIM * aim).sum())
             window = _packed(window[:, :used], is_alive[:, :used], padding)
@@ -160,8 +164,8 @@ def _overlapping(table: np.ndarray, a: np.ndarray, b: np.ndarray, limit: float) 
 def _winners(table: np.ndarray, window: np.ndarray, limit: float) -> np.ndarray:
     """Which boxes of `window` no earlier winner in their row overlaps too much.
 
-    Each row is a ring, in which a box meets the half that follows it. So a pair is tested once, and with the
-    rows interleaved, NumPy compares the whole window in one long loop.
+    Each box is compared with the next half of its row, wrapping round at the end, which tests each pair once.
+    The rows are interleaved, so that NumPy compares the whole window in one long loop.
     """
     (rows, width), size = window.shape, window.size
     boxes = table.take(window.T.ravel(), 1)
@@ -211,7 +215,7 @@ def _beaten(better: np.ndarray, worse: np.ndarray, shape: tuple[int, ...]) -> np
     return is_beaten.reshape(shape)
 
 
-# In XLA, where it has a fixed one.
+# In XLA, where the result has a fixed length.
 
 
 def select_boxes_padded(

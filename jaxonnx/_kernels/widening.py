@@ -1,4 +1,4 @@
-"""Products with half-precision weights. A CPU multiplies in float32, and casting takes longer than that."""
+"""Products with half-precision weights. A CPU multiplies in float32, so the cast weights are cached."""
 
 from collections.abc import Callable
 from typing import Any

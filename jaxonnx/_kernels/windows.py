@@ -16,7 +16,7 @@ from jaxonnx._core import Array, Ints, flag, ints, is_symbolic, one_of, require,
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 # One slice for each tap of a larger kernel would make too long a program.
 MOST_UNROLLED_TAPS = 64
-# Padding that makes an image this many times larger is not paid for by any data, so it has limits.
+# Size limits apply once padding makes an image this many times larger: a few bytes can ask for any size.
 _MOSTLY_PADDING = 64
 _MOST_PADDED_PIXELS = 2**26
 _MOST_PADDED_READS = 2**34
@@ -54,7 +54,7 @@ class Window:
 
     @property
     def transposed_pads(self) -> tuple[tuple[int, int], ...]:
-        """What the output, spread out by the strides, needs for the mirrored kernel to give `size` back."""
+        """The pads of the transposed convolution, which leads from the output back to `size`."""
         axes = zip(self.size, self.kernel, self.strides, self.dilations, self.pads, self.output)
         return tuple(((k - 1) * d - lo, n + lo - (o - 1) * s - 1) for n, k, s, d, (lo, _), o in axes)
 

@@ -1,4 +1,4 @@
-"""Activations, their gated forms, and the Softmax family. At a kink, the slope is PyTorch's."""
+"""Activations, their gated forms, and the Softmax family. At a kink, the derivative is PyTorch's."""
 
 import math
 from collections.abc import Callable
@@ -34,7 +34,7 @@ Approximation = Literal["none", "tanh"]
 
 @operator("Relu", since=6, channels_last=ELEMENTWISE)
 def relu(x: ArrayLike) -> Array:
-    """`max(x, 0)`, with slope 0 at 0.
+    """`max(x, 0)`, with derivative 0 at 0.
 
     Elementwise: the result has the shape of `x`.
     """
@@ -47,7 +47,7 @@ def relu(x: ArrayLike) -> Array:
 def leaky_relu(x: ArrayLike, *, alpha: float = 0.01) -> Array:
     """`x` where it is positive, and `alpha * x` elsewhere.
 
-    Elementwise: the result has the shape of `x`. The slope at 0 is `alpha`.
+    Elementwise: the result has the shape of `x`. The derivative at 0 is `alpha`.
     """
     x = cast(Array, x)
     return jnp.where(x > 0, x, (alpha * widened(x)).astype(x.dtype))
@@ -97,7 +97,7 @@ def _exponential_unit(x: ArrayLike, alpha: float, width: float = 1.0) -> Array:
 def elu(x: ArrayLike, *, alpha: float = 1.0) -> Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
 
-    Elementwise: the result has the shape of `x`. The slope at 0 is `alpha`.
+    Elementwise: the result has the shape of `x`. The derivative at 0 is `alpha`.
     """
     return _exponential_unit(x, alpha).astype(type_of(x))
 
@@ -137,7 +137,7 @@ def _ramp(x: Array, alpha: float, beta: float) -> Array:
 
 @operator("HardSigmoid", since=6, channels_last=ELEMENTWISE)
 def hard_sigmoid(x: ArrayLike, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
-    """`alpha * x + beta`, limited to [0, 1]. The slope at both corners is 0.
+    """`alpha * x + beta`, limited to [0, 1]. The derivative at both corners is 0.
 
     Elementwise: the result has the shape of `x`.
     """
@@ -146,7 +146,7 @@ def hard_sigmoid(x: ArrayLike, *, alpha: float = 0.2, beta: float = 0.5) -> Arra
 
 @operator("HardSwish", since=14, channels_last=ELEMENTWISE)
 def hard_swish(x: ArrayLike) -> Array:
-    """`x * hard_sigmoid(x, alpha=1/6, beta=1/2)`. The slope is 0 at -3 and 1 at 3.
+    """`x * hard_sigmoid(x, alpha=1/6, beta=1/2)`. The derivative is 0 at -3 and 1 at 3.
 
     Elementwise: the result has the shape of `x`.
     """

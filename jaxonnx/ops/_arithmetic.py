@@ -93,14 +93,14 @@ def _floored_remainder(a: Array, b: Array) -> Array:
     rest = xp.mod(a, b)
     if xp is np or not is_float(rest.dtype):
         return rest
-    # A zero takes the sign of `b` too. Subtracting +0 keeps that sign, and brings the slope back.
+    # A zero takes the sign of `b` too. Subtracting +0 keeps that sign, and brings the derivative back.
     zero = jax.lax.stop_gradient(jnp.copysign(jnp.zeros_like(rest), b))
     return jnp.where(rest == 0, zero - (jax.lax.stop_gradient(rest) - rest), rest)
 
 
 @operator("Pow", since=7, folds=True, fixed=("x", "y"), channels_last=ELEMENTWISE)
 def pow(x: ArrayLike, y: ArrayLike) -> Array:
-    """`x ** y` in the type of `x`, whatever the type of `y`. A root has slope 0 at and below 0.
+    """`x ** y` in the type of `x`, whatever the type of `y`. A root has derivative 0 at and below 0.
 
     Elementwise; `x` and `y` broadcast as in NumPy. Powers of integers round towards zero.
     """
@@ -143,7 +143,7 @@ def neg(x: ArrayLike) -> Array:
 
 @operator("Abs", since=6, folds=True, channels_last=ELEMENTWISE)
 def abs(x: ArrayLike) -> Array:
-    """`|x|`, with slope 0 at 0.
+    """`|x|`, with derivative 0 at 0.
 
     Elementwise: the result has the shape of `x`.
     """
@@ -206,7 +206,7 @@ def round(x: ArrayLike) -> Array:
 def _extreme(name: str, inputs: tuple[ArrayLike, ...]) -> Array:
     require(inputs, "no inputs", "at least one")
     choose = getattr(namespace(*inputs), name)
-    # On a CPU, XLA hands `max` and a sum after it to a library that drops NaN. It takes no opaque value.
+    # On a CPU, XLA hands `max` and a sum after it to a library that drops NaN. `opaque` prevents that.
     return in_float32(lambda *xs: functools.reduce(lambda a, b: opaque(choose(a, b)), xs), *inputs)
 
 

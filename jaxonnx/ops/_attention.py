@@ -23,8 +23,8 @@ from jaxonnx._core import (
 )
 from jaxonnx._kernels import (
     attention_scores,
-    band,
     capped,
+    in_window,
     masked,
     merge_heads,
     mix,
@@ -89,7 +89,7 @@ def attention_with_scores(
         scores, values = masked(scores, real[:, None, None]), jnp.where(real[:, None, :, None], widened(v), 0)
         offset = lengths - q.shape[2]
     ahead = 0 if flag(is_causal, "is_causal") else right_window_size
-    stages.append(band(scores, offset, left_window_size, ahead))
+    stages.append(in_window(scores, offset, left_window_size, ahead))
     precision = working_type(q.dtype, softmax_type(softmax_precision, scores.dtype))
     stages.append(probabilities(stages[2].astype(precision)))
     y = mix(stages[3], values).astype(q.dtype)

@@ -89,7 +89,7 @@ def lp_pool(
 ) -> Array:
     """The `p`-norm of each window of `x`: `sum(abs(x) ** p) ** (1 / p)`.
 
-    Padding adds nothing, and the slope at 0 is 0. The keywords are static.
+    Padding adds nothing, and the derivative at 0 is 0. The keywords are static.
 
     Args:
         x: (N, C, *spatial), with any number of spatial axes.
@@ -124,7 +124,7 @@ def global_average_pool(x: Tensor) -> Array:
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Array:
     """The `p`-norm of each channel of `x`: (N, C, *spatial) becomes (N, C, 1, ..., 1).
 
-    It is `sum(abs(x) ** p) ** (1 / p)`, whose slope at 0 is 0. `p` is positive and static.
+    It is `sum(abs(x) ** p) ** (1 / p)`, whose derivative at 0 is 0. `p` is positive and static.
 
     >>> global_lp_pool(np.array([[[3.0, -4.0]]])).tolist()
     [[[5.0]]]
@@ -154,7 +154,7 @@ def _floats(x: Tensor) -> Array:
 
 
 def _planes(x: Tensor) -> Array:
-    """The spatial axes as one, unless they are symbolic: JAX refuses to flatten such as (h - 2, w - 2)."""
+    """The spatial axes as one, unless they are symbolic: JAX cannot flatten sizes like (h - 2, w - 2)."""
     require_rank(x, "x", 2, or_more=True)
     return jnp.reshape(x, x.shape if is_symbolic(x.shape[2:]) else (*x.shape[:2], math.prod(x.shape[2:])))
 

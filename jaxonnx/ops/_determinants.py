@@ -88,7 +88,7 @@ def _change_by_svd(x: Array, dx: Array) -> Array:
 
 
 def _excess(x: Array, axis: int) -> Array:
-    """How many times each row or column outweighs the median one. A heavy one would blur the SVD."""
+    """How many times larger each row or column is than the median. A large one costs the SVD its digits."""
     heights = jnp.abs(lax.stop_gradient(x)).max(axis, keepdims=True)
     usual = jnp.median(heights, (-2, -1), keepdims=True)
     return jnp.where((heights > usual) & (usual > 0), heights / usual, 1)

@@ -13,17 +13,17 @@ from jaxonnx._kernels import ELEMENTWISE
 
 
 def _flat_up_to(edge: float, function: Callable[[Array], Array]) -> Callable[[ArrayLike], Array]:
-    """`function` with slope 0 at and below `edge`.
+    """`function` with derivative 0 at and below `edge`.
 
-    The true slope there is infinite or NaN, and would turn the zero gradient of a masked branch into NaN.
+    The true derivative there is infinite or NaN, and would turn a masked branch's zero gradient into NaN.
     """
     guarded = jax.custom_jvp(lambda x: function(x))
 
     @guarded.defjvp
     def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
         (x,) = primals
-        _, slope = jax.jvp(function, (jnp.where(x <= edge, 1, x),), tangents)
-        return guarded(x), jnp.where(x <= edge, 0, slope)
+        _, derivative = jax.jvp(function, (jnp.where(x <= edge, 1, x),), tangents)
+        return guarded(x), jnp.where(x <= edge, 0, derivative)
 
     return guarded
 
@@ -35,7 +35,7 @@ _safe_log1p = _flat_up_to(-1, jnp.log1p)
 
 @operator("Sqrt", since=6, folds=True, channels_last=ELEMENTWISE)
 def sqrt(x: ArrayLike) -> Array:
-    """The square root, with slope 0 at and below 0.
+    """The square root, with derivative 0 at and below 0.
 
     Elementwise: the result has the shape of `x`. A negative `x` gives NaN.
     """
@@ -44,7 +44,7 @@ def sqrt(x: ArrayLike) -> Array:
 
 @operator("Log", since=6, channels_last=ELEMENTWISE)
 def log(x: ArrayLike) -> Array:
-    """The natural logarithm, with slope 0 at and below 0.
+    """The natural logarithm, with derivative 0 at and below 0.
 
     Elementwise: the result has the shape of `x`. 0 gives -inf, and a negative `x` NaN.
     """
@@ -53,7 +53,7 @@ def log(x: ArrayLike) -> Array:
 
 @operator("Log1p", since=29)
 def log1p(x: ArrayLike) -> Array:
-    """`log(1 + x)`, accurate near 0, with slope 0 at and below -1.
+    """`log(1 + x)`, accurate near 0, with derivative 0 at and below -1.
 
     Elementwise: the result has the shape of `x`.
     """

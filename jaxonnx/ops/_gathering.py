@@ -77,7 +77,7 @@ def check_elements(data: Tensor, indices: Tensor, *_: Tensor, axis: int = 0, **_
 
 
 def reachable_corner(indices: Tensor, axis: int) -> tuple[builtins.slice, ...]:
-    """The corner of the data that elementwise `indices` can name."""
+    """The part of the data that elementwise `indices` can reach, which is as large as they are off `axis`."""
     return tuple(builtins.slice(None if i == axis else n) for i, n in enumerate(indices.shape))
 
 

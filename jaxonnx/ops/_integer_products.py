@@ -65,7 +65,7 @@ def matmul_integer(
     )
 
 
-@jax.jit  # like layers trace once
+@jax.jit  # layers of one shape trace once
 def _matmul_of_bytes(a: Array, b: Array, a_zero: Array | None, b_zero: Array | None) -> Array:
     """`(a - p) @ (b - q)` is `a @ b - p * sum(b) - sum(a - p) * q`. Only signed bytes multiply fast."""
     rows, p = _signed(a[None] if a.ndim == 1 else a, a_zero)
@@ -81,7 +81,7 @@ def _with_column_sums(rows: Array, columns: Array) -> tuple[Array, Array]:
 
 
 def _with_row_of_ones(rows: Array, columns: Array) -> tuple[Array, Array]:
-    """The sums come out of the product: 1.3 times faster for 12 rows, and 3 times for one."""
+    """A row of ones makes the product give the column sums too: 1.3 times faster for 12 rows, 3 for one."""
     if columns.ndim > 2 or is_symbolic(rows.shape):
         return _with_column_sums(rows, columns)
     taller = lax.pad(lax.collapse(rows, 0, -1), np.int8(1), [(0, 1, 0), (0, 0, 0)])
@@ -89,11 +89,11 @@ def _with_row_of_ones(rows: Array, columns: Array) -> tuple[Array, Array]:
     return product[:-1].reshape(*rows.shape[:-1], columns.shape[1]), product[-1:]
 
 
-def _signed(codes: Array, zero: Array | None) -> tuple[Array, Array]:
-    """Codes in int8 and a zero point in int32, with the same differences."""
-    shift = 128 * (codes.dtype == np.uint8)
+def _signed(quantised: Array, zero: Array | None) -> tuple[Array, Array]:
+    """The values in int8 and the zero point in int32, both shifted by the same amount."""
+    shift = 128 * (quantised.dtype == np.uint8)
     moved = jnp.asarray(0 if zero is None else zero).astype(np.int32) - shift
-    return (codes.astype(np.int32) - shift).astype(np.int8), moved
+    return (quantised.astype(np.int32) - shift).astype(np.int8), moved
 
 
 @operator("QLinearMatMul", since=10, differentiable=False, state=range(8))

@@ -61,7 +61,7 @@ def gemm(
     require_rank(a, "a", 1, or_more=True)
     require_rank(b, "b", 2)
     wide = widened(a).dtype
-    # For one row, XLA would transpose `b` at every call if it were asked to.
+    # Given `b.T` and an `a` of one row, XLA would copy `b` at every call.
     multiply = jnp.inner if trans_b else jnp.matmul
     product = multiply(a.mT if trans_a and a.ndim > 1 else a, b, preferred_element_type=wide)
     if not is_float(wide) and not (float(alpha).is_integer() and float(beta).is_integer()):

@@ -1,6 +1,6 @@
-"""Packing small codes into words, lowest bits first.
+"""Packing small values into words, lowest bits first.
 
-The index of a group of codes may need 63 bits. It is held in 16-bit limbs, so that JAX's 32-bit
+The index of a group of values may need 63 bits. It is held in 16-bit limbs, so that JAX's 32-bit
 mode is enough.
 """
 
@@ -26,9 +26,9 @@ def pack(
     group_size: int | None = None,
     output_type: ElementType = 2,
 ) -> Array:
-    """Pack the uint8 codes along `axis` into words of `output_type`, uint8 or uint32.
+    """Pack the uint8 values along `axis` into words of `output_type`, uint8 or uint32.
 
-    Either each code takes `bits` bits, or each `group_size` codes are the digits of one number in base
+    Either each value takes `bits` bits, or each `group_size` values are the digits of one number in base
     `radix`, which takes as few bits as it can. The lowest bits come first, and zeros fill the last word.
     The other axes keep their sizes.
 
@@ -61,9 +61,9 @@ def unpack(
     radix: int | None = None,
     group_size: int | None = None,
 ) -> Array:
-    """Read `count` uint8 codes along `axis` from the words that `pack` made.
+    """Read `count` uint8 values along `axis` from the words that `pack` made.
 
-    `count` is static, and `x` must have just the words that so many codes take. `bits`, or `radix` and
+    `count` is static, and `x` must have just the words that so many values take. `bits`, or `radix` and
     `group_size`, are those that `pack` got. The other axes keep their sizes.
 
     >>> unpack(np.array([102], np.uint8), 5, radix=3, group_size=5).tolist()
@@ -75,12 +75,12 @@ def unpack(
     require(len(given) == 1 and given[0] >= 0, f"count={list(given)}", "one integer of at least 0")
     words, groups = jnp.moveaxis(x, axis_of(axis, x.ndim), -1), -(-given[0] // size)
     needed = -(-groups * width // (8 * x.dtype.itemsize))
-    require(words.shape[-1] == needed, f"{words.shape[-1]} words", f"{needed} for {given[0]} codes")
+    require(words.shape[-1] == needed, f"{words.shape[-1]} words", f"{needed} for {given[0]} values")
     piece = math.gcd(width, 8)
     stream = bit_fields(words, piece)[..., : groups * width // piece]
     limbs = _joined(_grouped(stream, width // piece), piece, _LIMB_BITS)
-    codes = merge_last_axes(limbs if size == 1 else _digits(limbs, base, size))[..., : given[0]]
-    return jnp.moveaxis(codes.astype(np.uint8), -1, axis)
+    values = merge_last_axes(limbs if size == 1 else _digits(limbs, base, size))[..., : given[0]]
+    return jnp.moveaxis(values.astype(np.uint8), -1, axis)
 
 
 def _joined(fields: Array, bits: int, word_bits: int) -> Array:
@@ -107,7 +107,7 @@ def _digits(limbs: Array, base: int, count: int) -> Array:
 
 
 def _group_layout(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int, int]:
-    """The base, the codes in a group, and the bits that a group takes."""
+    """The base, the values in a group, and the bits that a group takes."""
     found = f"bits={bits}, radix={radix} and group_size={group_size}"
     if bits is not None:
         require(radix is None and group_size is None and 1 <= bits <= 8, found, "bits alone, from 1 to 8")

@@ -109,7 +109,7 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Array, Array, Array]:
     x = lax.stop_gradient(x).astype(np.float32)
     low, high = x.min(initial=0), x.max(initial=0)
     scale = jnp.where(low == high, np.float32(1), divided(high - low, np.float32(255)))
-    # No code stands for NaN, and XLA's `max` may drop it.
+    # No quantised value stands for NaN, and XLA's `max` may drop it.
     scale = jnp.where(jnp.isnan(x).any(), np.nan, scale)
     zero = saturated(divided(-low, scale), None, np.uint8)
     return saturated(divided(x, scale), zero, np.uint8), scale, zero
@@ -122,7 +122,7 @@ def dequantize_packed(x: Tensor, *, format: BlockFormat, shape: Ints, output_dty
     The IQ1, IQ2 and IQ3 formats take their codebooks from the onnx package. `x` is uint8, and the result
     has the type `output_dtype`, by default float32.
 
-    >>> block = np.frombuffer(np.float16(0.5).tobytes() + bytes([1, 2] * 16), np.uint8)  # a scale, 32 codes
+    >>> block = np.frombuffer(np.float16(0.5).tobytes() + bytes([1, 2] * 16), np.uint8)  # a scale, 32 values
     >>> dequantize_packed(block, format="gguf:q8_0", shape=[32])[:3].tolist()
     [0.5, 1.0, 0.5]
     """

@@ -157,7 +157,7 @@ def roi_align(
 
 
 def _most_visits(size: int) -> int:
-    """Samples are more than half a pixel apart, and count from a pixel before the image to one after."""
+    """A bound on a bin's samples that count: they are over half a pixel apart, and near the image."""
     return 2 * (size + 1) + 3
 
 
@@ -231,7 +231,7 @@ def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Ints, spatial_scale: 
         wins = _beats(value, best[0])
         return jnp.where(wins, value, best[0]), jnp.where(wins, place, best[1])
 
-    # The search needs no gradient; one more read of the winners has it.
+    # The search is not differentiated. The gradient comes from reading the maxima again.
     _, place = lax.fori_loop(jnp.int32(1), height.max() * across, visit, varying_like(pixel(jnp.int32(0))))
     channels = jnp.arange(shape[1], dtype=np.int32).reshape(1, 1, 1, -1)
     y = widened(x).reshape(*x.shape[:2], -1)[image[..., None], channels, place]

@@ -41,7 +41,7 @@ from jaxonnx._kernels import (
     pixels_at,
 )
 from jaxonnx._kernels.sampler import TAP_COUNT, Mode, cubic_far, cubic_near
-from jaxonnx.ops._stretches import CROP, AspectPolicy, Stretch, Transformation, stretches_of
+from jaxonnx.ops._resize_axes import CROP, AspectPolicy, ResizedAxis, Transformation, resized_axes
 
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 UpsampleMode = Literal["nearest", "linear", "bilinear"]
@@ -58,7 +58,7 @@ _MOST_TAPS = 2**26  # in the tables of all axes together
 class _Method:
     """How positions become values: by `rounding` to the nearest pixel if that is given, else by a filter."""
 
-    filter_for: Callable[[Stretch], Filter]
+    filter_for: Callable[[ResizedAxis], Filter]
     rounding: Callable[[Tensor], Tensor] | None
     extrapolation_value: float
 
@@ -109,7 +109,7 @@ def resize(
         coordinate_transformation_mode: "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel",
             "align_corners", "asymmetric" or "tf_crop_and_resize".
         nearest_mode: "round_prefer_floor", "round_prefer_ceil", "floor" or "ceil".
-        cubic_coeff_a: The cubic filter's slope one pixel out: -0.75 in PyTorch, -0.5 in TensorFlow.
+        cubic_coeff_a: The cubic filter's derivative one pixel out: -0.75 in PyTorch, -0.5 in TensorFlow.
         antialias: Widen the linear or cubic filter where an axis shrinks.
         exclude_outside: Drop the taps outside the image, instead of repeating its edge.
         extrapolation_value: The result where a crop leaves the image.
@@ -127,26 +127,24 @@ def resize(
     crops = coordinate_transformation_mode == CROP
     box = roi if crops and roi is not None and np.size(roi) else None
     known_box = None if isinstance(box, jax.Array) else box
-    stretches = stretches_of(x.shape, axes, known_box, scales, sizes, keep_aspect_ratio_policy)
-    counts = {stretch.axis: stretch.count for stretch in stretches}
+    changes = resized_axes(x.shape, axes, known_box, scales, sizes, keep_aspect_ratio_policy)
+    counts = {change.axis: change.count for change in changes}
     shape = tuple(counts.get(axis, size) for axis, size in enumerate(x.shape))
     if 0 in shape:
         return jnp.zeros(shape, x.dtype)
     require_feasible(shape, x.shape)
 
-    def filter_for(stretch: Stretch) -> Filter:
-        return Filter(mode, *_widening(stretch, TAP_COUNT[mode], widens), cubic_coeff_a, excludes)
+    def filter_for(change: ResizedAxis) -> Filter:
+        return Filter(mode, *_widening(change, TAP_COUNT[mode], widens), cubic_coeff_a, excludes)
 
     method = _Method(filter_for, _ROUNDINGS[nearest_mode] if mode == "nearest" else None, extrapolation_value)
-    changing = [s for s in stretches if not (s.is_idle or s.is_symbolic)]
+    changing = [s for s in changes if not (s.is_idle or s.is_symbolic)]
     taps = sum(s.count * (1 if method.rounding else 2 * filter_for(s).radius) for s in changing)
     require(taps <= _MOST_TAPS, f"{taps} taps to resize {x.shape} to {shape}", "at most 2**26 over all axes")
     if isinstance(box, jax.Array):
-        return _by_traced_roi(jnp.asarray(x), box.ravel(), stretches, method)
+        return _by_traced_roi(jnp.asarray(x), box.ravel(), changes, method)
     # Only one transformation moves the pixels of an axis that keeps its size.
-    moving = [
-        s for s in stretches if not s.is_idle or coordinate_transformation_mode == "tf_half_pixel_for_nn"
-    ]
+    moving = [s for s in changes if not s.is_idle or coordinate_transformation_mode == "tf_half_pixel_for_nn"]
     if crops and any(s.is_symbolic for s in moving):
         ends = jnp.array(
             [float(s.start) for s in moving] + [float(s.end) for s in moving], working_type(x.real.dtype)
@@ -155,37 +153,39 @@ def resize(
     return _by_tables(jnp.asarray(x), moving, coordinate_transformation_mode, method)
 
 
-def _widening(stretch: Stretch, taps: int, antialias: bool) -> tuple[float | Array, int]:
-    """A filter's squeeze and radius."""
-    if not antialias or isinstance(stretch.scale, Fraction):
-        squeeze = min(stretch.scale.numerator / stretch.scale.denominator, 1.0) if antialias else 1.0
+def _widening(change: ResizedAxis, taps: int, antialias: bool) -> tuple[float | Array, int]:
+    """A filter's `squeeze` and `radius`: antialiasing widens it by as much as the axis shrinks."""
+    if not antialias or isinstance(change.scale, Fraction):
+        squeeze = min(change.scale.numerator / change.scale.denominator, 1.0) if antialias else 1.0
         return squeeze, math.ceil(taps / 2 / squeeze)
-    new, old = stretch.scale
+    new, old = change.scale
     return jnp.where(jnp.asarray(new) < old, 1.0 * new / old, 1.0), max_dim(
         -(-(taps // 2) * old // new), taps // 2
     )
 
 
-def _by_tables(x: Array, stretches: list[Stretch], transformation: Transformation, method: _Method) -> Array:
+def _by_tables(
+    x: Array, changes: list[ResizedAxis], transformation: Transformation, method: _Method
+) -> Array:
     maps, beyond, y = {}, [], x
-    for stretch in sorted(stretches, key=_cheapest_order):
-        if stretch.is_symbolic:
-            y = _without_table(method.prepared(y), stretch, transformation, method)
+    for change in sorted(changes, key=_cheapest_order):
+        if change.is_symbolic:
+            y = _without_table(method.prepared(y), change, transformation, method)
             continue
-        c, filter_ = stretch.positions(transformation), method.filter_for(stretch)
-        if len(c) == stretch.size and np.array_equal(c, np.arange(len(c))) and filter_.squeeze == 1:
+        c, filter_ = change.positions(transformation), method.filter_for(change)
+        if len(c) == change.size and np.array_equal(c, np.arange(len(c))) and filter_.squeeze == 1:
             continue
         if transformation == CROP:
-            outside = (c < 0) | (c > stretch.size - 1)
-            beyond.append(_along(outside, stretch.axis, x.ndim))
-            c = np.clip(c, 0, stretch.size - 1)
+            outside = (c < 0) | (c > change.size - 1)
+            beyond.append(_along(outside, change.axis, x.ndim))
+            c = np.clip(c, 0, change.size - 1)
         if method.rounding:
             index, weight = method.rounding(c)[:, None], np.ones((len(c), 1))
         else:
-            index, weight = _taps(c, filter_, stretch.size)
-        columns = np.clip(index, 0, stretch.size - 1).astype(np.int64)
-        maps[stretch.axis] = AxisMap.of_entries(
-            np.arange(len(c))[:, None], columns, weight, (len(c), stretch.size)
+            index, weight = _taps(c, filter_, change.size)
+        columns = np.clip(index, 0, change.size - 1).astype(np.int64)
+        maps[change.axis] = AxisMap.of_entries(
+            np.arange(len(c))[:, None], columns, weight, (len(c), change.size)
         )
     y = _like(apply_maps(method.prepared(y), maps) if maps else y, x.dtype)
     for mask in filter(np.any, beyond):
@@ -193,32 +193,32 @@ def _by_tables(x: Array, stretches: list[Stretch], transformation: Transformatio
     return y
 
 
-def _without_table(x: Array, stretch: Stretch, transformation: Transformation, method: _Method) -> Array:
-    whole, rest, unit = stretch.symbolic_positions(transformation)
+def _without_table(x: Array, change: ResizedAxis, transformation: Transformation, method: _Method) -> Array:
+    whole, rest, unit = change.symbolic_positions(transformation)
     if method.rounding:
-        # All that rounding asks is where the rest lies: on 0, on a half, or to which side of that.
+        # Rounding only needs to know if the fraction is 0, below a half, a half, or above it.
         quarters = 1 + jnp.sign(rest) + jnp.sign(2 * rest - unit)
-        return pixels_at(x, whole + method.rounding(quarters / 4).astype(np.int32), stretch.axis)
+        return pixels_at(x, whole + method.rounding(quarters / 4).astype(np.int32), change.axis)
     fraction = divided(*(n.astype(x.real.dtype) for n in (rest, unit)))
-    return interpolated(x, fraction, method.filter_for(stretch), stretch.axis, whole)
+    return interpolated(x, fraction, method.filter_for(change), change.axis, whole)
 
 
-def _by_traced_roi(x: Array, roi: Array, stretches: list[Stretch], method: _Method) -> Array:
-    require(len(roi) == 2 * len(stretches), f"a roi of length {len(roi)}", f"{2 * len(stretches)}")
-    boxes = zip(stretches, roi[: len(stretches)], roi[len(stretches) :])
+def _by_traced_roi(x: Array, roi: Array, changes: list[ResizedAxis], method: _Method) -> Array:
+    require(len(roi) == 2 * len(changes), f"a roi of length {len(roi)}", f"{2 * len(changes)}")
+    boxes = zip(changes, roi[: len(changes)], roi[len(changes) :])
     y, dtype, beyond = method.prepared(x), working_type(x.real.dtype, roi.dtype), []
     # What shrinks most goes first, since even the batch and the channels have to be read.
-    for stretch, start, end in sorted(
+    for change, start, end in sorted(
         boxes, key=lambda box: 1 if box[0].is_symbolic else box[0].count / box[0].size
     ):
-        if stretch.size == stretch.count == 1:
+        if change.size == change.count == 1:
             continue
-        c, outside = crop_positions(start, end, stretch.size, stretch.count, dtype)
-        beyond.append(_along(outside, stretch.axis, x.ndim))
+        c, outside = crop_positions(start, end, change.size, change.count, dtype)
+        beyond.append(_along(outside, change.axis, x.ndim))
         if method.rounding:
-            y = pixels_at(y, jnp.asarray(method.rounding(c)), stretch.axis)
+            y = pixels_at(y, jnp.asarray(method.rounding(c)), change.axis)
         else:
-            y = interpolated(y, c, method.filter_for(stretch), stretch.axis)
+            y = interpolated(y, c, method.filter_for(change), change.axis)
     y = _like(y, x.dtype)
     for mask in beyond:
         y = jnp.where(mask, _like(jnp.float32(method.extrapolation_value), x.dtype), y)
@@ -252,10 +252,10 @@ def upsample(x: Tensor, scales: Floats, *, mode: UpsampleMode = "nearest") -> Ar
     )
 
 
-def _cheapest_order(stretch: Stretch) -> tuple[bool, int]:
+def _cheapest_order(change: ResizedAxis) -> tuple[bool, int]:
     """Reading along the last axis is slowest, so do that while the image is smallest."""
-    grows = surely(lambda: stretch.count > stretch.size)
-    return grows, -stretch.axis if grows else stretch.axis
+    grows = surely(lambda: change.count > change.size)
+    return grows, -change.axis if grows else change.axis
 
 
 def _taps(c: np.ndarray, filter_: Filter, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -134,8 +134,8 @@ def scatter_elements(
         index = [indices if i == axis else grid for i, grid in enumerate(np.indices(indices.shape))]
         return _written(data, tuple(index), updates, reduction)
 
-    def write(line: Array, positions: Array, values: Array) -> Array:
-        return _written(line, (positions,), values, reduction)
+    def write(row: Array, positions: Array, values: Array) -> Array:
+        return _written(row, (positions,), values, reduction)
 
     # vmap keeps the other axes batching dimensions of the scatter, which sharding needs.
     batched: Any = write

@@ -42,7 +42,7 @@ def conv_transpose(
     output_padding: Ints | None = None,
     output_shape: Ints | None = None,
 ) -> Array:
-    """The transpose of `conv`: each pixel of `x` stamps the filters onto the result.
+    """The transpose of `conv`: each pixel of `x` adds a scaled copy of the filters to the result.
 
     `x[n, c, i] * w[c, m, k]` is added to `y[n, m, i * stride + k * dilation - pad]`. An axis of `n` pixels
     gets `stride * (n - 1) + dilation * (kernel - 1) + 1 + output_padding`, less its `pads`. The keywords are
@@ -88,7 +88,7 @@ def conv_transpose(
         output = tuple(n * s for n, s in zip(size, steps))
     if output:
         output = per_axis(output, "output_shape", rank, 0)
-        # An output that is longer than the stamps reach grows at its end.
+        # An output that is longer than the filters reach grows at its end.
         starts = [split_padding(max_dim(full - n, 0), auto_pad)[0] for full, n in zip(whole, output)]
     else:
         starts = [before for before, _ in pairs]
@@ -98,13 +98,13 @@ def conv_transpose(
     require_feasible((x.shape[0], w.shape[1] * group, *map(max_dim, whole, output)), x.shape)
     if 0 in (*x.shape, *w.shape):
         return add_bias(jnp.zeros((x.shape[0], w.shape[1] * group, *output), x.dtype), b)
-    y = _stamp(jnp.asarray(x), jnp.asarray(w, x.dtype), steps, spacing, group)
+    y = _uncropped(jnp.asarray(x), jnp.asarray(w, x.dtype), steps, spacing, group)
     crop = [(-start, start + n - full, 0) for start, n, full in zip(starts, output, y.shape[2:])]
     return add_bias(lax.pad(y, np.zeros((), y.dtype), [(0, 0, 0), (0, 0, 0), *crop]), b)
 
 
-def _stamp(x: Array, w: Array, strides: tuple[int, ...], dilations: tuple[int, ...], group: int) -> Array:
-    """Everything that the stamps reach: the image gradient of the convolution that leads back to `x`."""
+def _uncropped(x: Array, w: Array, strides: tuple[int, ...], dilations: tuple[int, ...], group: int) -> Array:
+    """The result before cropping: the image gradient of the convolution that leads back to `x`."""
     size = tuple(
         s * (n - 1) + d * (k - 1) + 1 for n, k, s, d in zip(x.shape[2:], w.shape[2:], strides, dilations)
     )
@@ -122,9 +122,11 @@ def _stamp(x: Array, w: Array, strides: tuple[int, ...], dilations: tuple[int, .
     def filter_gradient(x: Array, w: Array, dy: Array) -> Array:
         return jax.vjp(lambda w: back(dy, w), w)[1](x)[0]
 
-    stamp = with_gradients(forward, image_gradient, filter_gradient)
+    transposed = with_gradients(forward, image_gradient, filter_gradient)
 
-    def in_float32(x: Array, w: Array) -> Array:  # as a CPU convolves anyway, and so `vmap` sums in it too
-        return stamp(widened(x), widened(w)).astype(x.dtype)
+    def in_float32(x: Array, w: Array) -> Array:  # so that under `vmap` cotangents add up in float32
+        return transposed(widened(x), widened(w)).astype(x.dtype)
 
-    return lax.platform_dependent(x, w, cpu=in_float32, default=stamp) if is_half(x) else stamp(x, w)
+    return (
+        lax.platform_dependent(x, w, cpu=in_float32, default=transposed) if is_half(x) else transposed(x, w)
+    )

@@ -26,8 +26,8 @@ from jaxonnx._domains.microsoft.quantized import matmul_integer_to_float
 from jaxonnx._kernels import (
     WIDENED_WEIGHTS,
     attention_scores,
-    band,
     capped,
+    in_window,
     masked,
     merge_heads,
     mix,
@@ -70,7 +70,7 @@ def _padded_scores(
     scores = masked(scores, bias)
     # ONNX Runtime's last query sees every key, even where there are more keys than positions.
     last = lax.broadcasted_iota(np.int32, scores.shape, 2) == scores.shape[2] - 1
-    return jnp.where(last, scores, band(scores, past, -1, 0)) if causal else scores
+    return jnp.where(last, scores, in_window(scores, past, -1, 0)) if causal else scores
 
 
 def _with_bias(x: Array, bias: Array | None) -> Array:
@@ -332,7 +332,7 @@ def group_query_attention(
     scores = masked(
         scores, jnp.arange(total, dtype=np.int32).reshape(1, 1, 1, -1) < ends[:, None, None, None]
     )
-    scores = band(scores, start, max(local_window_size - 1, -1), 0 if causal else -1)
+    scores = in_window(scores, start, max(local_window_size - 1, -1), 0 if causal else -1)
     if head_sink is not None or smooth_softmax == 1:  # one more key, which has no value
         sink = 0 if head_sink is None else widened(head_sink)[:, None, None]
         scores = jnp.concatenate([scores, jnp.full((*scores.shape[:3], 1), sink, scores.dtype)], 3)

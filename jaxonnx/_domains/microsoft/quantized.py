@@ -1,6 +1,6 @@
 """The quantised com.microsoft operators that ONNX Runtime's quantisers and optimizer write.
 
-Under `dequantize=True`, the products with float results get codes as floats, and then pass gradients.
+Under `dequantize=True`, products with float results get quantised values as floats, which pass gradients.
 """
 
 import functools
@@ -79,7 +79,7 @@ def _unpacked(
     n: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,  # the least precision allowed, so the highest always serves
+    accuracy_level: int = 0,  # a lower bound on precision, which full precision always meets
     weight_prepacked: int = 0,
 ) -> Array | None:
     """MatMulNBits' weights as floats of (n, k). None stands for a projection that is left out."""
@@ -91,7 +91,7 @@ def _unpacked(
         return None
     blocks, wide = -(-k // block_size), working_type(scales.dtype)
     require(b.dtype == np.uint8, f"b of type {b.dtype}", "uint8")
-    codes = bit_fields(_shaped(b, (n, blocks, block_size * bits // 8), "b"), bits).astype(wide)
+    quantised = bit_fields(_shaped(b, (n, blocks, block_size * bits // 8), "b"), bits).astype(wide)
     steps = _shaped(scales, (n, blocks), "scales").astype(wide)
     if zero_points is None:
         zeros = jnp.full((n, blocks), 2 ** (bits - 1), wide)
@@ -101,8 +101,8 @@ def _unpacked(
     else:
         zeros = _shaped(zero_points, (n, blocks), "zero_points").astype(wide)
     if g_idx is None:
-        return ((codes - zeros[..., None]) * steps[..., None]).reshape(n, -1)[:, :k]
-    return (codes.reshape(n, -1)[:, :k] - jnp.take(zeros, g_idx[:k], 1)) * jnp.take(steps, g_idx[:k], 1)
+        return ((quantised - zeros[..., None]) * steps[..., None]).reshape(n, -1)[:, :k]
+    return (quantised.reshape(n, -1)[:, :k] - jnp.take(zeros, g_idx[:k], 1)) * jnp.take(steps, g_idx[:k], 1)
 
 
 def _times_unpacked(
@@ -158,7 +158,7 @@ def gather_block_quantized(
     size, flat = data.shape[axis], indices.ravel()
     inside = (flat >= -size) & (flat < size)
     flat = jnp.where(flat < 0, flat + size, flat)
-    codes, zeros = jnp.take(data, flat, axis, mode="clip"), None
+    quantised, zeros = jnp.take(data, flat, axis, mode="clip"), None
     places = flat // (block_size or size) if axis == blocked else flat
     steps = jnp.take(widened(scales), places, axis, mode="clip")
     if zero_points is not None:
@@ -166,13 +166,13 @@ def gather_block_quantized(
     if data.dtype == np.uint8:
         one_of(bits, "bits", (2, 4, 8))
         require(bits == 8 or axis < data.ndim - 1, f"gather_axis={gather_axis}", "an axis that is not packed")
-        codes = bit_fields(codes, bits)
+        quantised = bit_fields(quantised, bits)
         default = jnp.full(steps.shape, 2 ** (bits - 1), np.uint8)
         zeros = default if zeros is None else bit_fields(zeros, bits)[..., : steps.shape[-1]]
-    block = 1 if axis == blocked else block_size or codes.shape[blocked]
-    blocks = (*codes.shape[:blocked], steps.shape[blocked], *codes.shape[blocked + 1 :])
+    block = 1 if axis == blocked else block_size or quantised.shape[blocked]
+    blocks = (*quantised.shape[:blocked], steps.shape[blocked], *quantised.shape[blocked + 1 :])
     values = plain(dequantize_linear)(
-        codes, jnp.broadcast_to(steps, blocks), zeros, axis=blocked, block_size=block
+        quantised, jnp.broadcast_to(steps, blocks), zeros, axis=blocked, block_size=block
     )
     values = jnp.where(inside.reshape(flat.shape[0], *[1] * (data.ndim - 1 - axis)), values, 0)
     values = values.astype(scales.dtype) if scales.dtype.itemsize > 1 else values
@@ -201,9 +201,9 @@ def matmul_integer_to_float(
 def dynamic_quantize_matmul(
     a: Array, b: Array, b_scale: Array, b_zero_point: Array | None = None, bias: Array | None = None
 ) -> Array:
-    codes, a_scale, a_zero_point = plain(dynamic_quantize_linear)(a)
-    codes = straight_through(codes, a, a_scale) if is_float(b.dtype) else codes
-    return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
+    quantised, a_scale, a_zero_point = plain(dynamic_quantize_linear)(a)
+    quantised = straight_through(quantised, a, a_scale) if is_float(b.dtype) else quantised
+    return matmul_integer_to_float(quantised, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
 
 
 @register(
@@ -236,15 +236,15 @@ def dynamic_quantize_lstm(
     require(complete, "a missing input", "a scale and a zero point for both w and r")
     dtype, wide = ranges[0].dtype, working_type(ranges[0].dtype)
 
-    def weights(codes: Array, scale: Array, zero_point: Array) -> Array:
-        require_rank(codes, "weights", 3)
-        scale, zero_point = (value.reshape(len(codes), 1, -1) for value in (scale, zero_point))
-        return (centred(codes, zero_point, wide) * scale.astype(wide)).mT
+    def weights(quantised: Array, scale: Array, zero_point: Array) -> Array:
+        require_rank(quantised, "weights", 3)
+        scale, zero_point = (value.reshape(len(quantised), 1, -1) for value in (scale, zero_point))
+        return (centred(quantised, zero_point, wide) * scale.astype(wide)).mT
 
     def rounded(values: Array) -> Array:
-        codes, scale, zero_point = plain(dynamic_quantize_linear)(values)
-        codes = straight_through(codes, values, scale) if is_float(w.dtype) else codes
-        return _decoded(codes, scale, zero_point).astype(wide)
+        quantised, scale, zero_point = plain(dynamic_quantize_linear)(values)
+        quantised = straight_through(quantised, values, scale) if is_float(w.dtype) else quantised
+        return _decoded(quantised, scale, zero_point).astype(wide)
 
     input_forget = options.pop("input_forget", 0)
     inputs = (rounded(x), weights(w, *ranges[:2]), weights(r, *ranges[2:]), b, sequence_lens)

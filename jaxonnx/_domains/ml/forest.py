@@ -93,7 +93,7 @@ def scorer(
     leaves, targets, weights = leaves[order], targets[order], weights[order]
     slots = np.arange(len(leaves)) - np.searchsorted(leaves, leaves)
     most = slots.max(initial=0) + 1
-    # A boosted tree speaks for one class of many, and a full row for each leaf would be nearly empty.
+    # A boosted tree scores one class of many, and a full row for each leaf would be nearly empty.
     sparse = width > 8 * most
     votes = np.full((forest.leaf_count, most if sparse else width), neutral)
     getattr(np, name).at(votes, (leaves, slots if sparse else targets), weights)

@@ -162,8 +162,8 @@ def _coupled(pairwise: Array, count: int) -> Array:
     q = jnp.square(beats).sum(1)[:, None] * np.eye(count, dtype=beats.dtype) - beats * beats.swapaxes(1, 2)
 
     def excess(p: Array) -> Array:
-        slopes = (q * p[:, None]).sum(2)
-        return slopes - (p * slopes).sum(1, keepdims=True)
+        gradient = (q * p[:, None]).sum(2)
+        return gradient - (p * gradient).sum(1, keepdims=True)
 
     def improve(i: Array, p: Array) -> Array:
         change = -excess(p)[:, i] / q[:, i, i]

@@ -1,6 +1,7 @@
-"""Convolving (N, C, *spatial) on a CPU by matrix products, of one group and a few rows at a time.
+"""Convolving (N, C, *spatial) on a CPU by matrix products, one band at a time.
 
-No image is transposed, and the patches stay in the cache. The batch stays whole: it may be sharded or free.
+A band is a few rows of one group's output. No image is transposed, and the patches stay in the cache. The
+batch stays whole, since it may be sharded or free.
 """
 
 import functools
@@ -15,15 +16,15 @@ from jax import lax
 
 from jaxonnx._core import Array, in_call, is_symbolic, varying_like, with_gradients
 from jaxonnx._kernels import Window
-from jaxonnx._kernels.convolution.lines import Lines, in_groups, resized
-from jaxonnx._kernels.convolution.stamps import within_stamps
+from jaxonnx._kernels.convolution.flat_planes import FlatPlanes, in_groups, resized
+from jaxonnx._kernels.convolution.footprints import within_footprints
 
 _MOST_AT_ONCE = 2**20  # elements of patches
 _MOST_PRODUCTS = 1024
 
 
 def suits_bands(x: Array, w: Array, window: Window) -> bool:
-    """Whether the patches of one row, which no band can split, are of a modest size."""
+    """A band is at least one row, so the patches of one row must be of a modest size."""
     return math.prod(w.shape[1:]) <= _MOST_PRODUCTS and _patches_of_row(x, w, window) <= 16 * _MOST_AT_ONCE
 
 
@@ -41,7 +42,7 @@ def band_by_band(x: Array, w: Array, window: Window, group: int) -> Array:
 class _Band:
     """`height` rows of one group's output, from `row` on. Its matrices have a column for each pixel."""
 
-    lines: Lines
+    flat: FlatPlanes
     channels: int
     filters: int
     height: int
@@ -54,7 +55,7 @@ class _Band:
     def patches(self, source: Array) -> Array:
         """A row for each channel and tap."""
         axes = lax.GatherDimensionNumbers((1, 2), (1,), (1, 2))
-        sizes = (source.shape[0], 1, self.height * self.lines.row)
+        sizes = (source.shape[0], 1, self.height * self.flat.row)
 
         def gather(source: Array, corners: Array) -> Array:
             return self._masked(lax.gather(source, corners, axes, sizes, mode="promise_in_bounds"))
@@ -62,56 +63,56 @@ class _Band:
         return lax.collapse(in_call(gather, source, self._corners()), 1)
 
     def add_patches(self, source: Array, patches: Array) -> Array:
-        patches = patches.reshape(len(patches), source.shape[0], self.height * self.lines.row)
+        patches = patches.reshape(len(patches), source.shape[0], self.height * self.flat.row)
         axes = lax.ScatterDimensionNumbers((1, 2), (1,), (1, 2))
         return lax.scatter_add(source, self._corners(), self._masked(patches), axes, mode="promise_in_bounds")
 
     def read(self, y: Array) -> Array:
         """A row for each filter, from (N, M, pixels)."""
-        shape = (self.height, *self.lines.window.output[1:])
+        shape = (self.height, *self.flat.window.output[1:])
         sizes = (y.shape[0], self.filters, math.prod(shape))
 
         def cut(y: Array, corner: list[Array]) -> Array:
             return lax.dynamic_slice(y, corner, sizes, allow_negative_indices=False).swapaxes(0, 1)
 
         part = in_call(cut, y, self._output_corner()).reshape(self.filters, y.shape[0], *shape)
-        return lax.collapse(resized(part, (self.height, *self.lines.grid[1:])), 1)
+        return lax.collapse(resized(part, (self.height, *self.flat.grid[1:])), 1)
 
     def write(self, y: Array, product: Array) -> Array:
-        image = self.lines.to_image(product.reshape(self.filters, y.shape[0], self.height * self.lines.row))
+        image = self.flat.to_image(product.reshape(self.filters, y.shape[0], self.height * self.flat.row))
         part = lax.collapse(image, 2).swapaxes(0, 1)
         return lax.dynamic_update_slice(y, part, self._output_corner(), allow_negative_indices=False)
 
     def _corners(self) -> Array:
-        lines = self.lines
-        corners = np.concatenate([lines.starts + (c * lines.phases, 0) for c in range(self.channels)])
-        origin = jnp.stack([self.group * self.channels * lines.phases, self.row * lines.row])
+        flat = self.flat
+        corners = np.concatenate([flat.starts + (c * flat.phases, 0) for c in range(self.channels)])
+        origin = jnp.stack([self.group * self.channels * flat.phases, self.row * flat.row])
         return origin[None] + corners.astype(np.int32)
 
     def _output_corner(self) -> list[Array]:
-        pixel = self.row * math.prod(self.lines.window.output[1:])
+        pixel = self.row * math.prod(self.flat.window.output[1:])
         return [jnp.zeros_like(pixel), self.group * self.filters, pixel]
 
     def _masked(self, patches: Array) -> Array:
-        shifts = np.tile(self.lines.shifts, (self.channels, 1))[:, None]
-        return jnp.where(self.lines.inside(shifts, patches.shape[2]), patches, 0)
+        shifts = np.tile(self.flat.shifts, (self.channels, 1))[:, None]
+        return jnp.where(self.flat.inside(shifts, patches.shape[2]), patches, 0)
 
 
 def _forward(x: Array, w: Array, window: Window, group: int) -> Array:
-    lines = Lines(window)
-    source, matrices = lines.of(x), _matrices(w, group)
+    flat = FlatPlanes(window)
+    source, matrices = flat.of(x), _matrices(w, group)
 
     def fill(y: Array, band: _Band) -> Array:
         return band.write(y, band.matrix(matrices) @ band.patches(source))
 
     blank = jnp.zeros_like(x, shape=(x.shape[0], len(w), math.prod(window.output)))
-    return _over_bands(fill, blank, x, w, lines, group).reshape(x.shape[0], len(w), *window.output)
+    return _over_bands(fill, blank, x, w, flat, group).reshape(x.shape[0], len(w), *window.output)
 
 
 def image_gradient(
     x: Array, w: Array, dy: Array, window: Window, group: int, forward: Callable[..., Array] = _forward
 ) -> Array:
-    """Where that is no longer a sum than the convolution's, `forward` runs the mirrored filters over `dy`."""
+    """`forward` of the mirrored filters over `dy`; or a scatter, if that would have more terms to sum."""
 
     def mirrored_sum(dy: Array, w: Array) -> Array:
         swapped = lax.collapse(in_groups(w, group, 0).swapaxes(1, 2), 0, 2)
@@ -122,32 +123,34 @@ def image_gradient(
         return lax.collapse((dy * jnp.expand_dims(weights, (0, *range(-window.rank, 0)))).sum(2), 1, 3)
 
     if len(w) <= group * w.shape[1] and max(window.strides) == 1:
-        return within_stamps(mirrored_sum, through_tap, dy, w, window, 2)
+        return within_footprints(mirrored_sum, through_tap, dy, w, window, 2)
     return _scattered(x, w, dy, window, group)
 
 
 def _scattered(x: Array, w: Array, dy: Array, window: Window, group: int) -> Array:
-    """Each product is added where it was read, so a NaN stays within its stamp."""
-    lines, dy = Lines(window), lax.collapse(dy, 2)
-    matrices = in_call(jnp.matrix_transpose, _matrices(w, group))  # or a slower library takes the product
+    """Each product is added where it was read, so a NaN reaches only the pixels of its window."""
+    flat, dy = FlatPlanes(window), lax.collapse(dy, 2)
+    matrices = in_call(
+        jnp.matrix_transpose, _matrices(w, group)
+    )  # fused, it makes XLA choose a slower product
 
     def add(source: Array, band: _Band) -> Array:
         return band.add_patches(source, band.matrix(matrices) @ band.read(dy))
 
-    blank, to_image = jax.vjp(lines.of, jnp.zeros_like(x))
-    return to_image(_over_bands(add, blank, x, w, lines, group))[0]
+    blank, to_image = jax.vjp(flat.of, jnp.zeros_like(x))
+    return to_image(_over_bands(add, blank, x, w, flat, group))[0]
 
 
 def filter_gradient(x: Array, w: Array, dy: Array, window: Window, group: int) -> Array:
-    lines, dy = Lines(window), lax.collapse(dy, 2)
-    source = lines.of(x)
+    flat, dy = FlatPlanes(window), lax.collapse(dy, 2)
+    source = flat.of(x)
 
     def add(matrices: Array, band: _Band) -> Array:
         total = band.matrix(matrices) + band.patches(source) @ band.read(dy).T
         return lax.dynamic_update_index_in_dim(matrices, total, band.group, 0, allow_negative_indices=False)
 
     blank = jnp.zeros_like(_matrices(w, group).mT)  # this way round, the library packs the smaller operand
-    return _over_bands(add, blank, x, w, lines, group).mT.reshape(w.shape)
+    return _over_bands(add, blank, x, w, flat, group).mT.reshape(w.shape)
 
 
 def _matrices(w: Array, group: int) -> Array:
@@ -155,13 +158,13 @@ def _matrices(w: Array, group: int) -> Array:
 
 
 def _over_bands(
-    update: Callable[[Array, _Band], Array], total: Array, x: Array, w: Array, lines: Lines, group: int
+    update: Callable[[Array, _Band], Array], total: Array, x: Array, w: Array, flat: FlatPlanes, group: int
 ) -> Array:
     def step(height: int, total: Array, place: Array) -> tuple[Array, None]:
-        return update(total, _Band(lines, w.shape[1], len(w) // group, height, *jnp.unstack(place))), None
+        return update(total, _Band(flat, w.shape[1], len(w) // group, height, *jnp.unstack(place))), None
 
-    rows = lines.window.output[0]
-    most = min(max(_MOST_AT_ONCE // _patches_of_row(x, w, lines.window), 1), rows)
+    rows = flat.window.output[0]
+    most = min(max(_MOST_AT_ONCE // _patches_of_row(x, w, flat.window), 1), rows)
     # Rows that are left over need a second loop, so a lower band that leaves none is better.
     usual = next((height for height in range(most, most // 2, -1) if rows % height == 0), most)
     total, rest = varying_like(total, x, w), rows % usual

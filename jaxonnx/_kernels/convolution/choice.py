@@ -13,16 +13,18 @@ from jaxonnx._core import Array, is_float, is_symbolic, surely, widened
 from jaxonnx._kernels import MOST_UNROLLED_TAPS, Window
 from jaxonnx._kernels.convolution import bands, dense, depthwise, narrow
 from jaxonnx._kernels.convolution.definition import add_bias, conv_window, convolve_plainly
-from jaxonnx._kernels.convolution.lines import suits_lines
+from jaxonnx._kernels.convolution.flat_planes import suits_flat_planes
 
-# On longer rows, running along whole planes only gains where it spares transposing many channels.
+# With longer rows, flat planes are only faster where they save transposing many channels.
 _SHORT_ROW = 32
 # Wider groups gain less than a fifth from bands.
 _WIDEST_BANDED_GROUP = 32
 _MOST_IN_PATCHES = 2**21  # elements; more leave the cache
 
 
-@functools.partial(jax.jit, static_argnames=("window", "group", "channel_axis"))  # like layers trace once
+@functools.partial(
+    jax.jit, static_argnames=("window", "group", "channel_axis")
+)  # layers of one shape trace once
 def convolve(x: Array, w: Array, window: Window, group: int, channel_axis: int = 1) -> Array:
     """`convolve_plainly`, in the type of `x`. The tuned formulations take a free batch, but no free size."""
     if 0 in (*x.shape, *w.shape):
@@ -43,8 +45,8 @@ def convolve(x: Array, w: Array, window: Window, group: int, channel_axis: int =
 def _for_cpu(x: Array, w: Array, window: Window, group: int, channel_axis: int) -> Array:
     channels, products = w.shape[1], math.prod(w.shape[1:])
     is_blur = len(w) <= dense.FEW_CHANNELS and products > MOST_UNROLLED_TAPS
-    if products > channels and suits_lines(window) and not is_blur:
-        # With the channels last it must repay two transposes.
+    if products > channels and suits_flat_planes(window) and not is_blur:
+        # With the channels last, it must save more than two transposes cost.
         repays = channel_axis == 1 or channels > dense.FEW_CHANNELS or max(window.strides) > 1
         if group > 1 and channels > 1 and products <= narrow.MOST_PRODUCTS and repays:
             y = narrow.along_lines(jnp.moveaxis(x, channel_axis, 1), w, window, group)
@@ -85,7 +87,10 @@ def _one_group(x: Array, w: Array, window: Window) -> Array:
 
 
 def _repays_patches(images: int, w: Array, window: Window) -> bool:
-    """The filters outweigh the image, or it shrinks so that the library's image gradient sums many zeros."""
+    """Whether to multiply patches: if they are smaller than the filters, or small and strided.
+
+    With strides, most of what XLA's own image gradient adds up is zeros.
+    """
     pixels = math.prod(window.output)
     shrinks = pixels * math.prod(window.strides) <= 0.6 * math.prod(window.size)
     is_small = surely(lambda: images * pixels * math.prod(w.shape[1:]) <= _MOST_IN_PATCHES)

@@ -1,4 +1,7 @@
-"""Tuned formulations for a CPU, on (N, *spatial, C). Gains are over `convolve_plainly`, with AVX-512."""
+"""Tuned formulations for a CPU, on (N, *spatial, C). Gains are over `convolve_plainly`, with AVX-512.
+
+"The library" is the convolution routine that XLA calls on a CPU.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +15,7 @@ from jax import lax
 from jaxonnx._core import Array, in_call, with_gradients
 from jaxonnx._kernels import Window, sliding_window
 from jaxonnx._kernels.convolution import filter_sums, strips
-from jaxonnx._kernels.convolution.stamps import within_stamps
+from jaxonnx._kernels.convolution.footprints import within_footprints
 
 Formulation = Callable[[Array, Array, Window], Array]
 FEW_CHANNELS = 4
@@ -62,7 +65,7 @@ def by_library(x: Array, w: Array, window: Window) -> Array:
         repays = x.shape[-1] <= FEW_CHANNELS or not np.mod(window.kernel, window.strides).any()
         tiles = repays and 1 < max(window.strides) <= max(window.kernel) and max(window.dilations) == 1
         back = _back_over_tiles if tiles else _back_by_library
-        return within_stamps(lambda dy, w: back(dy, _taps_first(w), window), jnp.dot, dy, w, window, 1)
+        return within_footprints(lambda dy, w: back(dy, _taps_first(w), window), jnp.dot, dy, w, window, 1)
 
     def filter_gradient(x: Array, w: Array, dy: Array) -> Array:
         if (steps := filter_sums.step_count(x, w, window)) > 1:
@@ -123,7 +126,7 @@ def _correlate(x: Array, filters: Array, strides: Any, pads: Any, gaps: Any, dil
 
 
 def slice_by_slice(inner: Formulation, x: Array, w: Array, window: Window) -> Array:
-    """The library has two axes, so a third joins the batch, and its taps the channels: 5 times faster."""
+    """A volume as a batch of images, with the first axis's taps as more channels: 5 times faster."""
     first, rest = window.on_axes(slice(1)), window.on_axes(slice(1, None))
     if window.kernel[0] <= _MOST_SLICES:
         slices = jnp.concatenate([view for _, view in first.taps(first.pad(x, 0, 1), 1)], -1)
@@ -136,7 +139,7 @@ def slice_by_slice(inner: Formulation, x: Array, w: Array, window: Window) -> Ar
 
 
 def group_by_group(inner: Formulation, x: Array, w: Array, window: Window, group: int) -> Array:
-    """A loop over the groups: 1.6 times faster, and 17 times with the gradients, which no library serves."""
+    """A loop over the groups: 1.6 times faster, and 17 times with the gradients, which the library lacks."""
     images = jnp.moveaxis(x.reshape(*x.shape[:-1], group, -1), -2, 0)
     y = lax.map(lambda pair: inner(pair[0], pair[1], window), (images, w.reshape(group, -1, *w.shape[1:])))
     return lax.collapse(jnp.moveaxis(y, 0, -2), -2)

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxonnx._core import Array, Tensor, in_call, with_gradients
 from jaxonnx._kernels import MOST_UNROLLED_TAPS, Window
-from jaxonnx._kernels.convolution.stamps import Product, spread_out, within_stamps
+from jaxonnx._kernels.convolution.footprints import Product, spread_out, within_footprints
 
 
 def channel_by_channel(x: Array, w: Array, window: Window, group: int, channel_axis: int) -> Array:
@@ -22,8 +22,8 @@ def channel_by_channel(x: Array, w: Array, window: Window, group: int, channel_a
 def _depthwise(x: Array, w: Array, window: Window, channel_axis: int) -> Array:
     """`w` is (M, *kernel). The channels of `x` divide M.
 
-    The padding is left to fuse with what made the image. The sum is not, or it would run at half the speed.
-    With strides of 1 it is the same loop in both directions, which XLA then compiles once.
+    XLA may fuse the padding with what made the image, but not the sum, which would run at half the speed.
+    With strides of 1, the result and the image gradient use the same loop, so XLA compiles it once.
     """
     first_axis = 2 if channel_axis == 1 else 1
 
@@ -42,7 +42,7 @@ def _depthwise(x: Array, w: Array, window: Window, channel_axis: int) -> Array:
         return slide(spread_out(dy, window, first_axis), jnp.flip(w, range(1, w.ndim)), back)
 
     def image_gradient(x: Array, w: Array, dy: Array) -> Array:
-        return within_stamps(mirrored_sum, weighted, dy, w, window, first_axis)
+        return within_footprints(mirrored_sum, weighted, dy, w, window, first_axis)
 
     def filter_gradient(x: Array, w: Array, dy: Array) -> Array:
         return _tap_products(window.pad(x, 0, first_axis), dy, window, first_axis, channel_axis)

@@ -14,12 +14,12 @@ from jaxonnx._core import Array, is_symbolic, varying_like
 from jaxonnx._kernels import Window
 
 _MOST_AT_ONCE = 2**20  # elements of patches
-# Each step adds to the whole gradient, which a shallower product would not repay.
+# Each step adds to the whole gradient, which is not worth it for fewer pixels than this.
 _LEAST_PIXELS = 512
 
 
 def step_count(x: Array, w: Array, window: Window) -> int:
-    """How many products the patches make. It is 1 where the library is as fast, as on one axis."""
+    """In how many steps to sum. 1 leaves it to XLA, which is as fast on small images and on one axis."""
     if window.rank != 2 or is_symbolic(x.shape[0]):
         return 1
     pixels = math.prod(window.output)

@@ -11,7 +11,7 @@ from jax import lax
 from jaxonnx._core import Array, in_call, with_gradients, with_others_fixed
 from jaxonnx._kernels import Window
 from jaxonnx._kernels.convolution import bands, dense
-from jaxonnx._kernels.convolution.lines import Lines, in_groups, resized
+from jaxonnx._kernels.convolution.flat_planes import FlatPlanes, in_groups, resized
 
 MOST_PRODUCTS = 72  # eight channels under 3x3
 _SUMS_AT_ONCE = 9
@@ -40,45 +40,45 @@ def _gradient_by_shifts(position: int, window: Window, x: Array, w: Array, dy: A
 
 
 def _sum(x: Array, w: Array, window: Window, group: int) -> Array:
-    lines, taps, columns = Lines(window), math.prod(window.kernel), math.prod(window.kernel[1:])
-    channels, pixels = w.shape[1], window.output[0] * lines.row
+    flat, taps, columns = FlatPlanes(window), math.prod(window.kernel), math.prod(window.kernel[1:])
+    channels, pixels = w.shape[1], window.output[0] * flat.row
     shape = (x.shape[0], group, len(w) // group, pixels)
 
     def loop(source: Array, w: Array) -> Array:
         planes, weights = jnp.unstack(source, axis=2), jnp.unstack(w, axis=2)
 
         def product(channel: int, tap: int, inside: Array, zeros: Array) -> Array:
-            phase, start = lines.starts[tap].tolist()
-            view = lax.slice_in_dim(planes[channel * lines.phases + phase], start, start + pixels, axis=2)
+            phase, start = flat.starts[tap].tolist()
+            view = lax.slice_in_dim(planes[channel * flat.phases + phase], start, start + pixels, axis=2)
             weight = lax.broadcast_in_dim(weights[channel * taps + tap], shape, (1, 2))
             return lax.mul(lax.broadcast_in_dim(lax.select(inside, view, zeros), shape, (0, 1, 3)), weight)
 
         def of_column(column: int) -> Array:
-            """A column of the kernel shares its test, and its sum need not wait for the others."""
-            inside = lax.broadcast(lines.inside(lines.shifts[column], pixels), shape[:2])
+            """The taps in a column of the kernel share one mask. Columns sum independently of each other."""
+            inside = lax.broadcast(flat.inside(flat.shifts[column], pixels), shape[:2])
             zeros, its_taps = jnp.zeros_like(source, shape=inside.shape), range(column, taps, columns)
             products = (product(c, tap, inside, zeros) for c in range(channels) for tap in its_taps)
             return functools.reduce(lax.add, products)
 
         return functools.reduce(lax.add, map(of_column, range(columns)))
 
-    y = in_call(loop, in_groups(lines.of(x), group, 1), w.reshape(*shape[1:3], -1))
-    return lines.to_image(lax.collapse(y, 1, 3))
+    y = in_call(loop, in_groups(flat.of(x), group, 1), w.reshape(*shape[1:3], -1))
+    return flat.to_image(lax.collapse(y, 1, 3))
 
 
 def _depthwise_filter_gradient(x: Array, w: Array, dy: Array, window: Window, group: int) -> Array:
-    """For strides of 1. One pass along a line makes several taps' sums."""
-    lines = Lines(window)
-    source, dy = lines.of(x), lax.collapse(resized(dy, (window.output[0], *lines.grid[1:])), 2)
+    """For strides of 1. One pass over a flat plane makes several taps' sums."""
+    flat = FlatPlanes(window)
+    source, dy = flat.of(x), lax.collapse(resized(dy, (window.output[0], *flat.grid[1:])), 2)
 
     def sums(taps: range, source: Array, dy: Array) -> list[Array]:
         def product(tap: int) -> Array:
-            view = lax.slice_in_dim(source, start := int(lines.starts[tap, 1]), start + dy.shape[2], axis=2)
-            return jnp.where(lines.inside(lines.shifts[tap], dy.shape[2])[None, None], view, 0) * dy
+            view = lax.slice_in_dim(source, start := int(flat.starts[tap, 1]), start + dy.shape[2], axis=2)
+            return jnp.where(flat.inside(flat.shifts[tap], dy.shape[2])[None, None], view, 0) * dy
 
         zeros = [np.zeros((), dy.dtype)] * len(taps)
         return lax.reduce([*map(product, taps)], zeros, lambda a, b: [*map(lax.add, a, b)], [2])
 
-    taps = range(len(lines.starts))
+    taps = range(len(flat.starts))
     some = (functools.partial(sums, taps[i : i + _SUMS_AT_ONCE]) for i in taps[::_SUMS_AT_ONCE])
     return jnp.stack([total for f in some for total in in_call(f, source, dy)], 2).sum(0).reshape(w.shape)

@@ -1,7 +1,8 @@
 """Sharing XLA's convolution of a narrow image between the cores.
 
-Its library makes tasks of columns and of 64 filters, never of rows or images. So a picture of 56x56 under 64
-filters keeps one core busy, whatever the batch. With strips of its rows side by side it is 1.7 times faster.
+XLA splits the work into tasks by columns and by 64 filters, never by rows or images. So a picture of 56x56
+under 64 filters keeps one core busy, whatever the batch. Cut into horizontal strips laid side by side,
+it is wide enough for several tasks, and 1.7 times faster.
 """
 
 import math
@@ -23,7 +24,7 @@ _LEAST_PRODUCTS = 2**25
 
 
 def strip_count(images: int, channels: int, filters: int, window: Window) -> int:
-    """How many strips make some four tasks. It is 1 where they would not repay the copy."""
+    """How many strips make about four tasks. It is 1 where the copy would cost more than they save."""
     depth = channels * math.prod(window.kernel)
     is_small = surely(lambda: images * math.prod(window.output) * depth * filters < _LEAST_PRODUCTS)
     has_other_library = max(channels, filters) <= _FEW or np.greater(window.output, window.size).any()

@@ -15,7 +15,7 @@ from jaxonnx._core import Array, in_parts, is_float, is_symbolic, unfused, widen
 from jaxonnx._kernels import MOST_UNROLLED_TAPS, Window
 from jaxonnx._kernels.pooling.sums import decidable_reach
 
-_LARGEST_TABLE = 2**24  # unrolled, each axis has one on the host, of what every tap of every window reads
+_LARGEST_TABLE = 2**24  # entries in a host table of the pixel that each tap of each window reads
 
 
 def max_plainly(x: Array, window: Window, axes: Sequence[int] | None = None) -> Array:
@@ -79,7 +79,7 @@ def max_by_axis(x: Array, window: Window) -> Array:
 
 
 def winners_by_axis(x: Array, window: Window) -> Array:
-    """Tuned likewise. The pixels of a window rank in one order, so its winner also wins its own row."""
+    """Tuned: one axis at a time too, since a window's maximum is also the maximum of its own row."""
     return _winners_in_passes(x, window, [[axis] for axis in range(window.rank)])
 
 
@@ -114,8 +114,8 @@ def _inside(window: Window, axis: int) -> np.ndarray:
 def gradient_by_tile(where: Array, dy: Array, window: Window) -> Array:
     """Tuned: each pixel adds up `dy` over the windows that it won. A scatter takes several times as long.
 
-    Each spatial axis of the result is two: tiles of one stride, whose pixels look at the same few windows,
-    and the place in the tile.
+    Each spatial axis of the result is split in two: the tile, which is one stride long, and the place in it.
+    The pixels of a tile all lie in the same few windows.
     """
     tiles, shifts, config = [], [], [(0, 0, 0)] * 2
     for axis, (size, stride, count) in enumerate(zip(window.size, window.strides, window.output)):

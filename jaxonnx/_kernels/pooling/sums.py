@@ -13,8 +13,9 @@ from jaxonnx._core import Array, is_symbolic, with_vjp
 from jaxonnx._kernels import AxisMap, Window, apply_maps
 
 _MOST_SLICES = 8
-_FEWEST_TAPS_A_READER = 3.5  # of a kernel, over the windows that read one pixel
-_LARGEST_TABLE = 2**20  # of what every tap of every window reads along an axis
+# `gradient_by_reading` is faster if a kernel has this many taps for each window that reads a given pixel.
+_FEWEST_TAPS_A_READER = 3.5
+_LARGEST_TABLE = 2**20  # entries in a host table of the pixel that each tap of each window reads
 
 
 def sum_plainly(padded: Array, window: Window, axis: int) -> Array:
@@ -92,7 +93,7 @@ def _sum_by_axis(x: Array, window: Window) -> Array:
 
 
 def decidable_reach(window: Window) -> tuple[tuple[int, int], ...]:
-    """`window.reach`. A symbolic axis gets all that adds no window, from which JAX can tell their number."""
+    """`window.reach`. A symbolic axis is padded to just short of one more window, so JAX can count them."""
     axes = zip(window.size, window.kernel, window.strides, window.dilations, window.reach, window.output)
     return tuple(
         (lo, o * s + (k - 1) * d - lo - n if is_symbolic(window.size) else hi)

@@ -1,6 +1,7 @@
-"""Each plane of (N, C, *spatial) as one line, in which what a tap reads in all windows is contiguous.
+"""Each plane of (N, C, *spatial) flattened to a vector, of which each tap reads one contiguous slice.
 
-XLA vectorises only a loop's innermost axis, and ends each row of it in scalar steps, so long rows are faster.
+XLA vectorises only a loop's innermost axis, and ends each pass over it in scalar steps, so one long axis is
+faster than many short rows.
 """
 
 import math
@@ -16,8 +17,8 @@ from jaxonnx._kernels import Window
 _MOST_PHASES = 16
 
 
-def suits_lines(window: Window) -> bool:
-    """Whether the strides are short, and at least half of each line's results are wanted."""
+def suits_flat_planes(window: Window) -> bool:
+    """Whether the strides are short, and at least half of what is computed lies in the output."""
     is_short = math.prod(window.strides) <= _MOST_PHASES
     return is_short and math.prod(_grid(window)[1:]) <= 2 * math.prod(window.output[1:])
 
@@ -26,12 +27,15 @@ def _grid(window: Window) -> tuple[int, ...]:
     return tuple(max(-(-n // s), o) for n, s, o in zip(window.size, window.strides, window.output))
 
 
-class Lines:
-    """Strides split a plane into phases. Each is a `grid`, and makes one line, with zeros at both ends.
+class FlatPlanes:
+    """A window's flattened planes, with zeros at both ends.
+
+    With strides, a plane first splits into phases: the pixels whose positions leave the same remainders.
 
     Attributes:
+        grid: The spatial shape of a phase, before it is flattened.
         row: How long one step along the first spatial axis is.
-        phases: How many lines a plane makes.
+        phases: How many phases a plane has.
         starts: For each tap, the phase and the place that it reads in the first window: (taps, 2).
         shifts: For each tap, how far that is from the grid's corner: (taps, rank).
     """
@@ -48,7 +52,7 @@ class Lines:
         )
 
     def of(self, x: Array) -> Array:
-        """(N, C * phases, length)"""
+        """`x` flattened, as (N, C * phases, length)."""
         window, count = self.window, x.shape[1] * self.phases
 
         def split(x: Array) -> Array:  # in a call, which keeps divisions out of the next loop's addresses
@@ -61,7 +65,7 @@ class Lines:
         return jnp.pad(lax.collapse(x, 2), [(0, 0), (0, 0), self._ends])
 
     def inside(self, shifts: Tensor, pixels: int) -> Array:
-        """For `shifts` of (..., rank): (..., pixels), false where a row has ended, in the image or result."""
+        """Which reads do not wrap round into another row: (..., pixels), for `shifts` of (..., rank)."""
         result = jnp.ones((*shifts.shape[:-1], pixels), bool)
         for axis in range(1, self.window.rank):
             step, size = np.int32(self._steps[axis]), np.int32(self.grid[axis])

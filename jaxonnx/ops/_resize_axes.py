@@ -29,7 +29,7 @@ class Ratio(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ResizedAxis:
     """What happens to one axis. Fractions keep a position that lies on a tie exactly there."""
 
     axis: int
@@ -47,7 +47,7 @@ class Stretch:
     def is_idle(self) -> bool:
         return (self.count, self.scale, self.start, self.end) == (self.size, 1, 0, 1)
 
-    def line(self, transformation: Transformation) -> tuple[int, int, int]:
+    def progression(self, transformation: Transformation) -> tuple[int, int, int]:
         """Output pixel `i` lies at `(first + i * step) / unit`, unless it is in a crop."""
         if transformation == "align_corners":
             return 0, self.size - 1, max_dim(self.count - 1, 1)
@@ -67,14 +67,14 @@ class Stretch:
             step = (self.end - self.start) * (self.size - 1) / max(self.count - 1, 1)
             first = self.start * (self.size - 1) + (step / 2 if self.count == 1 else 0)
         else:
-            *numerators, unit = self.line(transformation)
+            *numerators, unit = self.progression(transformation)
             first, step = (Fraction(n, unit) for n in numerators)
         unit = math.lcm(first.denominator, step.denominator)
         return (float(first * unit) + np.arange(self.count) * float(step * unit)) / float(unit)
 
     def symbolic_positions(self, transformation: Transformation) -> tuple[Array, Array, Array]:
         """The same on the device, exactly: `whole + rest / unit`, all in int32."""
-        first, step, unit = (jnp.asarray(n).astype(np.int32) for n in self.line(transformation))
+        first, step, unit = (jnp.asarray(n).astype(np.int32) for n in self.progression(transformation))
         i = jnp.arange(self.count, dtype=np.int32)
         rough = (i.astype(np.float32) * step.astype(np.float32) / unit.astype(np.float32)).astype(np.int32)
         # On a long axis both products overflow, but their difference is small, and so still right.
@@ -82,14 +82,14 @@ class Stretch:
         return rough + correction, rest, unit
 
 
-def stretches_of(
+def resized_axes(
     shape: tuple[int, ...],
     axes: Ints | None,
     roi: Floats | None,
     scales: Floats | None,
     sizes: Ints | None,
     policy: AspectPolicy,
-) -> list[Stretch]:
+) -> list[ResizedAxis]:
     """Check Resize's inputs against the `shape` of its image, and give what happens to each of `axes`."""
     one_of(policy, "keep_aspect_ratio_policy", get_args(AspectPolicy))
     chosen = tuple(range(len(shape))) if axes is None else axes_of(axes, len(shape))
@@ -114,7 +114,7 @@ def stretches_of(
     require(fits, f"the new lengths {counts}", "at most 2**26")
     box = _fractions(roi, "roi") or [Fraction(0)] * rank + [Fraction(1)] * rank
     require(len(box) == 2 * rank, f"a roi of length {len(box)}", f"{2 * rank}")
-    return [Stretch(*fields) for fields in zip(chosen, lengths, counts, ratios, box[:rank], box[rank:])]
+    return [ResizedAxis(*fields) for fields in zip(chosen, lengths, counts, ratios, box[:rank], box[rank:])]
 
 
 def _scaled(size: int, scale: Fraction) -> int:

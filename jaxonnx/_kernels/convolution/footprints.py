@@ -1,7 +1,8 @@
-"""Keeping a NaN or infinity within its stamp in a convolution's image gradient, which ConvTranspose is too.
+"""Keeping a NaN or infinity from spreading in ConvTranspose, and in a convolution's image gradient.
 
-The fast formulations multiply by zeros that are no part of the sum: between strides, around the border,
-and in place of missing taps. Times a NaN or infinity those give NaN, so such a result is made again.
+It should reach only its footprint: the pixels that its input contributes to. But the fast formulations
+multiply by zeros that are no part of the sum: between strides, around the border, and in place of missing
+taps. Times a NaN or infinity those give NaN, so such a result is computed again, tap by tap.
 """
 
 import math
@@ -37,18 +38,18 @@ class _Choice:
     taps: int
 
 
-def within_stamps(
+def within_footprints(
     fast: Product, through_tap: Product, dy: Array, w: Array, window: Window, first_axis: int
 ) -> Array:
-    """`fast(dy, w)`, or if that holds a NaN, the sum of each `through_tap(dy, w[..., tap])` where it read."""
+    """`fast(dy, w)`. If that holds a NaN, the sum of `through_tap(dy, w[..., tap])`, shifted for each tap."""
 
     def add_tap(tap: Array, image: Array, dy: Array, w: Array) -> Array:
         weights = lax.dynamic_index_in_dim(lax.collapse(w, -window.rank), tap, -1, keepdims=False)
-        stamp = spread_out(through_tap(dy, weights), window, first_axis)
+        footprint = spread_out(through_tap(dy, weights), window, first_axis)
         starts = jnp.asarray(window.tap_offsets()[::-1])[tap]
         for axis, start in enumerate(jnp.unstack(starts), first_axis):
-            stamp = lax.dynamic_slice_in_dim(stamp, start, image.shape[axis], axis)
-        return lax.select(tap == 0, stamp, image + stamp)
+            footprint = lax.dynamic_slice_in_dim(footprint, start, image.shape[axis], axis)
+        return lax.select(tap == 0, footprint, image + footprint)
 
     return _bind(_Choice(jax.jit(fast), add_tap, math.prod(window.kernel)), dy, w)
 
@@ -58,7 +59,7 @@ def _bind(choice: _Choice, *operands: Array) -> Array:
 
 
 def _choose(dy: Array, w: Array, *, choice: _Choice) -> Array:
-    # A library sums, and a loop of no steps needs no blank image: XLA compiles little for either.
+    # A sum finds the NaN, and a loop of no steps stands for a branch: both compile quickly.
     image = choice.fast(dy, w)
     steps = jnp.isnan(image.sum()).astype(np.int32) * choice.taps
     return lax.fori_loop(np.int32(0), steps, lambda tap, image: choice.add_tap(tap, image, dy, w), image)
@@ -90,7 +91,7 @@ def _batch(operands: Sequence[Array], dims: Sequence[int | None], *, choice: _Ch
 
 
 # A primitive, so that transformations see a product, which is linear in each operand, and not the test.
-_choice = Primitive("jaxonnx_within_stamps")
+_choice = Primitive("jaxonnx_within_footprints")
 _choice.def_impl(_choose)
 _choice.def_abstract_eval(_type_of_result)
 mlir.register_lowering(_choice, mlir.lower_fun(_choose, multiple_results=False))
