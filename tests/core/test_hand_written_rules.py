@@ -101,6 +101,7 @@ def assert_transposes(function, x):
     assert_close([np.vdot(other, transposed) for other in others], expected, 1e-4, 1e-4)
 
 
+@pytest.mark.sweep_except(4)
 @pytest.mark.parametrize(
     ("name", "position"),
     [("grid_sample", 0), ("resize", 0), *itertools.product([n for n in CASES if "conv" in n], (0, 1))],
@@ -112,6 +113,7 @@ def test_operators_transpose_in_their_linear_arguments(name, position):
     assert_transposes(lambda x: function(*before, x, *after), x)
 
 
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize(
     ("options", "padding_mode"),
     [

@@ -135,6 +135,7 @@ def test_against_onnxruntime(op_type, inputs, options):
     assert_close(run_ours(model, feeds), run_onnxruntime(model, feeds))
 
 
+@pytest.mark.sweep_except(5)
 @pytest.mark.parametrize(
     ("op_type", "inputs", "options"),
     {node[0]: node for node in NODES}.values(),

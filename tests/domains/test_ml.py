@@ -53,6 +53,7 @@ def classes(count):
     return np.digitize(SIGNAL, np.quantile(SIGNAL, np.arange(1, count) / count))
 
 
+@pytest.mark.sweep_except(6)
 @pytest.mark.parametrize("name", CLASSIFIERS)
 @pytest.mark.parametrize(("count", "strings"), [(2, False), (4, False), (2, True), (3, True)])
 def test_classifiers(name, count, strings):

@@ -17,6 +17,7 @@ def _as_the_frameworks_need():
         yield
 
 
+@pytest.mark.sweep
 def test_an_equinox_cnn_under_vmap():
     keys, nn = jax.random.split(jax.random.key(0), 4), eqx.nn
     layers = [
@@ -70,6 +71,7 @@ def test_equinox_attention_and_cells():
     assert op_types(model) == ["Gemm", "Relu", "Gemm"] and "layers.1.bias" in model.params
 
 
+@pytest.mark.sweep_except("affine")
 @pytest.mark.parametrize("transform", ["affine", "thin_plate"])
 def test_a_spatial_transformer_under_vmap(transform):
     layer = shaken(

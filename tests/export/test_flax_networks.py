@@ -158,12 +158,13 @@ def test_spatial_transformers(options):
     assert "GridSample" in op_types(model) and model.params.keys() == {"weight", "bias"}
 
 
+@pytest.mark.sweep
 def test_a_dense_flow_between_two_images_with_spline_sampling():
     layer = jaxonnx.flax.SpatialTransformer(lambda x: x[:, ::2], 2, transform="flow", mode="spline")
     assert_exports(shaken(layer), ("batch", 6, 5, 1), ("batch", 6, 5, 1), tolerance=1e-4)
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize("as_layer", [False, True])
 def test_the_demo_s_network_has_at_most_twice_pytorch_s_nodes(as_layer):
     model = assert_exports(shaken(DemoNetwork(as_layer), 0.01), ("batch", 42, 42, 1), tolerance=1e-4)

@@ -30,7 +30,7 @@ BY_DEFINITION = {
 }
 
 
-@pytest.mark.sweep_except(40)
+@pytest.mark.sweep_except(25)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_operator(case):
     function, arrays = case.of(case.traced)
@@ -88,6 +88,7 @@ def test_numbers_indices_and_layouts_around_operators():
     assert_exports(function, ("n", 2, 4, 5), integers(3, 2))
 
 
+@pytest.mark.sweep
 def test_operators_under_vmap():
     w, image = jnp.asarray(normal(3, 2, 2, 2)), jnp.asarray(normal(1, 2, 4, 5))
 
@@ -125,7 +126,7 @@ def test_tracing_for_export_leaves_jit_s_cache_alone():
     np.testing.assert_array_equal(function(x), before)
 
 
-@pytest.mark.sweep_except("linear")
+@pytest.mark.sweep
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_sampling(mode):
     def function(x, points):
@@ -140,6 +141,7 @@ def test_sampling(mode):
     assert op_types(model).count("GridSample") >= 8
 
 
+@pytest.mark.sweep
 def test_sampling_in_other_ranks_layouts_and_types():
     def function(x, flow):
         volume, labels = x.reshape(-1, 1, 2, 4, 5), (x * 20).astype(np.uint8)

@@ -69,7 +69,7 @@ def program(seed):
     return function
 
 
-@pytest.mark.sweep_except(4)
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize("seed", range(12))
 def test_a_random_program(seed):
     assert_exports(program(seed), ("batch", 3, 1, 4), tolerance=1e-4)

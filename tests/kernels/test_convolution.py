@@ -97,16 +97,7 @@ def tuned(name, x, w):
     return ops.conv(x, w, **options)
 
 
-@pytest.mark.sweep_except(
-    "pointwise",
-    "the most shifts",
-    "whole strides",
-    "eight slices",
-    "wide groups",
-    "depthwise on long rows",
-    "the most products",
-    "band_by_band-a stem",
-)
+@pytest.mark.sweep_except("pointwise", "most shifts", "whole strides", "depthwise on long", "most products")
 @pytest.mark.parametrize(("forms", "name"), [(forms, name) for forms in CASES for name in CASES[forms]])
 def test_each_formulation_matches_the_definition(forms, name, monkeypatch):
     used = set()
@@ -161,7 +152,7 @@ def test_a_narrow_image_runs_as_strips_side_by_side(image, filters, options, cou
     assert_close(actual, expected, 1e-4, 1e-4)
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("filters", "options"),
     [
@@ -182,6 +173,7 @@ def test_a_narrow_images_gradient_runs_as_strips(filters, options, monkeypatch):
     assert (29, 40) in used
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["the most products", "a stem"])
 def test_a_bad_value_reaches_what_it_does_in_the_definition(name):
     """Along a line, a row's end is next to the following row's start."""
@@ -212,7 +204,7 @@ def test_either_layout_matches_a_sum_in_numpy(formulation, channel_axis):
     assert_close(y, np.moveaxis(sums.reshape(2, 6, 4, 7), 1, channel_axis), 1e-5, 1e-5)
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["few channels in 3-D", "dense", "depthwise", "narrow groups in 3-D"])
 def test_a_convolution_gives_per_example_gradients_and_second_derivatives(kind):
     image, filters, *_ = GEOMETRY[kind]
@@ -250,7 +242,7 @@ def test_every_formulation_exports_with_a_free_batch(name):
         assert_close(call(x, w), with_gradients(functools.partial(by_definition, name), x, w), 1e-3, 1e-3)
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [
@@ -266,7 +258,7 @@ def test_a_convolution_exports_with_free_image_sizes(options):
         assert_close(call(x, w), jax.jit(functools.partial(with_gradients, conv))(x, w), 1e-3, 1e-3)
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize(("layer", "gates"), [(ops.rnn, 1), (ops.gru, 3), (ops.lstm, 4)])
 def test_recurrent_layers_export_with_a_free_batch_and_length(layer, gates):
     def run(x, w, r):

@@ -95,6 +95,7 @@ def test_a_bad_value_in_the_overlap_counts_once(small_steps):
         assert_close(actual, expected, 1e-4, 1e-4)
 
 
+@pytest.mark.sweep
 def test_steps_give_per_example_gradients_and_second_derivatives(small_steps):
     x, w = normal(3, 2, 9, 8, 5), normal(4, 5, 3, 2) / 4
 
@@ -105,6 +106,7 @@ def test_steps_give_per_example_gradients_and_second_derivatives(small_steps):
     assert_close(*map(penalty, both_forms((9, 8), (3, 2))), 1e-4, 1e-4)
 
 
+@pytest.mark.sweep
 def test_steps_follow_a_sharded_batch(small_steps):
     ours, plain = map(filter_gradient, both_forms((9, 8), (3, 2)))
     mesh, x, w = Mesh(np.array(jax.devices()[:2]), ("batch",)), normal(4, 9, 8, 5), normal(4, 5, 3, 2) / 4

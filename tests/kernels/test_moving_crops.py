@@ -91,7 +91,7 @@ def test_a_crop_between_convolutions():
     assert_close(slope, (further - here) * 2**10, 1e-2, 5e-2)
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [{"mode": "linear"}, {"mode": "cubic"}, {"mode": "cubic", "antialias": 1, "exclude_outside": 1}],

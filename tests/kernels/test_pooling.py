@@ -78,7 +78,7 @@ def record(monkeypatch, module, *names):
     return used
 
 
-@pytest.mark.sweep_except(3)
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize("platform", ["cpu", "default"])
 @pytest.mark.parametrize("name", MAXIMA)
 def test_max_pooling_and_its_definition_match_a_loop(name, platform, monkeypatch):
@@ -129,6 +129,7 @@ def test_window_sums_match_the_definition(taps, dilations, monkeypatch):
     assert_close(expected[0], padded[:, :, rows].sum(3)[..., columns].sum(4))
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     ("geometry", "reads"),
     [

@@ -93,7 +93,7 @@ def used(monkeypatch):
     return names
 
 
-@pytest.mark.sweep_except("the widest cheap row", "a wider row-cpu", "nearest-cpu")
+@pytest.mark.sweep_except("the widest cheap row", "a wider row-cpu")
 @pytest.mark.parametrize("platform", ["cpu", "default"])
 @pytest.mark.parametrize("name", CASES)
 def test_each_formulation_matches_the_definition(name, platform, used, monkeypatch):
@@ -107,7 +107,7 @@ def test_each_formulation_matches_the_definition(name, platform, used, monkeypat
     assert used == (on_cpu if platform == "cpu" else {"slopes_apart", "scatter_at_once"})
 
 
-@pytest.mark.sweep_except("the fewest channels", "the most channels", "too few")
+@pytest.mark.sweep_except("the most channels", "too few")
 @pytest.mark.parametrize("name", FOUR_TAPS)
 def test_four_taps_match_the_definition(name, used, monkeypatch):
     shape, count, how, form = FOUR_TAPS[name]
@@ -128,6 +128,7 @@ def test_four_taps_match_the_definition(name, used, monkeypatch):
     assert used == ({f"blend_{form}", f"slopes_of_{form}"} if form else {"slopes_in_steps"})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("channels", [1, 8])
 def test_four_taps_copy_whole_positions_and_keep_a_nan_position_to_itself(channels):
     x = np.tile(np.float32([[-0.0, 1e-42, np.nan], [np.inf, 3, -1e-40]]), (1, channels, 4, 4))
@@ -152,7 +153,7 @@ def test_four_taps_have_second_derivatives_under_vmap(channels):
     assert_close(curvatures(sample_tuned), curvatures(sample_plainly), 1e-4, 1e-4)
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize("platform", ["cpu", "default"])
 @pytest.mark.parametrize(
     ("mode", "padding"), [("linear", "zeros"), ("linear", "wrap"), ("cubic", "reflection")]
@@ -186,7 +187,7 @@ def test_accelerators_scatter_once_and_get_nothing_of_a_cpu(mode, rank, loops, p
     assert "inlineable" not in text and "complex" not in text
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(2, 3, 5, 6), (1, 1, 1, 4), (1, 2, 3, 4, 5)], ids=str)
 def test_the_definition_matches_map_coordinates(shape):
     def one_image(image, *points):
@@ -221,7 +222,7 @@ def peak_over_operands(function, *shapes):
     return 1 + sizes.temp_size_in_bytes / (sizes.argument_size_in_bytes + sizes.output_size_in_bytes)
 
 
-@pytest.mark.sweep_except("(8, 3, 256, 256)-linear")
+@pytest.mark.sweep
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 @pytest.mark.parametrize(
     "shape",
@@ -240,6 +241,7 @@ def test_the_gradient_of_sampling_needs_at_most_three_times_its_operands(mode, s
     assert peak_over_operands(jax.grad(loss, (0, 1)), shape, grid) <= 3
 
 
+@pytest.mark.sweep
 def test_one_image_under_many_grids_is_not_copied_for_each():
     def loss(x, grids):
         return (jax.vmap(ops.grid_sample, (None, 0))(x, grids) ** 2).sum()

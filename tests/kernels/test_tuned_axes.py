@@ -140,6 +140,7 @@ def all_together(x):
     return plain(ops.top_k)(jnp.tile(y.ravel(), 50), 2)[0].sum() + (y**2).sum()
 
 
+@pytest.mark.sweep
 def test_all_keep_second_order_under_vmap_and_shard_map(monkeypatch):
     x = normal(2, 6, 16)
 

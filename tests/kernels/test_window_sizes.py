@@ -42,6 +42,7 @@ OF_TAPS = {
 }
 
 
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize("name", OF_TAPS)
 def test_programs_do_not_grow_with_the_taps(name):
     def length(taps):
@@ -159,6 +160,7 @@ for call in [
 """
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap needs Linux")
 def test_impossible_sizes_are_refused_within_a_second():
     child = subprocess.run([sys.executable, "-c", REFUSALS], capture_output=True, text=True, timeout=120)

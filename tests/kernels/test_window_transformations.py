@@ -64,6 +64,7 @@ def test_gradients_under_shard_map_with_a_replicated_argument(name):
     assert_close(jax.jit(sharded)(x, w), jax.jit(gradients(function))(x, w), 1e-4, 1e-4)
 
 
+@pytest.mark.sweep_except(5)
 @pytest.mark.parametrize("name", CASES)
 def test_gradients_through_an_empty_vmap(name):
     function, item, shared = CASES[name]

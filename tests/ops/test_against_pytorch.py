@@ -27,7 +27,7 @@ def assert_as_recorded(key, function, *inputs):
     )
 
 
-@pytest.mark.sweep_except(8)
+@pytest.mark.sweep_except(5)
 @pytest.mark.parametrize(("rank", "mode", "padding", "aligned"), SAMPLINGS)
 def test_grid_sample(rank, mode, padding, aligned):
     function = functools.partial(ops.grid_sample, mode=mode, padding_mode=padding, align_corners=aligned)
@@ -40,6 +40,7 @@ def test_affine_grid(rank, aligned):
     assert_as_recorded(f"grid {rank} {aligned}", function, normal(2, rank, rank + 1))
 
 
+@pytest.mark.sweep_except(5)
 @pytest.mark.parametrize("with_indices", [False, True])
 @pytest.mark.parametrize("index", range(len(POOLS)))
 def test_max_pool_with_ties(index, with_indices):

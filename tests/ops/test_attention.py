@@ -67,6 +67,7 @@ def test_states_join_chunks():
     )
 
 
+@pytest.mark.sweep_except(4)
 @pytest.mark.parametrize("mask", [np.zeros((2, 1), np.float32), np.ones(1, bool)])
 @pytest.mark.parametrize(("opset", "expected"), [(23, 4), (24, 1)])
 @pytest.mark.parametrize("outputs", [1, 3, 4])

@@ -32,6 +32,7 @@ def test_the_slope_on_the_edge_is_zero(padding):
     assert [slope(p, padding_mode=padding) for p in (0.0, 4.0)] == [0, 0]
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("mode", ["linear", "nearest", "cubic"])
 def test_a_tap_outside_adds_zero_whatever_the_edge_holds(mode):
     x, grid = np.full((1, 1, 3), np.inf, np.float32), np.full((1, 1, 1), 9, np.float32)
@@ -50,7 +51,7 @@ def test_a_point_past_a_corner_reads_that_pixel_alone():
     assert to_grid[0, 1].tolist() == [[24, -24], [-32, -32]]
 
 
-@pytest.mark.sweep_except(2)
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("rank", "mode", "padding"),
     [

@@ -34,7 +34,7 @@ def matrices(size):
         yield normal(size, size) * np.float32([scale] + [1] * (size - 1))[:, None]
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [1, 3, 4, 5])
 def test_second_derivatives_at_every_rank(size):
     for x in matrices(size):
@@ -48,6 +48,7 @@ def test_a_heavy_row_does_not_blur_the_others():
     assert_close(hessian(x)[2], second_derivatives(x)[2], 1e-4, 1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("spread", [0.1, 4])
 def test_a_large_regular_matrix(spread):
     """With the wider spread, the product of the larger singular values overflows float32."""
@@ -68,6 +69,7 @@ def test_a_batch_of_mixed_ranks():
     assert_close(change, [np.tensordot(second_derivatives(a), b) for a, b in zip(x, step)], 1e-4, 1e-3)
 
 
+@pytest.mark.sweep
 def test_the_third_derivative_at_the_identity():
     def scaled(t):
         return ops.det(t * np.eye(4, dtype=np.float32))

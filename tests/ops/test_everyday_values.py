@@ -27,6 +27,7 @@ def with_floats(case, dtype):
     return [x.astype(dtype) if getattr(x, "dtype", None) == np.float32 else x for x in case.inputs]
 
 
+@pytest.mark.sweep_except(20)
 @pytest.mark.parametrize("case", FOLDING, ids=str)
 def test_folding_stays_on_the_host_and_agrees_with_jax(case):
     folded = jax.tree.leaves(inspect.unwrap(case.function)(*case.inputs, **case.attributes))

@@ -35,7 +35,7 @@ def batch_axes(function, inputs):
     return None
 
 
-@pytest.mark.sweep_except(12)
+@pytest.mark.sweep_except(8)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_exports_with_a_free_batch(case):
     function, inputs = case.of(case.traced)

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -89,6 +90,7 @@ def elementwise_indices(data, shape, axis, distinct=False):
     return indices_into(data, shape[axis], outer)
 
 
+@pytest.mark.sweep
 @given(st.data(), SHAPES)
 def test_gather_elements(data, shape):
     axis = axis_in(data, shape)
@@ -102,6 +104,7 @@ def tuples_into(data, sizes, outer):
     return np.stack([indices_into(data, size, outer) for size in sizes], -1)
 
 
+@pytest.mark.sweep
 @given(st.data(), SHAPES, st.lists(SIZES, max_size=2))
 def test_gather_nd(data, shape, outer):
     batch = data.draw(st.integers(0, len(shape) - 1))
@@ -110,6 +113,7 @@ def test_gather_nd(data, shape, outer):
     check(run_reference, "GatherND", [normal(*shape), indices], batch_dims=batch, opset=29)
 
 
+@pytest.mark.sweep
 @given(st.data(), SHAPES, REDUCTIONS)
 def test_scatter_elements(data, shape, reduction):
     axis = axis_in(data, shape)

@@ -43,7 +43,7 @@ def assert_half_gradients_match(function, in_float32, inputs, factor=1):
             assert np.abs(ours - theirs).max() <= tolerance * max(np.abs(theirs).max(), floor)
 
 
-@pytest.mark.sweep_except(10)
+@pytest.mark.sweep_except(5)
 @pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
 def test_half_precision_gradients_of_a_large_batch(case):
     """All rows share every argument but the first or the last, so its cotangents are summed."""
@@ -92,7 +92,7 @@ def test_half_precision_gradients_of_an_operand_that_is_read_many_times(case):
     assert_half_gradients_match(function, function, inputs)
 
 
-@pytest.mark.sweep_except(8)
+@pytest.mark.sweep_except(4)
 @pytest.mark.tuned
 @pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
 def test_nan_survives_fusion_into_a_sum(case):

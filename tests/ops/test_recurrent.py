@@ -22,6 +22,7 @@ def check(op_type, inputs, **options):
     )
 
 
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize("op_type", GATES)
 @pytest.mark.parametrize("direction", ["reverse", "bidirectional"])
 def test_lengths_and_clip_at_opset_7(op_type, direction):

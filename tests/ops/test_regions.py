@@ -26,6 +26,7 @@ IMAGES = np.arange(len(BOXES)) % 2
 BINS = {"output_height": 3, "output_width": 7}
 
 
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize("mode", ["avg", "max"])
 @pytest.mark.parametrize(
     "options",

@@ -58,7 +58,7 @@ CASES = {
 }
 
 
-@pytest.mark.sweep_except(3)
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize("name", CASES)
 def test_one_export_serves_every_image_size(name):
     function, *others = CASES[name]
@@ -107,6 +107,7 @@ def test_what_cannot_be_decided_is_an_error_with_advice(function, advice):
         restored(function, IMAGE)
 
 
+@pytest.mark.sweep
 def test_roi_align_takes_any_number_of_boxes_on_any_image():
     def pool(x, boxes):
         boxes, images = boxes + np.float32([[0, 0, 4, 4]]), jax.numpy.zeros(boxes.shape[0], int)

@@ -48,7 +48,7 @@ def one_apart(count):
     ]
 
 
-@pytest.mark.sweep_except(30)
+@pytest.mark.sweep_except(20)
 @pytest.mark.parametrize("case", [case for case in CASES if case.traced], ids=str)
 def test_vmap_under_jit_matches_plain_calls_with_each_argument_unbatched(case):
     function, first = case.of(case.traced)
@@ -72,6 +72,7 @@ def weighted_sum(results):
     return sum(jnp.sum(jnp.sin(y) * normal(*y.shape, seed=9, dtype=y.dtype)).astype(float) for y in floats)
 
 
+@pytest.mark.sweep_except(50)
 @pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
 def test_gradients_match_finite_differences(case):
     with jax.enable_x64():
@@ -97,7 +98,7 @@ def test_gradients_match_finite_differences(case):
         assert_close([forward, reverse, second], [slopes[0], slopes[0], slopes[2]], rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.sweep_except(8)
+@pytest.mark.sweep_except(5)
 @pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
 def test_gradients_under_shard_map(case):
     """The first or last argument differs between two devices, and the others are replicated."""

@@ -67,6 +67,7 @@ def test_conv(window, batch, group, inputs, outputs, bias):
     )
 
 
+@pytest.mark.sweep
 @given(windows(), BATCH, st.integers(1, 3), st.integers(1, 2), st.integers(1, 2), st.data())
 def test_conv_transpose(window, batch, group, inputs, outputs, data):
     size, attributes = window

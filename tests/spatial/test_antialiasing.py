@@ -43,6 +43,7 @@ def test_each_level_holds_means_over_area_and_wraps(shape):
     assert_close(read(x[None, None], np.float32(points[:, None]), levels[None])[0, 0], values, 1e-4, 1e-4)
 
 
+@pytest.mark.sweep
 def test_free_sizes_give_the_same_levels():
     points, levels = normal(2, 1, 60) * 9, jax.numpy.arange(60)[None] % 3
     read = functools.partial(
@@ -73,6 +74,7 @@ def test_a_nan_pixel_spoils_only_what_is_near_it():
     assert np.isnan(y[..., 0, 0]).all() and max(*rows, *columns) <= 1
 
 
+@pytest.mark.sweep
 def test_many_points_are_taken_in_parts(monkeypatch):
     def with_gradient():  # traced anew each time
         y, pull_back = jax.vjp(lambda x: plain(spatial.sample)(x, points, antialias=True), normal(2, 2, 7))

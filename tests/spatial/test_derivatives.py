@@ -66,6 +66,7 @@ def test_two_orders_of_derivative_match_finite_differences_under_vmap(name):
     assert_close(curvatures[1], (gradients[2] - gradients[0]) / (2 * step), 1e-4, 1e-4)
 
 
+@pytest.mark.sweep_except(6)
 @pytest.mark.parametrize("name", CASES)
 def test_no_product_is_left_at_the_default_precision(name):
     total, start = as_scalar_function(name, np.float32)

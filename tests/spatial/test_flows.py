@@ -108,7 +108,7 @@ def test_a_resized_flow_is_the_same_motion():
     )
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(40, 48), (12, 14, 16)], ids=str)
 def test_an_inverse_undoes_a_strong_smooth_flow(shape):
     lattice = normal(2, *[6] * len(shape), len(shape)) * shape[0] / 3
@@ -129,6 +129,7 @@ def test_the_inverse_of_a_turn_and_a_stretch():
     assert_close(spatial.invert_flow(forth), back, 0, 1e-4)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("shape", [(4, 5), (3, 4, 2)], ids=str)
 def test_splat_adds_each_value_under_a_tent(shape):
     values, points = normal(2, 3, 9), normal(1, 9, len(shape)) * 2 + 1

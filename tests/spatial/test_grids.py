@@ -90,6 +90,7 @@ def test_the_horizon_has_finite_gradients():
     assert np.isfinite(jax.grad(total)(np.array([[1, 0, 0], [0, 1, 0], [0, -1, 2]], np.float32))).all()
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("smoothing", [0.0, 30.0])
 @pytest.mark.parametrize(("shape", "kernel"), [((40, 600), "thin_plate_spline"), ((8, 9, 10), "linear")])
 def test_thin_plate_matches_scipy(shape, kernel, smoothing):
@@ -100,7 +101,7 @@ def test_thin_plate_matches_scipy(shape, kernel, smoothing):
     assert_close(flat(grid), np.array([spline(positions(shape)) for spline in splines]), atol=0.01)
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize("rank", [2, 3])
 def test_thin_plate_has_finite_second_derivatives_with_controls_on_pixels(rank):
     controls = positions((2,) * rank).astype(np.float32) * 2

@@ -51,6 +51,7 @@ def test_affine_matrix_turns_about_the_middle_of_the_input():
     assert_close(turned, np.rot90(x[..., 3:5, 3:7], axes=(2, 3)), 0, 0)
 
 
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize("rank", [2, 3])
 @pytest.mark.parametrize("kind", [*KINDS, "affine"])
 def test_a_fit_recovers_its_matrix_and_matches_scikit_image_under_noise(kind, rank):
@@ -101,6 +102,7 @@ def test_a_rigid_fit_never_mirrors():
     assert_close([fitted, np.linalg.det(fitted)], [expected, 1.0], 0, 1e-4)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(("kind", "rank"), [("affine", 2), ("perspective", 2), ("rigid", 3)])
 def test_points_in_a_line_decide_nothing(kind, rank):
     line = np.outer(np.arange(5.0), [1, 2, 3][:rank])

@@ -44,6 +44,7 @@ def test_grid_sample_truncates_real_fractions_and_saturates():
 TURNS = np.arange(-5, 9)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(("size", "mode"), [(7, "cubic"), (200, "linear")])
 def test_quarter_turns_read_nothing_outside(size, mode):
     x = normal(1, 1, size, size)
@@ -70,6 +71,7 @@ def test_a_quarter_turn_keeps_its_derivatives_and_other_angles_their_values():
         assert_close(point(angle), np.array([np.cos(float(angle)), np.sin(float(angle))]), 1e-3, 0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("transform", "size"), [("affine", 7), ("perspective", 94)])
 def test_a_layer_turns_by_quarters_exactly(transform, size):
     layer, x = Transformer(transform, 2, 4, None, "linear", "zeros", False, False), normal(3, 1, size, size)
@@ -81,6 +83,7 @@ def test_a_layer_turns_by_quarters_exactly(transform, size):
     np.testing.assert_array_equal(y, [np.rot90(image, turns + 1, (1, 2)) for turns, image in enumerate(x)])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(5, 6), (3, 2, 3)])
 def test_antialiasing_fills_only_the_pixels_that_reach_outside(shape):
     scales = np.array([[1.05], [1.5], [2], [3], [4]])
@@ -132,6 +135,7 @@ def test_a_fill_that_the_type_cannot_hold_is_refused(dtype, fill):
         jax.jit(lambda x: spatial.warp(x=x, flow=points, fill_value=fill, padding_mode="constant"))(x)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     ("dtype", "fill"), [(np.uint8, 255.0), (np.int32, 2**31 - 3), (np.bool_, True), (jnp.bfloat16, 0.1)]
 )

@@ -22,7 +22,7 @@ def padding(name, fill=2.5):
     return {"padding_mode": name} | ({"fill_value": fill} if name == "constant" else {})
 
 
-@pytest.mark.sweep_except(6)
+@pytest.mark.sweep_except(4)
 @pytest.mark.parametrize("name", SCIPY_MODES)
 @pytest.mark.parametrize(("shape", "mode"), [((5, 7), "linear"), ((5, 7), "nearest"), ((3, 1, 6), "linear")])
 def test_sample_matches_scipy(shape, mode, name):
@@ -34,6 +34,7 @@ def test_sample_matches_scipy(shape, mode, name):
     assert_close(spatial.sample(x, points, mode=mode, **padding(name)), np.array(expected))
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(("name", "numpy_mode"), [("wrap", "wrap"), ("constant", "constant")])
 def test_cubic_matches_grid_sample_on_a_padded_image(name, numpy_mode):
     x, points = normal(1, 2, 6, 6), np.clip(normal(1, 9, 9, 2) * 3 + 2, -7, 12)
@@ -43,6 +44,7 @@ def test_cubic_matches_grid_sample_on_a_padded_image(name, numpy_mode):
     assert_close(spatial.sample(x, points, mode="cubic", **padding(name)), expected, atol=1e-4)
 
 
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize("name", SCIPY_MODES)
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 def test_whole_positions_return_the_input_bit_for_bit(mode, name):
@@ -53,6 +55,7 @@ def test_whole_positions_return_the_input_bit_for_bit(mode, name):
     assert np.asarray(y).tobytes() == x.tobytes()
 
 
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.uint8, np.int32, np.bool_])
 def test_a_whole_shift_is_a_roll_in_every_type(dtype):
     x = (
@@ -88,7 +91,7 @@ def test_the_gradient_of_the_fill_is_the_weight_outside():
     assert jax.jacrev(read)(0.0).tolist() == [[[1, 0.25, 0, 0, 0.5]]]
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize("antialias", [False, True])
 def test_a_nan_fill_marks_the_outside_and_stays_out_of_gradients(antialias):
     def read(x, points):
@@ -115,6 +118,7 @@ def test_antialiasing_has_under_a_quarter_of_the_error_on_a_zone_plate(name):
     assert zone_plate.error(smooth, reference) <= zone_plate.error(linear, reference) / 4
 
 
+@pytest.mark.sweep
 def test_antialiasing_a_volume_approaches_the_block_mean():
     x = np.cos(np.pi * ((np.indices((50, 50, 50)) - 24.5) ** 2).sum(0) / 50)
     blocks = x.reshape(10, 5, 10, 5, 10, 5).mean((1, 3, 5))
@@ -123,6 +127,7 @@ def test_antialiasing_a_volume_approaches_the_block_mean():
     assert zone_plate.error(np.asarray(smooth), blocks) <= zone_plate.error(np.asarray(linear), blocks) / 4
 
 
+@pytest.mark.sweep
 def test_antialiasing_changes_nothing_that_does_not_shrink():
     x = normal(1, 2, 20, 20)
     grid = jnp.concatenate([spatial.identity_grid((20, 20)), spatial.affine_grid(0.3, 0.7, shape=(20, 20))])

@@ -52,7 +52,7 @@ def test_the_spline_is_a_hundred_times_more_accurate_than_linear_on_a_smooth_ima
     assert spline < linear / 100
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("paddings", "mode"),
     [

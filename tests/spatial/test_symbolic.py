@@ -29,6 +29,7 @@ def test_one_export_warps_signals_of_every_length(options):
     assert_exports(partial(spatial.warp, **options), ["n, 2, h", "n, h, 1"], SIZES)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("channels", [1, 5])
 def test_a_free_batch_keeps_the_tuned_gradients(channels):
     assert_exports(spatial.sample, [f"n, {channels}, 3", "n, 6, 1"], SIZES[-1:])
@@ -46,6 +47,7 @@ def test_antialiasing_has_the_levels_that_each_size_needs(padding_mode):
         assert_close(call(x), jax.jit(shrink)(x), 1e-4, 1e-4)
 
 
+@pytest.mark.sweep
 def test_grids_and_their_determinants_take_symbolic_shapes():
     def folding(flow, angle):
         shape = flow.shape[1:3]
@@ -71,6 +73,7 @@ def test_a_transformer_makes_grids_of_every_size(transform, output):
     assert_exports(grid, [IMAGE, "n, 2"], SIZES[-1:], tolerance=1e-3)
 
 
+@pytest.mark.sweep
 def test_the_equinox_layer_exports_under_vmap():
     layer = jaxonnx.equinox.SpatialTransformer(lambda x: x.mean((1, 2)), 2)
     layer = eqx.tree_at(lambda layer: layer.weight, layer, normal(2, 6))
@@ -87,7 +90,7 @@ def test_the_flax_layer_exports():
     )
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [

@@ -30,6 +30,7 @@ def test_a_gradient_needs_under_a_gigabyte(function, shapes):
     assert compiled.memory_analysis().temp_size_in_bytes < 1e9
 
 
+@pytest.mark.sweep
 def test_a_thin_plate_in_rows(monkeypatch):
     inputs = normal(6, 3) * 3, normal(2, 6, 3) * 3
     whole = derivatives(functools.partial(plain(spatial.thin_plate_grid), shape=(3, 5, 4)), *inputs)

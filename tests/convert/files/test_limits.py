@@ -79,6 +79,7 @@ def models(folder):
     }
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
 def test_limits_count_the_whole_file(tmp_path):
     cases = models(tmp_path)

@@ -23,6 +23,7 @@ def nudged(model):
     )
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("exporter", ["dynamo", "dynamo_unoptimized", "torchscript"])
 def test_only_the_weights_change(exporter, tmp_path):
     source, path, x = FIXTURES / f"{exporter}.onnx", tmp_path / "saved.onnx", normal(2, 1, 12, 12)

@@ -274,6 +274,7 @@ def test_the_choice_survives_pickling_cutting_and_the_layers(copied):
     assert_close(tuned.astype(jnp.bfloat16)(x), tuned(x), 0, 0.1)
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("case", ["dynamic", "dynamic and fused", "QOperator"])
 def test_a_gradient_that_integers_stop_gives_one_warning(case):
     proto, x = quantised(case)

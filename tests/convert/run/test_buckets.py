@@ -21,6 +21,7 @@ def feeds(length, batch=2):
     return {"x": normal(batch, length, 4), "mask": np.ones((batch, length), np.int64)}
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("declared", ["B, L, 4", "MatMul_0, MatMul_1, 4", ""])
 def test_every_length_is_right_and_each_bucket_compiles_once(declared):
     proto = parse(ATTENTION.format(declared), **CONSTANTS)

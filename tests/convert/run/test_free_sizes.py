@@ -81,7 +81,7 @@ def model_of(nodes):
     return parse(f"g (float[B, N] x) => (float[] y) {{ {START} {nodes} }}", **CONSTANTS)
 
 
-@pytest.mark.sweep_except(15)
+@pytest.mark.sweep_except(8)
 @pytest.mark.parametrize("name", GRAPHS)
 def test_matches_onnxruntime_at_three_sizes(name):
     proto, inputs = model_of(GRAPHS[name]), [[normal(*size)] for size in SIZES]

@@ -18,6 +18,7 @@ def graph(nodes, **stored):
     return parse(f"g (float[N] a, float[N] b) => (float[] y) {{ {nodes} }}", **STORED, **stored)
 
 
+@pytest.mark.sweep_except(12)
 @pytest.mark.parametrize("size", [2, 4096])
 @pytest.mark.parametrize(
     ("nodes", "a", "b"),
