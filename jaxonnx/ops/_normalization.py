@@ -27,7 +27,7 @@ from jaxonnx._core import (
     widened,
     working_type,
 )
-from jaxonnx._kernels import PER_CHANNEL
+from jaxonnx._kernels import PER_CHANNEL, mean_over
 from jaxonnx.ops._elementary import safe_sqrt
 from jaxonnx.ops._reductions import Axes, l1_norm, l2_norm
 from jaxonnx.ops._shapes import flatten
@@ -36,18 +36,16 @@ _BATCH = {"state": ("input_mean", "input_var"), "learned": ("scale", "b"), "chan
 
 
 def _centred(x: Array, axes: Axes) -> tuple[Array, Array, Array]:
-    """`x - mean`, the mean and the population variance.
+    """`x - mean`, the mean and the population variance, by the corrected two-pass algorithm.
 
-    The first element is subtracted before anything is summed. Flat data then gives exactly 0, where the
-    mean's rounding error would be left, and blown up by the division. The variance takes a second pass,
-    since `E[x**2] - E[x]**2` cancels.
+    The first mean has a rounding error. In flat data that would be all that is left, and the division would
+    blow it up. It is the mean of the differences, so the second pass finds it, and takes it out.
     """
-    corner = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
-    first = lax.stop_gradient(corner if x.size else x.sum(axes, keepdims=True))
-    shifted = x - first
-    offset = shifted.mean(axes, keepdims=True)
-    centred = shifted - offset
-    return centred, first + offset, jnp.square(centred).mean(axes, keepdims=True)
+    mean = x.mean(axes, keepdims=True)
+    differences = x - mean
+    error = mean_over(lax.stop_gradient(differences), axes)
+    variance = jnp.square(differences).mean(axes, keepdims=True) - jnp.square(error)
+    return differences - error, mean + error, jnp.where(variance < 0, 0, variance)
 
 
 def _in_stash_type(x: Tensor, stash_type: ElementType) -> Array:

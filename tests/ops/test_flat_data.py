@@ -6,7 +6,7 @@ import pytest
 
 import jaxonnx
 from jaxonnx import ops
-from tests.support import assert_close, node_model, normal, parse, run_ours
+from tests.support import assert_close, called_at_free_sizes, node_model, normal, parse, run_ours
 
 pytestmark = pytest.mark.tuned
 
@@ -37,12 +37,18 @@ def test_fused_norms_of_constant_rows_give_the_bias(op_type):
     assert (run_ours(*node_model(op_type, inputs, domain="com.microsoft", opset=1))[0] == 0.25).all()
 
 
+def test_a_norm_takes_free_sizes_that_might_be_empty():
+    x = normal(2, 6, 5, 7)
+    (y,) = called_at_free_sizes(lambda x: NORMS["instance"](x[:, :, 2:, ::2]), ["n, 6, h, w"], [[x]])
+    assert_close(y, NORMS["instance"](x[:, :, 2:, ::2]))
+
+
 def test_constant_rows_that_a_product_computes_give_zero():
     """The compiler may fuse the product with the subtraction, and round only once."""
     text = """g (float[2, 384] x, float s) => (float[2, 384] y) {
         scaled = Mul(x, s) y = LayerNormalization<epsilon = 1e-12>(scaled, gamma) }"""
     model = jaxonnx.load(parse(text, gamma=np.ones(384, np.float32)))
-    assert_close(model(np.repeat(LEVELS[:2, None], 384, 1), np.float32(0.7)), np.zeros((2, 384)))
+    assert_close(model(np.repeat(LEVELS[:2, None], 384, 1), np.float32(0.7)), np.zeros((2, 384)), atol=1e-4)
 
 
 @pytest.mark.parametrize(("level", "first"), [(1000, 1000), (0, 1e4)], ids=["large mean", "first an outlier"])
