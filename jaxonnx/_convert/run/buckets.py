@@ -1,6 +1,7 @@
 """Padding inputs up to a few fixed sizes, so that a model compiles once for each and not for every length."""
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,9 +13,10 @@ from jaxonnx._convert.files import ValueType
 from jaxonnx._convert.program import ValueInfo
 from jaxonnx._convert.run.inputs import checked_input
 from jaxonnx._convert.run.padding_check import Conditions, reach_of, variations
-from jaxonnx._convert.run.recompiling import intended_shapes
+from jaxonnx._convert.run.recompiling import MOST_SHAPES_IN_A_ROW, intended_shapes
 from jaxonnx._core import (
     InvalidError,
+    ModelWarning,
     NotKnownError,
     as_data,
     canonical,
@@ -31,6 +33,10 @@ from jaxonnx._core import (
 Sizes = dict[str, int]
 # The largest difference that padding may make, as a share of an output's largest magnitude.
 _TOLERANCE = {4: 1e-3, 2: 3e-2}  # by the bytes of the narrowest float in the model
+_STILL_COMPILING = (
+    "bucketed compiles for every length, since padding would change the outputs for other values than "
+    "those so far. Mask the padding, choose another `fill`, or pass check=False if such values never come"
+)
 
 
 class Bucketed:
@@ -64,6 +70,7 @@ class Bucketed:
         self._tolerance = _TOLERANCE[2 if has_coarse_weights else 4]
         self._traced_shapes = functools.lru_cache(maxsize=4096)(self._trace_shapes)
         self._agreed: dict[str, Conditions] = {}  # for each axis, where padding it has made no difference
+        self._undecided: set[tuple[int, ...]] = set()  # sizes at which only a variation has differed
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It pickles as the public call that made it."""
@@ -97,8 +104,14 @@ class Bucketed:
         if all(axis in self._agreed and self._agreed[axis].cover(new) for axis, new in conditions.items()):
             return self._run_padded(inputs, key, exact, padded)
         result = self._model(*inputs, key=key)
-        if is_readable(result) and self._padding_is_harmless(values, result, key, exact, padded):
+        if not is_readable(result):
+            return result
+        if self._padding_is_harmless(values, result, key, exact, padded):
             self._agreed |= {axis: self._agreed.get(axis, new) | new for axis, new in conditions.items()}
+        elif (sizes := tuple(exact.values())) not in self._undecided:
+            self._undecided.add(sizes)
+            if len(self._undecided) == MOST_SHAPES_IN_A_ROW + 1:
+                warnings.warn(_STILL_COMPILING, ModelWarning, stacklevel=2)
         return result
 
     def _run_padded(self, inputs: Sequence[Any], key: jax.Array | None, exact: Sizes, padded: Sizes) -> Any:

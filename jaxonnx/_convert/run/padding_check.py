@@ -72,14 +72,15 @@ def variations(inputs: Sequence[Any], fills: Sequence[Any]) -> Iterator[list[Any
 
 
 def _extremes(x: np.ndarray, fill: Any, rng: np.random.Generator) -> list[np.ndarray]:
-    """Integers may be indices, so they keep to values that `x` has. A mask's values mean something too."""
+    """`x` all low, all high, and mixed. Integers may be indices, and 0 and 1 a mask: those are not scaled."""
     values = _finite_values(x)
     values = values[values != np.asarray(fill, values.dtype)] if values.size else values
     if not values.size:
         return [x] * 3
-    low, high = values.min().item(), values.max().item()
-    if is_float(x.dtype) and not np.isin(values, (0, 1)).all():
-        low, high = min(low * _HEADROOM, low / _HEADROOM), max(high * _HEADROOM, high / _HEADROOM)
+    low, high = values.min(), values.max()
     with np.errstate(over="ignore"):
-        low, high = np.array([low, high], x.dtype)
-    return [np.where(rng.random(x.shape) < share, high, low) for share in (0, 1, 0.5)]
+        if is_float(x.dtype) and not np.isin(values, (0, 1)).all():
+            # Not constant, since a norm of constant values would compare nothing but rounding errors.
+            factors = rng.uniform(_HEADROOM / 2, _HEADROOM, x.shape).astype(values.dtype)
+            low, high = np.minimum(low * factors, low / factors), np.maximum(high * factors, high / factors)
+        return [np.where(rng.random(x.shape) < share, high, low).astype(x.dtype) for share in (0, 1, 0.5)]

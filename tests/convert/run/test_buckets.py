@@ -113,6 +113,13 @@ def test_values_that_padding_cannot_change_are_accepted_and_stop_compiling():
     assert not compiled
 
 
+def test_a_model_that_only_other_values_would_upset_stays_right_and_says_that_it_compiles():
+    largest = reduction("ReduceMax").bucketed({"n": [16]})
+    with pytest.warns(jaxonnx.ModelWarning, match="compiles for every length") as caught:
+        assert [largest(np.arange(n, dtype=np.float32) - 1) for n in range(3, 12)] == [*range(1, 10)]
+    assert len(caught) == 1
+
+
 def test_the_fill_has_the_declared_type_and_not_the_callers():
     assert reduction("ReduceMin").bucketed({"n": [4]}, fill={"x": np.inf})([3, 2, 5]) == 2
 
@@ -167,7 +174,6 @@ def chain(steps):
     return parse(f"{signature} {{ {nodes} }}", **STORED)
 
 
-@pytest.mark.filterwarnings("ignore:the model has compiled for:jaxonnx.ModelWarning")
 @pytest.mark.parametrize(
     "seed", [*range(4), *(pytest.param(i, marks=pytest.mark.sweep) for i in range(4, 24))]
 )
