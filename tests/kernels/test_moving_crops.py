@@ -66,6 +66,7 @@ def test_an_integer_image_is_rounded_and_saturated():
     assert_close(jax.jit(crop)(np.float32([0.375, 1.375])), np.uint8([255, 127, 0, 7, 7]))
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_a_model_under_jit_matches_onnx_runtime(mode):
     inputs = [IMAGE, of_all_axes(BOXES[0]), None, np.array([2, 3, 6, 9])]

@@ -111,7 +111,7 @@ def recurrent_inputs(gates, steps, batch):
     return [normal(steps, batch, 3), normal(1, 2 * gates, 3), normal(1, 2 * gates, 2), normal(1, 4 * gates)]
 
 
-@pytest.mark.sweep_except(1)
+@pytest.mark.sweep
 @pytest.mark.parametrize(("layer", "gates"), [(ops.gru, 3), (ops.lstm, 4)])
 def test_a_large_batch_recurs_like_its_items(layer, gates):
     """One item is not projected in the loop, and does not transpose `r`."""

@@ -98,7 +98,7 @@ def test_gradients_match_finite_differences(case):
         assert_close([forward, reverse, second], [slopes[0], slopes[0], slopes[2]], rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.sweep_except(5)
+@pytest.mark.sweep_except(3)
 @pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
 def test_gradients_under_shard_map(case):
     """The first or last argument differs between two devices, and the others are replicated."""

@@ -145,6 +145,7 @@ def test_the_limit_on_nested_subgraphs(depth):
         refused(proto, "nested")
 
 
+@pytest.mark.sweep
 def test_a_shuffled_chain_of_50_000_nodes():
     proto, _ = node_model("Neg", [np.float32([1, 2])])
     names = ["out0", *map(str, range(50_000))]

@@ -68,6 +68,7 @@ def test_boxes_are_not_rounded_to_the_type_of_the_features():
 UNROLLED = " ".join(f"s{i} = Slice(x, at{i}, at{i + 1}) p{i} = Mul(s{i}, w)" for i in range(300))
 
 
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(
     "nodes",
     [

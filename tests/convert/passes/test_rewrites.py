@@ -37,6 +37,7 @@ def after_conv(nodes, opset=22):
     )
 
 
+@pytest.mark.sweep_except(8)
 @pytest.mark.parametrize(
     "nodes",
     [

@@ -157,6 +157,7 @@ def test_every_weight_and_gradient_is_near_the_float_model_s(case):
         assert np.linalg.norm(gradient - theirs[name]) < 0.25 * np.linalg.norm(theirs[name]), name
 
 
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize("case", TRAINABLE)
 def test_changed_weights_are_saved_in_the_file_s_format_as_the_model_rounds_them(case):
     (model, x), (proto, _) = loaded(case), quantised(case)
@@ -261,6 +262,7 @@ def test_codes_inside_a_branch_train():
     assert_close(slopes, {"outer": f32([0, 0]), "inner": f32([5, 7])})
 
 
+@pytest.mark.sweep_except("pickle")
 @pytest.mark.parametrize("copied", COPIES)
 def test_the_choice_survives_pickling_cutting_and_the_layers(copied):
     proto, x = quantised("dynamic in 7 bits")
