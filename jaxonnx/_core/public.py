@@ -128,11 +128,12 @@ def _as_result(result: Any) -> Any:
 
 def _needs_64_bits(declared: Operator, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a call computes 64-bit integers that JAX would wrap, from operands that are all concrete."""
-    if "to" not in kwargs and all(isinstance(x, jax.Array) and x.dtype.itemsize < 8 for x in args):
+    is_cast = declared.op_type in ("Cast", "CastLike")
+    if not args or (not is_cast and getattr(args[0], "dtype", None) == np.float32):
         return False  # the usual case, decided quickly
     if any(map(_is_traced, jax.tree.leaves((args, kwargs)))) or is_symbolic(*args, *kwargs.values()):
         return False
-    if declared.op_type in ("Cast", "CastLike"):
+    if is_cast:
         return is_wide_type(element_type(kwargs["to"]) if "to" in kwargs else _type(args[-1]))
     unread = (*declared.static, *declared.metadata)
     operands = [x for i, x in enumerate(args) if x is not None and declared.input_name(i) not in unread]

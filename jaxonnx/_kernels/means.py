@@ -25,15 +25,21 @@ def mean_over(x: Tensor, axes: Sequence[int]) -> Array:
 
 
 def integer_mean(
-    add_up: Callable[..., Array], terms: Sequence[Tensor], count: Any, *others: Tensor, floor: bool = False
+    add_up: Callable[..., Array],
+    terms: Sequence[Tensor],
+    count: Any,
+    *others: Tensor,
+    most: int = 2**30,
+    floor: bool = False,
 ) -> Array:
     """`add_up(*terms, *others) / count`, exactly, in the type of the terms. It rounds towards zero, or down.
 
-    `add_up` gives sums of `count` elements of the terms each, where `count` is below 2**30.
+    `add_up` gives sums of `count` elements of the terms each. No count is above `most`.
     """
     dtype, xp = terms[0].dtype, namespace(*terms)
     # Sums in 32 bits take a third of the time, and hold those of most 8- and 16-bit images.
-    wide = np.int32 if isinstance(count, int) and count << 8 * dtype.itemsize <= 2**31 else np.int64
+    is_small = (count if isinstance(count, int) else most) << 8 * dtype.itemsize <= 2**31
+    wide = np.int32 if is_small else np.int64
 
     def mean(terms: Sequence[Any], count: Any, others: Sequence[Any]) -> Array:
         def total(parts: Sequence[Array]) -> Array:
@@ -51,4 +57,4 @@ def integer_mean(
         return whole.astype(dtype)
 
     operands = terms, xp.asarray(count), others
-    return mean(*operands) if xp is np else in_64_bits(mean, *operands)
+    return mean(*operands) if xp is np or is_small else in_64_bits(mean, *operands)

@@ -57,7 +57,8 @@ def average_pool(
     counts_padding = flag(count_include_pad, "count_include_pad")
     if is_integer(x.dtype):
         counts = _tap_counts(window, counts_padding, np.dtype(np.int32))
-        return integer_mean(functools.partial(window_sum, window=window), [x], counts)
+        add_up = functools.partial(window_sum, window=window)
+        return integer_mean(add_up, [x], counts, most=math.prod(window.kernel))
     y = window_sum(_floats(x), window)
     return divided(y, _tap_counts(window, counts_padding, y.dtype)).astype(x.dtype)
 
