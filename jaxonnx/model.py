@@ -11,6 +11,7 @@ import onnx
 from jax.typing import DTypeLike
 
 from jaxonnx._convert.files import Source, writer_to
+from jaxonnx._convert.passes import Mode
 from jaxonnx._convert.program import (
     NodeInfo,
     Options,
@@ -25,7 +26,7 @@ from jaxonnx._convert.program import (
     to_proto,
     weights_in_type,
 )
-from jaxonnx._convert.run import Bucketed, plan_for, require_values, run_keeping
+from jaxonnx._convert.run import Bucketed, plan_for, require_values, run_with_weight_cache
 from jaxonnx._core import (
     RECORDER,
     InvalidError,
@@ -36,6 +37,8 @@ from jaxonnx._core import (
     one_of,
     require,
 )
+
+_AS_WRITTEN = Mode()
 
 
 def load(
@@ -148,7 +151,7 @@ class Model:
                 "a model in training mode cannot be exported. Call `apply` in place of `apply_training`; "
                 "for a layer, first call `module.eval()` in Flax, or `eqx.nn.inference_mode` in Equinox"
             )
-        plan = plan_for(self._program, tuple(feeds), self.output_names, training=True)
+        plan = plan_for(self._program, params, buffers, feeds, self.output_names, Mode(training=True))
         results = plan.run(params, buffers, feeds, key)
         updates = {name: new.astype(buffers[name].dtype) for name, new in zip(plan.updated, results[count:])}
         return _one_or_tuple(results[:count]), {**buffers, **updates}
@@ -262,9 +265,11 @@ class Model:
         """With the model's own parameters, if `params` is None."""
         if recorder := RECORDER.value:
             return recorder.model_call(self, self.params if params is None else params, feeds, outputs)
-        plan = plan_for(self._program, tuple(feeds), outputs)
+        own = self.params if params is None else params
+        plan = plan_for(self._program, own, self.buffers, feeds, outputs, _AS_WRITTEN)
         if params is None:
-            return run_keeping(self, plan, self.params, self.buffers, feeds, key)
+            key = plan.key_for_plain_call(own, feeds) if key is None else key
+            return run_with_weight_cache(self, plan, self.params, self.buffers, feeds, key)
         return plan.run(params, self.buffers, feeds, key)
 
     def _by_name(self, params: Mapping[str, Any], inputs: tuple[Any, ...]) -> dict[str, Any]:

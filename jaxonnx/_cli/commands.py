@@ -16,7 +16,9 @@ import jaxonnx
 from jaxonnx._cli import comparison
 from jaxonnx._cli.caching import persistent_cache
 from jaxonnx._convert.files import file_errors, file_to_write, replacing
+from jaxonnx._convert.passes import Mode, changes
 from jaxonnx._convert.program import inspect_file
+from jaxonnx._convert.run import file_graph
 from jaxonnx._core import (
     Error,
     InvalidError,
@@ -62,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print the report as JSON")
         if command is _inspect:
             sub.add_argument("--nodes", action="store_true", help="list every node, in running order")
+            sub.add_argument("--passes", action="store_true", help="show what each pass changes in the graph")
         else:
             text = "an .npz of inputs by name, .npy files in input order, or NAME=FILE.npy"
             sub.add_argument("inputs", nargs="*", metavar="INPUT", help=text)
@@ -93,7 +96,7 @@ def _size(text: str) -> tuple[str, int]:
 
 def _inspect(args: argparse.Namespace) -> Outcome:
     """list a model's inputs, outputs, parameters and operators, and anything unsupported"""
-    report = inspect_file(args.model, args.nodes)
+    program, report = inspect_file(args.model, args.nodes)
     totals = {"parameters": report["parameter_count"], "buffers": report["buffer_count"]}
     lines = [f"producer: {report['producer'] or 'not given'}"]
     for section in ("opsets", "inputs", "outputs", "parameters", "buffers", "operators", "unsupported"):
@@ -102,9 +105,17 @@ def _inspect(args: argparse.Namespace) -> Outcome:
             f"{section}:" + (" none" if not entries else f" {totals[section]:,}" if section in totals else "")
         )
         lines += [f"  {name}  {value}" for name, value in entries.items()]
-    lines += ["nodes:"] * args.nodes
+    if args.nodes:
+        lines.append("nodes:")
     for name, op_type, inputs, outputs in map(dict.values, report.get("nodes", ())):
         lines.append(f"  {name or '-'}  {', '.join(outputs)} = {op_type}({', '.join(inputs)})")
+    if args.passes:
+        report["passes"] = [
+            *changes(*file_graph(program, program.input_names, program.contents.graph.outputs, Mode()))
+        ]
+    for step in report.get("passes", ()):
+        lines.append(f"pass {step['name']} ({step['group']}):" + ("" if step["changes"] else " no change"))
+        lines += [f"  {line}" for line in step["changes"]]
     return report, lines, not report["unsupported"]
 
 

@@ -30,7 +30,6 @@ from jaxonnx._core.dtypes import (
     is_float,
     is_half,
     is_integer,
-    saturating_cast,
     widened,
     working_type,
 )
@@ -44,7 +43,6 @@ from jaxonnx._core.errors import (
     NotKnownError,
     OutOfRangeError,
     UnsupportedError,
-    WindowNotKnownError,
     did_you_mean,
     listing,
     located,
@@ -53,7 +51,7 @@ from jaxonnx._core.errors import (
 from jaxonnx._core.exact import divided, opaque, opaque_literal, rounded_to
 from jaxonnx._core.fusion import computed_once, in_call, in_parts, unfused, unfused_squeezed
 from jaxonnx._core.growth import require_feasible
-from jaxonnx._core.loops import bounded_loop, step_by_step
+from jaxonnx._core.loops import bounded_loop, largest_of_batch, step_by_step
 from jaxonnx._core.matching import Pattern, Searchable, matches
 from jaxonnx._core.named_activations import ACTIVATIONS, Activation, named_activation
 from jaxonnx._core.public import compiled, operator

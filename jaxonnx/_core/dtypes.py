@@ -83,11 +83,3 @@ def bit_width(dtype: Any) -> int:
     if is_float(dtype):
         return jnp.finfo(dtype).bits
     return jnp.iinfo(dtype).bits if is_integer(dtype) else 8 * np.dtype(dtype).itemsize
-
-
-def saturating_cast(x: Array, dtype: np.dtype) -> Array:
-    """A mask of float32's lowest value must not become -inf, which gives NaN times 0."""
-    if x.dtype.itemsize > dtype.itemsize:
-        limit = float(jnp.finfo(dtype).max)
-        x = jnp.where(jnp.isfinite(x), jnp.clip(x, -limit, limit), x)
-    return x.astype(dtype)

@@ -24,10 +24,6 @@ class NotKnownError(InvalidError):
     """A value decides a shape or must be read on the host, but is being traced."""
 
 
-class WindowNotKnownError(NotKnownError):
-    """A Slice of fixed length starts at a traced position, so it might pass the end of its axis."""
-
-
 class UnsupportedError(Error, NotImplementedError):
     """The model is valid, but needs something that jaxonnx does not have."""
 

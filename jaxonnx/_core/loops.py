@@ -16,14 +16,14 @@ _BRANCHING = 8
 
 
 @jax.custom_batching.custom_vmap
-def _largest(counts: Array) -> Array:
+def largest_of_batch(counts: Array) -> Array:
     return counts.max(initial=0)
 
 
-@_largest.def_vmap
-def _largest_of_batch(axis_size: int, batched: list[bool], counts: Array) -> tuple[Array, bool]:
+@largest_of_batch.def_vmap
+def _largest_of_all(axis_size: int, batched: list[bool], counts: Array) -> tuple[Array, bool]:
     # With one count for the whole batch, `cond` still skips work instead of running both branches.
-    return _largest(counts), False
+    return largest_of_batch(counts), False
 
 
 def bounded_loop(step: Callable[[Array, Carry], Carry], state: Carry, counts: Array, bound: int) -> Carry:
@@ -33,7 +33,7 @@ def bounded_loop(step: Callable[[Array, Carry], Carry], state: Carry, counts: Ar
     that skip what is past the count. So time grows with the count, and memory with the bound's logarithm.
     Inside `shard_map`, `state` and all that `step` reads must be `varying_like` the counts.
     """
-    total = _largest(counts)
+    total = largest_of_batch(counts)
 
     def run(first: Array, state: Carry, span: int) -> Carry:
         if span == 1:

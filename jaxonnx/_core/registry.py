@@ -74,7 +74,6 @@ class Operator:
         check: Sees the arguments before they enter JAX, to refuse known indices that are out of range.
         static_derivatives: Gets the result and the inputs, and adds the derivative in static float inputs.
         is_prepared: `function` gets only a node's attributes, once, and gives the function of its inputs.
-        when_traced: Gets `(node, scope)` when a static input is traced, and may still give the outputs.
         input_names: The inputs, where the signature does not name them.
     """
 
@@ -98,7 +97,6 @@ class Operator:
     check: Callable[..., None] | None = None
     static_derivatives: Callable[..., Any] | None = None
     is_prepared: bool = False
-    when_traced: Callable[..., Any] | None = None
     input_names: tuple[str, ...] = ()
 
     @functools.cached_property

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from jaxonnx._core.dtypes import canonical
 from jaxonnx._core.errors import InvalidError
@@ -52,7 +52,7 @@ def exact_or_error(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def in_64_bits(function: Callable[..., Any], *operands: Any) -> Any:
-    """`function(*operands)` with 64-bit types on, also when it is batched or compiled later."""
+    """`function(*operands)` with 64-bit types on, also when it is transformed or compiled later."""
     with jax.enable_x64(True):
         traced, results = jax.make_jaxpr(function, return_shape=True)(*operands)
     leaves = _wide_call.bind(*jax.tree.leaves(operands), traced=traced)
@@ -81,6 +81,42 @@ def _batch(operands: Sequence[Array], dims: Sequence[Any], *, traced: Any) -> tu
     return results, [0] * len(results)
 
 
+def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, traced: Any) -> tuple[Any, Any]:
+    """The tangents are a call of their own, which is linear, so that reverse mode can transpose it."""
+    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+
+    def pushed_forward(operands: Sequence[Array], moving: dict[int, Array]) -> list[Any]:
+        function = functools.partial(_evaluate_changed, traced, operands)
+        found = jax.jvp(function, ({i: operands[i] for i in moving},), (moving,))[1]
+        return [None if tangent.dtype == jax.dtypes.float0 else tangent for tangent in found]
+
+    results, found = (
+        _wide_call.bind(*operands, traced=traced),
+        in_64_bits(pushed_forward, list(operands), moving),
+    )
+    zeros = (ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results)
+    return results, [zero if tangent is None else tangent for tangent, zero in zip(found, zeros)]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, traced: Any) -> list[Any]:
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+    given = {i: y for i, y in enumerate(cotangents) if not isinstance(y, ad.Zero)}
+
+    def pulled_back(others: list[Any], given: dict[int, Array]) -> Any:
+        def function(changed: dict[int, Array]) -> dict[int, Array]:
+            results = _evaluate_changed(traced, others, changed)
+            return {i: results[i] for i in given}
+
+        return jax.vjp(function, {i: ad.zeros_like_aval(aval) for i, aval in linear.items()})[1](given)[0]
+
+    found = in_64_bits(pulled_back, [None if i in linear else x for i, x in enumerate(operands)], given)
+    return [found.get(i) for i in range(len(operands))]
+
+
+def _evaluate_changed(traced: Any, operands: Sequence[Any], changed: dict[int, Array]) -> list[Array]:
+    return _evaluate(*(changed.get(i, x) for i, x in enumerate(operands)), traced=traced)
+
+
 # Turning the types on while tracing is not enough: JAX's rules for `argmax` and `dot` run later, and narrow.
 _wide_call = Primitive("jaxonnx_64_bit_call")
 _wide_call.multiple_results = True
@@ -88,3 +124,5 @@ _wide_call.def_impl(_evaluate)
 _wide_call.def_abstract_eval(lambda *operands, traced: traced.out_avals)
 mlir.register_lowering(_wide_call, _lower)
 batching.primitive_batchers[_wide_call] = _batch
+ad.primitive_jvps[_wide_call] = _jvp
+ad.primitive_transposes[_wide_call] = _transpose

@@ -126,7 +126,7 @@ class _Inliner:
             )
             proto = to_proto(program, {name: w.stored for name, w in weights.items()})
             built = build(proto, {}, dict(program.renamed))
-            codes = {name for q in quantised for name in (q.codes, q.scale, q.zero_point)}
+            codes = {name for q in quantised for name in (q.values, q.scale, q.zero_point)}
             weights = {name: w for name, w in weights.items() if name not in codes}
         for name in weights.keys() & built.tensors.keys():
             built.tensors[name].doc_string = _WEIGHT + name

@@ -1,6 +1,5 @@
 """Loop: `lax.scan` where the trip count is bounded, `lax.while_loop` where not, else plain Python."""
 
-import contextlib
 import itertools
 from collections import Counter
 from typing import Any
@@ -10,29 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._convert.control.forward_only import refusing_reverse_mode
-from jaxonnx._convert.control.tracing import all_data, known_state, like, stacked, starting_state, truth
-from jaxonnx._convert.graph import Graph
-from jaxonnx._convert.run import (
-    MAX_REHEARSED,
-    Body,
-    Iterations,
-    SplitLoop,
-    Stack,
-    as_index,
-    as_wide,
-    joined,
-    release,
-    to_data,
-)
+from jaxonnx._convert.control.early_stopping import refusing_reverse_mode, while_at_most
+from jaxonnx._convert.control.tracing import known_state, like, scanned, stacked, starting_state, truth
+from jaxonnx._convert.graph import Graph, GraphBreak, needing_value
+from jaxonnx._convert.run import Body, Iterations, Stack, as_index, as_wide, joined, release, to_data
 from jaxonnx._core import (
     Error,
     InvalidError,
-    NotKnownError,
     holds_sizes,
     index_type,
     is_float,
     is_integer,
+    is_readable,
     is_symbolic,
     known,
     on_host,
@@ -48,44 +36,39 @@ _UNBOUNDED = 2**31 - 1
 _MAX_UNROLLED = 1024
 _MAX_PARTS = 16  # scans that one loop is split into, before it is unrolled instead
 _TRUE = np.array(True)
+_MAY_STOP_EARLY = GraphBreak("the body's condition is data")
+
+Results = tuple[Any, ...] | GraphBreak
 
 
 @register("Loop", runs="graph", static=("trip_count",), best_known=("cond",), outputs=None)
-def loop(trip_count: Any = None, cond: Any = None, *state: Any, body: Body) -> tuple[Any, ...]:
+def loop(trip_count: Any = None, cond: Any = None, *state: Any, body: Body) -> Results:
     outputs = len(body.graph.outputs)
     require(outputs > len(state), f"a body with {outputs} outputs", f"at least {len(state) + 1}")
     if holds_sizes(trip_count):
-        return _Loop(body, to_data(trip_count), cond, list(state)).up_to_free_size(trip_count.item())
+        return _Loop(body, to_data(trip_count), cond, list(state)).compiled(
+            jax.core.max_dim(trip_count.item(), 0)
+        )
     if on_host(trip_count):
         trip_count = max(scalar(trip_count, "the trip count"), 0)
         trip_count = None if trip_count >= _UNBOUNDED else trip_count
     if trip_count is None and cond is None:
         cond = _TRUE  # only the body's condition can end this loop
     run, context = _Loop(body, trip_count, cond, list(state)), body.outer.context
-    if context.run_stepwise or (on_host(cond) and not truth(cond)):
+    if context.run_in_segments or (on_host(cond) and not truth(cond)):
         return run.in_python()
-    count, starts_for_sure = (
-        trip_count if isinstance(trip_count, int) else None,
-        cond is None or on_host(cond),
-    )
+    count = trip_count if isinstance(trip_count, int) else None
     try:
-        if count is not None and starts_for_sure:
-            with contextlib.suppress(_MayStopEarly):
-                return run.exactly(count)
-        return run.until_false(context.max_loop_iterations if count is None else count)
+        results = run.compiled(count)
     except Error as error:
-        is_fault = not isinstance(error, NotKnownError)
-        if is_fault and starts_for_sure and (trip_count is None or count):
+        if on_host(run.cond) and (trip_count is None or count) and len(run.borders) <= 2:
             raise
-        if count is not None and count <= _MAX_UNROLLED and not run.may_stop_early:
-            return run.in_python()
-        if is_fault:  # the body may fail only on values for which it never runs
-            raise NotKnownError(f"the body cannot be traced ({error}). Call the model outside jit") from error
-        raise
-
-
-class _MayStopEarly(Exception):
-    pass
+        # The body may fail only on values for which it never runs.
+        results = GraphBreak(f"the body cannot be traced ({error}). Call the model outside jit")
+    can_unroll = count is not None and count <= _MAX_UNROLLED and not run.may_stop_early
+    return (
+        run.in_python() if isinstance(results, GraphBreak) and not results.split and can_unroll else results
+    )
 
 
 class _Loop:
@@ -95,119 +78,145 @@ class _Loop:
         self.conditional = cond is not None  # without one, the body's condition is ignored
         self.cond = _TRUE if cond is None else cond
         self.may_stop_early = False
+        self.borders: list[Any] = []  # the iterations at which a compiled part begins or ends
 
     def step(
         self, index: Any, cond: Any, state: list[Any], traced: bool, loop: Iterations | None = None
-    ) -> tuple[Any, list[Any], list[Any]]:
-        going, *results = self.body(
-            as_wide(index), cond, *state, step=as_index(index), traced=traced, loop=loop
+    ) -> tuple[Any, list[Any], list[Any]] | GraphBreak:
+        """The next condition, the next state, and a row of each scan output."""
+        results = self.body(as_wide(index), cond, *state, step=as_index(index), traced=traced, loop=loop)
+        if isinstance(results, GraphBreak):
+            return results
+        return (
+            results[0] if self.conditional else _TRUE,
+            results[1 : len(state) + 1],
+            results[len(state) + 1 :],
         )
-        return going if self.conditional else _TRUE, results[: len(state)], results[len(state) :]
 
-    def iterations(self, part: range, can_split: bool) -> Iterations | None:
-        if part.stop > MAX_REHEARSED:
-            return None
+    def parts(self) -> list[Iterations]:
         inputs, outputs = self.body.graph.inputs, self.body.graph.outputs
-        counter = dict.fromkeys(inputs[:1], np.arange(part.stop, dtype=np.int64))
-        return Iterations(part, counter, known_state(inputs[2:], self.state, outputs[1:]), can_split)
+        carried, counter = known_state(inputs[2:], self.state, outputs[1:]), next(iter(inputs), "")
+        can_split = not is_symbolic(self.borders)
+        return [
+            Iterations(*ends, counter, {}, carried, can_split) for ends in itertools.pairwise(self.borders)
+        ]
 
-    def exactly(self, count: int) -> tuple[Any, ...]:
-        """Scan a body that never stops early: in several parts, if a window in it changes its length."""
-        borders = {0, count}
-        while len(borders) <= _MAX_PARTS + 1:
-            try:
-                state, parts = self.state, []
-                for first, stop in itertools.pairwise(sorted(borders) if count else (0, 0)):
-                    indices = jnp.arange(first, stop, dtype=index_type())
-                    state, rows = self.scan(indices, state, self.iterations(range(first, stop), True))
-                    parts.append(rows)
-                return (
-                    *state,
-                    *(jnp.concatenate(rows) if len(rows) > 1 else rows[0] for rows in zip(*parts)),
-                )
-            except SplitLoop as request:
-                if request.depth != len(self.context.loops):
-                    raise
-                borders.update(request.borders)
-        raise NotKnownError("a Slice in the loop keeps changing its length. Call the model outside jit")
+    def compiled(self, count: int | None) -> Results:
+        """The loop as scans: several, if a window in it changes its length. `count` may be a free size."""
+        bound = self.context.max_loop_iterations if count is None else count
+        self.borders = [] if bound is None else [0, bound]
+        self.may_stop_early = count is None or not (on_host(self.cond) and truth(self.cond))
+        while len(self.borders) <= _MAX_PARTS + 1:
+            results = self.until_false(count is not None) if self.may_stop_early else self.to_the_end()
+            if results is _MAY_STOP_EARLY:
+                self.may_stop_early = True
+            elif (
+                isinstance(results, GraphBreak)
+                and results.split
+                and results.split[0] == len(self.context.loops)
+            ):
+                self.borders = sorted({*self.borders, *results.split[1]})
+            else:
+                return results
+        return GraphBreak("a Slice in the loop keeps changing its length. Call the model outside jit")
 
-    def up_to_free_size(self, size: Any) -> tuple[Any, ...]:
-        """A trip count that is symbolic still gives a scan."""
-        count = jax.core.max_dim(size, 0)
-        if on_host(self.cond) and truth(self.cond):
-            with contextlib.suppress(_MayStopEarly):
-                state, rows = self.scan(jnp.arange(count, dtype=index_type()), self.state, None)
-                return (*state, *rows)
-        return self.until_false(count)
+    def to_the_end(self) -> Results:
+        state, parts = self.state, []
+        for part in self.parts():
+            if isinstance(results := self.scan(state, part), GraphBreak):
+                return results
+            state, rows = results
+            parts.append(rows)
+        return (*state, *(jnp.concatenate(rows) if len(rows) > 1 else rows[0] for rows in zip(*parts)))
 
-    def scan(self, indices: Any, state: list[Any], loop: Iterations | None) -> tuple[list[Any], list[Any]]:
+    def scan(self, state: list[Any], part: Iterations) -> tuple[list[Any], list[Any]] | GraphBreak:
         """What the body appends to a sequence is a scan output."""
         growing = _growing_sequences(self.body.graph, len(state))
-        start: list[Any] = [[] if i in growing else value for i, value in enumerate(state)]
 
-        def step(state: list[Any], index: Any) -> tuple[list[Any], Any]:
-            going, new, rows = self.step(index, self.cond, state, True, loop)
+        def without_growing(state: list[Any]) -> list[Any]:
+            return [[] if i in growing else value for i, value in enumerate(state)]
+
+        def step(state: list[Any], index: Any) -> Any:
+            if isinstance(results := self.step(index, self.cond, state, True, part), GraphBreak):
+                return results
+            going, new, rows = results
             if not (on_host(going) and truth(going)):
-                raise _MayStopEarly
+                return _MAY_STOP_EARLY
             appended = {i: Stack.of(new[i]) for i in growing}
             if None in appended.values():
-                raise NotKnownError("the loop appends tensors of different shapes")
-            kept: list[Any] = [[] if i in growing else value for i, value in enumerate(new)]
-            return like(kept, state, self.context), (all_data(rows), appended)
+                return GraphBreak("the loop appends tensors of different shapes")
+            return without_growing(new), (rows, appended)
 
-        last, (rows, appended) = lax.scan(step, starting_state(start, self.body), indices)
+        indices = jnp.arange(part.first, part.stop, dtype=index_type())
+        if isinstance(results := scanned(step, without_growing(state), indices, self.body), GraphBreak):
+            return results
+        last, (rows, appended) = results
         for i, stack in appended.items():
             last[i] = joined(state[i], Stack(lax.collapse(stack.array, 0, 2)))
         return last, rows
 
-    def until_false(self, bound: int | None) -> tuple[Any, ...]:
-        """Run while the condition holds. With a `bound` it is a scan, which differentiates."""
-        self.may_stop_early = True
+    def until_false(self, has_known_count: bool) -> Results:
+        """Run while the condition holds. With a bound it differentiates."""
         if len(self.body.graph.outputs) > len(self.state) + 1:
-            raise NotKnownError(
+            return GraphBreak(
                 "the length of the loop's scan outputs depends on values. "
                 "Call the model outside jit, vmap and scan"
             )
         trips = as_index(self.trip_count)
-        loop = None if bound is None or is_symbolic(bound) else self.iterations(range(bound), False)
 
         def running(carry: tuple[Any, Any, list[Any]]) -> Any:
             index, going, _ = carry
             return going if trips is None else going & (index < jnp.reshape(trips, ()).astype(index.dtype))
 
-        def step(carry: tuple[Any, Any, list[Any]]) -> tuple[Any, Any, list[Any]]:
+        def step(part: Iterations | None, carry: tuple[Any, Any, list[Any]]) -> Any:
             index, _, state = carry
-            going, new, _ = self.step(index, np.full(np.shape(self.cond), True), state, True, loop)
-            return varying_like((index + 1, to_data(truth(going)), like(new, state, self.context)), carry)
+            results = self.step(index, np.full(np.shape(self.cond), True), state, True, part)
+            if isinstance(results, GraphBreak):
+                return results
+            if isinstance(new := like(results[1], state, self.context), GraphBreak):
+                return new
+            return varying_like((index + 1, to_data(truth(results[0])), new), carry)
 
         carry = starting_state((jnp.zeros((), index_type()), truth(self.cond), self.state), self.body, trips)
+        if isinstance(carry, GraphBreak):
+            return carry
         self.body.vary_with(carry)
-        if bound is None:
-            return tuple(refusing_reverse_mode(lax.while_loop(running, step, carry)[2]))
-        carry, _ = lax.scan(
-            lambda c, _: (lax.cond(running(c), step, lambda c: c, c), None), carry, jnp.zeros((bound, 0))
-        )
-        if isinstance(trips, int) or is_symbolic(bound):
+        for part in self.parts() or [None]:
+            # `jit` keeps the trace, so looking at it first costs no second one.
+            traced = jax.jit(lambda carry, part=part: step(part, carry), inline=True)
+            if isinstance(found := traced.eval_shape(carry), GraphBreak):
+                return found
+            if part is None:
+                return tuple(refusing_reverse_mode(lax.while_loop(running, traced, carry)[2]))
+            carry = while_at_most(
+                lambda c, stop=part.stop: running(c) & (c[0] < stop), traced, carry, part.stop - part.first
+            )
+        if has_known_count:
             return tuple(carry[2])
         overran = running(carry)
-        self.context.alarm(self._overrun_message(), overran)
+        self.context.defer_error(self._overrun_message(), overran)
         return tuple(jax.tree.map(lambda value: _spoiled(value, overran), carry[2]))
 
-    def in_python(self) -> tuple[Any, ...]:
-        """Unroll while tracing; between stretches, call the compiled body again and again."""
-        trips, stepwise = self.trip_count, self.context.run_stepwise is not None
+    def in_python(self) -> Results:
+        """Unroll while tracing; between segments, call the compiled body again and again."""
+        trips, cond, state, rows = self.trip_count, self.cond, self.state, []
+        if not is_readable(trips):
+            return needing_value("the loop's trip count")
         if not isinstance(trips, int | None):
-            trips = scalar(known(trips, "the loop's trip count"), "the trip count")
-        cond, state, rows = self.cond, self.state, []
+            trips = scalar(known(trips, "the trip count"), "the trip count")
         for index in itertools.count() if trips is None else range(trips):
-            if not truth(known(cond, "the loop's condition")):
+            if not is_readable(cond):
+                return needing_value("the loop's condition")
+            if not truth(cond := known(cond, "the condition")):
                 break
             if trips is None and index == self.context.max_loop_iterations:
                 raise InvalidError(self._overrun_message())
             counter = np.array(index, np.int64)
-            if stepwise:  # as data, so that the body compiles once
+            if self.context.run_in_segments:  # as data, so that the body compiles once
                 counter, state = jax.tree.map(release, (counter, state))
-            cond, state, row = self.step(counter, known(cond, "the condition"), state, traced=False)
+            if isinstance(results := self.step(counter, cond, state, traced=False), GraphBreak):
+                return results
+            cond, state, row = results
             rows.append(row)
         types = self.body.graph.output_types[len(state) + 1 :]
         return (*state, *(stacked([row[i] for row in rows], type_) for i, type_ in enumerate(types)))
@@ -222,11 +231,10 @@ class _Loop:
 def _growing_sequences(body: Graph, count: int) -> set[int]:
     """The positions of the loop's state that the body appends to, and does nothing else with."""
     readers = Counter([*(name for node in body.nodes for name in node.reads), *body.outputs])
-    producers = {name: node for node in body.nodes for name in node.outputs}
     growing = set()
     for position, (start, name) in enumerate(zip(body.inputs[2:], body.outputs[1 : count + 1])):
         appends = False
-        while readers[name] == 1 and (node := producers.get(name)):
+        while readers[name] == 1 and (node := body.producers.get(name)):
             if node.builtin_type not in ("Identity", "SequenceInsert") or any(node.inputs[2:]):
                 break
             appends |= node.builtin_type == "SequenceInsert"

@@ -3,18 +3,18 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
-from jaxonnx._convert.control.tracing import all_data, known_state, like, stacked, starting_state
+from jaxonnx._convert.control.tracing import known_state, scanned, stacked
+from jaxonnx._convert.graph import GraphBreak, needing_value
 from jaxonnx._convert.run import Body, Iterations
 from jaxonnx._core import (
     Error,
     Ints,
-    NotKnownError,
     Tensor,
     axis_of,
     flag,
     ints,
+    is_readable,
     is_symbolic,
     known,
     namespace,
@@ -33,16 +33,18 @@ def scan(
     scan_input_directions: Ints | None = None,
     scan_output_axes: Ints | None = None,
     scan_output_directions: Ints | None = None,
-) -> tuple[Any, ...]:
+) -> tuple[Any, ...] | GraphBreak:
     require(1 <= num_scan_inputs <= len(inputs), f"num_scan_inputs={num_scan_inputs}", f"1 to {len(inputs)}")
-    state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
+    state, sequences = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
     xs = [
         namespace(x).moveaxis(x, axis_of(axis, x.ndim), 0)[:: -1 if backwards else 1]
-        for x, axis, backwards in _layouts(scanned, scan_input_axes, scan_input_directions)
+        for x, axis, backwards in _layouts(sequences, scan_input_axes, scan_input_directions)
     ]
     lengths = [x.shape[0] for x in xs]
     require(len(set(lengths)) == 1, f"scan inputs of lengths {lengths}", "one length")
-    state, ys = _iterate(body, state, xs)
+    if isinstance(results := _iterate(body, state, xs), GraphBreak):
+        return results
+    state, ys = results
     ys = [
         namespace(y).moveaxis(y[:: -1 if backwards else 1], 0, axis_of(axis, y.ndim))
         for y, axis, backwards in _layouts(ys, scan_output_axes, scan_output_directions)
@@ -58,25 +60,28 @@ def _layouts(tensors: Any, axes: Ints | None, directions: Ints | None) -> list[t
     return [(x, axis, flag(direction, "direction")) for x, axis, direction in zip(tensors, *lists)]
 
 
-def _iterate(body: Body, state: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-    context, count, length, names = body.outer.context, len(state), xs[0].shape[0], body.graph.inputs
-    scanned = {name: x for name, x in zip(names[count:], xs) if on_host(x)}
-    carried = known_state(names, state, body.graph.outputs)
-    loop = None if is_symbolic(length) else Iterations(range(length), scanned, carried)
+def _iterate(body: Body, state: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]] | GraphBreak:
+    count, length, names = len(state), xs[0].shape[0], body.graph.inputs
+    known_items = {name: x for name, x in zip(names[count:], xs) if on_host(x)}
+    loop = Iterations(0, length, "", known_items, known_state(names, state, body.graph.outputs))
 
-    def step(state: list[Any], item: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
+    def step(state: list[Any], item: tuple[Any, list[Any]]) -> Any:
         results = body(*state, *item[1], step=item[0], traced=True, loop=loop)
-        return like(results[:count], state, context), all_data(results[count:])
+        return results if isinstance(results, GraphBreak) else (results[:count], results[count:])
 
-    if context.run_stepwise is None:
+    if body.outer.context.run_in_segments is None:
         try:
-            return lax.scan(step, starting_state(state, body, xs), (jnp.arange(length), all_data(xs)))
-        except Error as error:  # unroll; a body that never runs need not make sense
-            if loop is None or (length and not isinstance(error, NotKnownError)):
+            compiled = scanned(step, state, (jnp.arange(length), xs), body)
+        except Error:
+            if length != 0:  # a body that never runs need not make sense
                 raise
+        else:
+            if is_symbolic(length) or not isinstance(compiled, GraphBreak) or compiled.split:
+                return compiled
     rows = []
     for index, items in enumerate(zip(*xs)):
-        results = body(*state, *items, step=index)
+        if isinstance(results := body(*state, *items, step=index), GraphBreak):
+            return results
         state = results[:count]
         rows.append(results[count:])
     return state, [
@@ -91,8 +96,10 @@ def batched_scan(
     body: Body,
     num_scan_inputs: int,
     directions: Ints | None = None,
-) -> tuple[Any, ...]:
+) -> tuple[Any, ...] | GraphBreak:
     """In opset 8 everything has a batch axis first, and each item may stop early."""
+    if not is_readable(sequence_lens):
+        return needing_value("sequence_lens")
     count, (batch, longest) = len(inputs) - num_scan_inputs, inputs[-1].shape[:2]
     lengths = (
         [longest] * batch if sequence_lens is None else ints(known(sequence_lens, "sequence_lens"), "lengths")
@@ -103,6 +110,8 @@ def batched_scan(
     for item, length in enumerate(lengths):
         sliced = [x[item] if i < count else x[item, :length] for i, x in enumerate(inputs)]
         results = scan(*sliced, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
+        if isinstance(results, GraphBreak):
+            return results
         padded = (
             namespace(y).pad(y, [(0, longest - length)] + [(0, 0)] * (y.ndim - 1)) for y in results[count:]
         )

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxonnx._convert.control.tracing import first_break
+from jaxonnx._convert.graph import GraphBreak, needing_value
 from jaxonnx._convert.run import Body, Stack, TensorSequence, as_index, length_of, to_data
 from jaxonnx._core import (
-    NotKnownError,
     Tensor,
     as_sizes,
     axis_of,
@@ -16,6 +17,7 @@ from jaxonnx._core import (
     describe,
     flag,
     ints,
+    is_readable,
     is_symbolic,
     is_text,
     known,
@@ -55,12 +57,16 @@ def sequence_length(sequence: TensorSequence) -> np.ndarray:
 
 
 @register("SequenceAt", since=11, runs="graph", best_known=("position",))
-def sequence_at(sequence: TensorSequence, position: Tensor) -> Tensor:
+def sequence_at(sequence: TensorSequence, position: Tensor) -> Tensor | GraphBreak:
     _require_sequence(sequence)
     is_open = isinstance(position, jax.Array) or is_symbolic(position, length_of(sequence))
     if is_open and (stack := Stack.of(sequence)):
         return plain(gather)(stack.array, as_index(to_data(position)).reshape(()))
-    return sequence[_position(position, len(sequence))]
+    return (
+        sequence[_position(position, len(sequence))]
+        if is_readable(position)
+        else needing_value("the position")
+    )
 
 
 @register("SequenceInsert", since=11, runs="graph", static=("position",))
@@ -108,7 +114,7 @@ def split_to_sequence(
 
 
 @register("ConcatFromSequence", since=11, runs="graph")
-def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Tensor:
+def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Tensor | GraphBreak:
     _require_sequence(sequence)
     require(sequence, "an empty sequence", "at least one tensor")
     stacks = flag(new_axis, "new_axis")
@@ -119,12 +125,14 @@ def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int =
     if all(map(on_host, sequence)):
         return (np.stack if stacks else np.concatenate)(sequence, axis)
     if any(map(is_text, sequence)):
-        raise NotKnownError("strings cannot be joined with traced values")
+        return GraphBreak("strings cannot be joined with traced values")
     return (jnp.stack if stacks else jnp.concatenate)([to_data(item) for item in sequence], axis)
 
 
 @register("SequenceMap", since=17, runs="graph", outputs=None)
-def sequence_map(sequence: TensorSequence, *others: Any, body: Body) -> tuple[TensorSequence, ...]:
+def sequence_map(
+    sequence: TensorSequence, *others: Any, body: Body
+) -> tuple[TensorSequence, ...] | GraphBreak:
     _require_sequence(sequence)
     count = len(sequence)
     columns = [value if isinstance(value, list | Stack) else [value] * count for value in (sequence, *others)]
@@ -133,8 +141,8 @@ def sequence_map(sequence: TensorSequence, *others: Any, body: Body) -> tuple[Te
         f"sequences of {[len(c) for c in columns]} tensors",
         "one length",
     )
-    rows = [body(*row, step=index) for index, row in enumerate(zip(*columns))]
-    return tuple([row[i] for row in rows] for i in range(len(body.graph.outputs)))
+    rows: list[Any] = [body(*row, step=index) for index, row in enumerate(zip(*columns))]
+    return first_break(*rows) or tuple([row[i] for row in rows] for i in range(len(body.graph.outputs)))
 
 
 @register("Optional", since=15, runs="graph")

@@ -1,9 +1,9 @@
 """The immutable graph: sorted nodes with unique names, each with the function that runs it at its opset."""
 
+from jaxonnx._convert.graph.breaks import GraphBreak, needing_value
 from jaxonnx._convert.graph.building import Built, build, free_names, in_running_order
-from jaxonnx._convert.graph.elementwise import is_elementwise
-from jaxonnx._convert.graph.flow import Flow, values_read
 from jaxonnx._convert.graph.lookup import (
+    INTERNAL,
     REVIEWED,
     Custom,
     builtin,
@@ -16,4 +16,6 @@ from jaxonnx._convert.graph.lookup import (
     unmatched,
 )
 from jaxonnx._convert.graph.nodes import Graph, Node, as_in_file, derived, in_file, role_of
-from jaxonnx._convert.graph.statics import find_statics
+from jaxonnx._convert.graph.printing import printed
+from jaxonnx._convert.graph.statics import find_statics, knowable, static_inputs
+from jaxonnx._convert.graph.variants import channels_last_variant, prepared_variants

@@ -17,12 +17,12 @@ from jaxonnx._core import REGISTRY, InvalidError, Operator, did_you_mean, listin
 # The newest revision of each domain that has been reviewed. A later one may mean something else.
 REVIEWED = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1, "com.microsoft": 1}
 
+# The domain of the operators that passes add. It is not among those, so no file can call them.
+INTERNAL = "jaxonnx"
+
 _NEWEST_DESCRIBED = {domain: last for domain, (_, last) in defs.C.schema_version_map().items()}
 
 OLDEST_OPSET = 7  # of ai.onnx. Older files load only if their operators have kept their meaning.
-
-# Checkpoints of models that ran these through the user's own function have their inputs among `params`.
-_ROLELESS_IF_CUSTOM = ("CDist", "ConvTransposeWithDynamicPads", "DynamicQuantizeLSTM")
 
 Custom = Mapping[str, Callable[..., Any]]
 _NODE_KEY = re.compile("node:(?!:)(.*)", re.DOTALL)  # "node::Name" is an operator of the domain "node"
@@ -66,7 +66,10 @@ def builtin(domain: str, op_type: str, opset: int, output_count: int) -> Operato
 
 
 def newest(op_type: str, output_count: int = 1) -> Operator:
-    """A standard operator with today's meaning, for nodes that the converter adds."""
+    """For nodes that the converter adds: an internal operator, or a standard one with today's meaning."""
+    domain, _, name = op_type.rpartition("::")
+    if domain == INTERNAL:
+        return REGISTRY[domain, name][0]
     found = builtin("", op_type, REVIEWED[""], output_count)
     assert found, op_type
     return found
@@ -88,8 +91,12 @@ def custom(function: Callable[..., Any], domain: str, op_type: str, opset: int) 
         return function(*inputs, **attributes)
 
     declared = Operator(call, op_type, domain=domain, outputs=None, runs="graph")
-    namesakes = (found[0] for (_, name), found in REGISTRY.items() if name == op_type and found)
-    if op_type not in _ROLELESS_IF_CUSTOM and (namesake := next(namesakes, None)):
+    namesakes = (
+        found[0]
+        for (owner, name), found in REGISTRY.items()
+        if name == op_type and owner != INTERNAL and found
+    )
+    if namesake := next(namesakes, None):
         declared = replace(declared, roles=namesake.roles)
     replaced = builtin(domain, op_type, opset, 1)
     return replace(declared, static=replaced.static, input_names=replaced.inputs) if replaced else declared
@@ -101,13 +108,13 @@ def unmatched(functions: Custom, replaced: Collection[tuple[str, str, str]], gra
         if any(custom_key([key], *node) is not None for node in replaced):
             continue
         if _NODE_KEY.match(key):
-            kind, names = "node", {f"node:{node.name or node.outputs[0]}" for node in graph.walk()}
+            kind, names = "node", {f"node:{node.label}" for node in graph.all_nodes}
         else:
-            used = {(node.operator.domain, node.operator.op_type) for node in graph.walk()}
+            used = {(node.operator.domain, node.operator.op_type) for node in graph.all_nodes}
             kind, names = "operator", {n for domain, name in used for n in (name, qualified(domain, name))}
-        spellings = {name.lower(): name for name in sorted(names)}
-        nearest = difflib.get_close_matches(key.lower(), spellings, n=1, cutoff=0)
-        hint = f" The model's nearest {kind} is {spellings[nearest[0]]!r}." if nearest else ""
+        lowered = {name.lower(): name for name in sorted(names)}
+        nearest = difflib.get_close_matches(key.lower(), lowered, n=1, cutoff=0)
+        hint = f" The model's nearest {kind} is {lowered[nearest[0]]!r}." if nearest else ""
         yield f"operators[{key!r}] matches no node, so it is not used.{hint}"
 
 

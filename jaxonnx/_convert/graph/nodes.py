@@ -1,17 +1,27 @@
 """A program's immutable graph. Every value has one name, unique across all subgraphs."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxonnx._convert.files import ValueType
 from jaxonnx._core import Operator, printable
+from jaxonnx._kernels import ELEMENTWISE
+
+# Elementwise operators besides those that declare it in order to take the channels last.
+_ALSO_ELEMENTWISE = {
+    *("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Cosh", "Sinh", "Expm1", "Log1p", "Shrink", "Mod"),
+    *("Ceil", "Floor", "Round", "Sign", "Cast", "CastLike", "IsInf", "IsNaN", "Where"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "And", "Or", "Xor", "Not"),
+    *("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"),
+}
 
 
 def derived(name: str, role: str, number: int = 0) -> str:
-    """A name for a value that a rewrite adds. No file has it, as a lone surrogate is not valid UTF-8."""
-    return f"{name}\ud800{role}\ud801{number}"
+    """A name for a value that a pass adds. No file has it, as a lone surrogate is not valid UTF-8."""
+    return name and f"{name}\ud800{role}\ud801{number or ''}"
 
 
 def role_of(name: str) -> str:
@@ -20,7 +30,7 @@ def role_of(name: str) -> str:
 
 
 def in_file(name: str) -> str:
-    """The file's name for a value, even if a rewrite has made a twin of it."""
+    """The file's name for the value that `name` is, or is derived from."""
     return name.partition("\ud800")[0]
 
 
@@ -31,22 +41,42 @@ def as_in_file(name: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One operator call. An omitted input or output is the empty string."""
+    """One operator call. An omitted input or output is the empty string.
+
+    Attributes:
+        same_type: The positions of inputs that ONNX gives one type; None if the operator has no schema.
+        custom: The operator is a user's own function.
+        metadata: What the exporter recorded about the node. `records.py` reads it.
+        origin: For a node that a pass has made, the file's node that it stands for.
+    """
 
     name: str
     operator: Operator
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    # Positions of the inputs that ONNX gives one type; None if the operator has no schema.
     same_type: tuple[tuple[int, ...], ...] | None = None
     custom: bool = False
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    origin: "Node | None" = None
 
     @property
     def builtin_type(self) -> str:
         """The operator's name for analyses and rewrites, which must not match a user's own function."""
         domain, op_type = self.operator.domain, self.operator.op_type
         return "" if self.custom else f"{domain}::{op_type}" if domain else op_type
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether the inputs broadcast, and each element of the result follows from one of each."""
+        is_listed = self.operator.channels_last is ELEMENTWISE or self.builtin_type in _ALSO_ELEMENTWISE
+        return is_listed and not self.custom and not self.operator.static
+
+    @property
+    def label(self) -> str:
+        """What users know the node by: its name in the file, or else that of its result."""
+        node = self.origin or self
+        return in_file(node.name or next(filter(None, node.outputs), ""))
 
     @functools.cached_property
     def call(self) -> Callable[..., Any]:
@@ -64,19 +94,30 @@ class Node:
         captured = (name for graph in self.subgraphs.values() for name in graph.captures)
         return tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))
 
+    @functools.cached_property
+    def values_read(self) -> tuple[str, ...]:
+        """What the node reads more of than its shape and type."""
+        declared = self.operator
+        if not declared.metadata:
+            return self.reads
+        return tuple(self.inputs_for({*declared.inputs} - {*declared.metadata}))
+
     def inputs_for(self, parameters: Collection[str]) -> list[str]:
         """The values that go to the named parameters of the operator."""
         named = zip(self.inputs, self.operator.inputs) if parameters else ()
         return [name for name, parameter in named if name and parameter in parameters]
 
+    def with_inputs(self, changed: Mapping[int, str]) -> "Node":
+        """The node with other values at these positions."""
+        return replace(self, inputs=tuple(changed.get(i, name) for i, name in enumerate(self.inputs)))
+
     def __str__(self) -> str:
-        label = as_in_file(self.name or next(filter(None, self.outputs), ""))
-        return f"node {label} ({printable(self.operator.op_type)})"
+        return f"node {self.label!r} ({printable((self.origin or self).operator.op_type)})"
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Nodes in an order in which they can run."""
+    """Nodes in an order in which they can run. The lookups cover its subgraphs too."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -90,26 +131,85 @@ class Graph:
         used = (*(name for node in self.nodes for name in node.reads), *self.outputs)
         return tuple(dict.fromkeys(name for name in used if name not in defined))
 
-    def walk(self) -> Iterator[Node]:
+    @functools.cached_property
+    def all_nodes(self) -> tuple[Node, ...]:
         """Every node, each after those of its subgraphs."""
+        nodes: list[Node] = []
         for node in self.nodes:
             for graph in node.subgraphs.values():
-                yield from graph.walk()
-            yield node
+                nodes += graph.all_nodes
+            nodes.append(node)
+        return tuple(nodes)
+
+    @functools.cached_property
+    def all_outputs(self) -> frozenset[str]:
+        inner = (graph.outputs for node in self.all_nodes for graph in node.subgraphs.values())
+        return frozenset(self.outputs).union(*inner)
+
+    @functools.cached_property
+    def op_types(self) -> frozenset[str]:
+        return frozenset(node.builtin_type for node in self.all_nodes)
+
+    @functools.cached_property
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.all_nodes for name in node.outputs if name}
+
+    @functools.cached_property
+    def readers(self) -> dict[str, list[tuple[Node, int]]]:
+        """For each value, the nodes that read more than its shape, with the input's position."""
+        readers = defaultdict(list)
+        for node in self.all_nodes:
+            for position, name in enumerate(node.inputs):
+                if name and node.operator.input_name(position) not in node.operator.metadata:
+                    readers[name].append((node, position))
+        return readers
+
+    def uses(self, name: str) -> list[tuple[Node, int]]:
+        """The readers that compute with a value, behind any that only move or retype it."""
+        uses, values, seen = [], [name], set()
+        for value in values:
+            for node, position in self.readers[value]:
+                moves = node.operator.rearranges or node.operator.op_type == "DequantizeLinear"
+                if not moves or (position and node.operator.op_type != "Concat"):
+                    uses.append((node, position))
+                elif node not in seen:
+                    seen.add(node)
+                    values += node.outputs
+        return uses
+
+    def source_of(self, name: str) -> str:
+        """The value that `name` is moved or retyped from."""
+        while (node := self.producers.get(name)) and node.operator.rearranges:
+            name = node.inputs[0]
+        return name
+
+    def upstream(self, names: Iterable[str], through: Callable[[Node], object]) -> set[str]:
+        """`names`, and all the values that they are computed from by nodes for which `through` holds."""
+        found = set(names) - {""}
+        for node in reversed(self.all_nodes if found else ()):
+            if not found.isdisjoint(node.outputs) and through(node):
+                found.update(node.values_read)
+        return found
 
     def mapped(self, rewrite: Callable[["Graph"], "Graph"]) -> "Graph":
         """Apply `rewrite` to every subgraph, innermost first, and then to this graph."""
-        nodes = (
-            replace(n, attributes={**n.attributes, **{k: g.mapped(rewrite) for k, g in n.subgraphs.items()}})
-            if n.subgraphs
-            else n
-            for n in self.nodes
-        )
-        return rewrite(replace(self, nodes=tuple(nodes)))
+        return rewrite(self._with_nodes(_with_subgraphs(n, lambda g: g.mapped(rewrite)) for n in self.nodes))
+
+    def replacing(self, rewrite: Callable[[Node], Iterable[Node] | None]) -> "Graph":
+        """Put what `rewrite` gives in each node's place, in the order of `all_nodes`. None keeps the node."""
+        nodes: list[Node] = []
+        for node in self.nodes:
+            node = _with_subgraphs(node, lambda graph: graph.replacing(rewrite))
+            nodes += [node] if (new := rewrite(node)) is None else new
+        return self._with_nodes(nodes)
+
+    def _with_nodes(self, nodes: Iterable[Node]) -> "Graph":
+        """A graph that has not changed stays the same object, and so keeps its lookups."""
+        return self if (new := tuple(nodes)) == self.nodes else replace(self, nodes=new)
 
     def pruned(self) -> "Graph":
         """Without the nodes that no output needs."""
-        return replace(self, nodes=self.between(self.inputs, self.outputs).nodes)
+        return self.mapped(lambda graph: graph._with_nodes(graph.between(graph.inputs, graph.outputs).nodes))
 
     def between(self, inputs: Collection[str], outputs: tuple[str, ...]) -> "Graph":
         """The part that computes `outputs` once the values `inputs` are given."""
@@ -122,3 +222,10 @@ class Graph:
             kept.append(node)
             needed.update(node.reads)
         return Graph(tuple(inputs), outputs, tuple(reversed(kept)))
+
+
+def _with_subgraphs(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
+    if not node.subgraphs:
+        return node
+    new = {name: rewrite(graph) for name, graph in node.subgraphs.items()}
+    return node if new == node.subgraphs else replace(node, attributes={**node.attributes, **new})

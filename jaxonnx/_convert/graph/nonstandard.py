@@ -1,4 +1,4 @@
-"""Spellings outside ONNX's text that exporters write and ONNX Runtime takes, turned into standard ones."""
+"""Attributes outside ONNX's text that exporters write and ONNX Runtime takes, turned into standard ones."""
 
 from collections.abc import Collection
 from dataclasses import replace

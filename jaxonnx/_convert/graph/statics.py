@@ -1,11 +1,13 @@
 """Which values should be known on the host while tracing."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import NamedTuple
 
-from jaxonnx._convert.graph.flow import values_read
+from jaxonnx._convert.files import ValueType
 from jaxonnx._convert.graph.nodes import Graph, Node
-from jaxonnx._core import Operator
+from jaxonnx._core import Operator, is_float
+
+_SUMMARIES = ("Reduce", "ArgM", "TopK", "CumSum")  # many different inputs give these the same result
 
 
 class Statics(NamedTuple):
@@ -19,51 +21,89 @@ def find_statics(graph: Graph, sources: Iterable[str]) -> Statics:
 
     A chain that also depends on data is left out: no choice of static arguments would make it known.
     """
-    nodes, given = list(graph.walk()), frozenset(sources)
-    starts = {inner: outer for node in nodes for inner, outer in _first_values(node).items()}
+    given, starts = frozenset(sources), _first_values(graph)
+    known = knowable(graph, given)
     return Statics(
-        _upstream(nodes, given, {}, lambda o: o.static),
-        _upstream(nodes, given, {}, lambda o: o.static + o.best_known * (o.runs == "compiled")),
-        _upstream(nodes, given, starts, lambda o: o.static + o.best_known),
+        _upstream(graph, known, {}, lambda o: o.static),
+        _upstream(graph, known, {}, lambda o: o.static + o.best_known * (o.runs == "compiled")),
+        _upstream(graph, knowable(graph, given, starts) if starts else known, starts, _best_known),
     )
+
+
+def static_inputs(
+    graph: Graph, constants: Iterable[str], inputs: Mapping[str, ValueType]
+) -> tuple[frozenset[str], frozenset[str]]:
+    """The `inputs` that are worth a compilation for each value: shapes, and the same with flags added.
+
+    Any other that decides a shape is a measurement, such as scores to threshold. It stays data, and only
+    what follows from it is fetched.
+    """
+    if not inputs:
+        return frozenset(), frozenset()
+    starts = _first_values(graph)
+    known = knowable(graph, {*constants, *inputs}, starts)
+    whole = {name for name, type_ in inputs.items() if type_.dtype is None or not is_float(type_.dtype)}
+
+    def is_moved(node: Node) -> bool:
+        return node.operator.rearranges or node.builtin_type == "Gather"
+
+    def keeps_values_apart(node: Node) -> bool:
+        return node.operator.runs != "host" and not node.builtin_type.startswith(_SUMMARIES)
+
+    def conditions(declared: Operator) -> tuple[str, ...]:
+        return () if declared.runs == "host" else _best_known(declared)
+
+    shapes = _upstream(graph, known, {}, lambda o: o.static, is_moved) & inputs.keys()
+    shapes |= _upstream(graph, known, {}, lambda o: o.static, keeps_values_apart) & whole
+    flags = _upstream(graph, known, starts, conditions, keeps_values_apart) & whole
+    return frozenset(shapes), frozenset(shapes | flags)
+
+
+def knowable(graph: Graph, sources: Iterable[str], starts: Mapping[str, str] | None = None) -> set[str]:
+    """The values that follow from `sources` and from shapes alone."""
+    found = {"", *sources}
+    for node in graph.all_nodes:
+        reads = _value_reads(node)
+        if starts:
+            found.update(name for name in reads if starts.get(name) in found)
+        if "key" not in node.operator.keywords and found.issuperset(reads):
+            found.update(node.outputs)
+    return found
+
+
+def _best_known(declared: Operator) -> tuple[str, ...]:
+    return declared.static + declared.best_known
 
 
 def _upstream(
-    nodes: list[Node],
-    sources: frozenset[str],
+    graph: Graph,
+    known: Set[str],
     starts: Mapping[str, str],
     slots: Callable[[Operator], tuple[str, ...]],
+    through: Callable[[Node], bool] = lambda node: True,
 ) -> frozenset[str]:
-    if not any(slots(node.operator) for node in nodes):
-        return frozenset()
-    knowable = {"", *sources}
-    for node in nodes:
-        reads = _value_reads(node)
-        if starts:
-            knowable.update(name for name in reads if starts.get(name) in knowable)
-        if "key" not in node.operator.keywords and knowable.issuperset(reads):
-            knowable.update(node.outputs)
     found: set[str] = set()
-    for node in reversed(nodes):
-        if not slots(node.operator) and found.isdisjoint(node.outputs):
-            continue
-        reached = knowable.intersection(node.inputs_for(slots(node.operator)))
-        reached.update(() if found.isdisjoint(node.outputs) else _value_reads(node))
-        found |= reached | {starts[name] for name in reached if starts.get(name)}
+    for node in reversed(graph.all_nodes):
+        reached = [name for name in node.inputs_for(slots(node.operator)) if name in known]
+        if not found.isdisjoint(node.outputs) and through(node):
+            reached += _value_reads(node)
+        if reached:
+            found.update(reached, (starts[name] for name in reached if starts.get(name)))
     return frozenset(found)
 
 
-def _first_values(node: Node) -> dict[str, str]:
+def _first_values(graph: Graph) -> dict[str, str]:
     """For each input of a loop's body, the outer value that it starts from. The counter needs none."""
-    if node.builtin_type not in ("Loop", "Scan") or "body" not in node.subgraphs:
-        return {}
-    inner = node.subgraphs["body"].inputs
-    return dict(
-        zip(inner, ("", "", *node.inputs[2:]) if node.builtin_type == "Loop" else node.inputs[-len(inner) :])
-    )
+    starts: dict[str, str] = {}
+    for node in graph.all_nodes:
+        if "body" in node.subgraphs and node.builtin_type in ("Loop", "Scan"):
+            inner = node.subgraphs["body"].inputs
+            outer = ("", "", *node.inputs[2:]) if node.builtin_type == "Loop" else node.inputs[-len(inner) :]
+            starts.update(zip(inner, outer))
+    return starts
 
 
-def _value_reads(node: Node) -> list[str]:
-    if node.builtin_type == "If":  # a branch may capture data only to take its shape
-        return [*node.inputs, *(name for graph in node.subgraphs.values() for name in graph.outputs)]
-    return values_read(node)
+def _value_reads(node: Node) -> tuple[str, ...]:
+    if node.subgraphs and node.builtin_type == "If":  # a branch may capture data only to take its shape
+        return (*node.inputs, *(name for graph in node.subgraphs.values() for name in graph.outputs))
+    return node.values_read

@@ -2,11 +2,11 @@
 
 Exporters write it as NonZero, GatherND, `f` and ScatterND. Here `f` runs on every row instead, and the mask
 chooses between its result and `x`. Whether that is the same depends on shapes, which only a trace has. So the
-ScatterND becomes a node with two subgraphs: the dense form, and the file's own, for between two stretches.
+ScatterND becomes a node with two subgraphs: the dense form, and the file's own for where that does not hold.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -15,8 +15,9 @@ import jax
 import numpy as np
 from onnx import TensorProto
 
-from jaxonnx._convert.graph import Graph, Node, derived, is_elementwise
-from jaxonnx._core import NotKnownError, Operator, Tensor, in_float32, is_float, known, namespace, on_host
+from jaxonnx._convert.graph import Graph, GraphBreak, Node, derived
+from jaxonnx._convert.passes.rewriting import Search, Settings, call, internal
+from jaxonnx._core import Tensor, in_float32, is_float, known, namespace, on_host
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 
@@ -40,25 +41,25 @@ class _Selected(NamedTuple):
     dense: str = ""  # the value that stands for it, as if every element of the mask were set
 
 
-def with_dense_masks(graph: Graph, constants: Mapping[str, Any]) -> Graph:
-    if not {"NonZero", "ScatterND"} <= {node.builtin_type for node in graph.nodes}:
-        return graph
-    follower = _Follower(constants)
-    return replace(graph, nodes=tuple(map(follower.visit, graph.nodes)))
+def dense_masks(graph: Graph, settings: Settings) -> Graph:
+    def rewrite(part: Graph) -> Graph:
+        follower = _Follower(Search(part, settings.constants))
+        return replace(part, nodes=tuple(map(follower.visit, part.nodes)))
+
+    return graph.mapped(rewrite) if {"NonZero", "ScatterND"} <= graph.op_types else graph
 
 
 class _Follower:
     """Follows selections through a graph, and writes the dense form of each node that reads one."""
 
-    def __init__(self, constants: Mapping[str, Any]) -> None:
-        self.constants, self.producers = constants, dict[str, Node]()
+    def __init__(self, search: Search) -> None:
+        self.search, self.constants = search, search.constants
         self.selected: dict[str, _Selected] = {}
         self.exact: list[Node] = []
         self.dense: list[Node] = []
         self.numbers: dict[Any, int] = {}  # equal for values that are computed alike
 
     def visit(self, node: Node) -> Node:
-        self.producers |= dict.fromkeys(node.outputs, node)
         if node.custom or node.subgraphs or len(node.outputs) != 1 or not node.inputs:
             return node
         self.number_result(node)
@@ -70,7 +71,7 @@ class _Follower:
         return node
 
     def number_result(self, node: Node) -> None:
-        """The TorchScript exporter computes a mask again each time that the source spells it."""
+        """The TorchScript exporter computes a mask again each time that the source writes it."""
         is_simple = all(isinstance(value, int | float | str | tuple) for value in node.attributes.values())
         if is_simple and "key" not in node.operator.keywords:
             key = (node.operator, *node.attributes.items(), *map(self.number, node.inputs))
@@ -84,8 +85,7 @@ class _Follower:
 
     def source(self, name: str, *op_types: str) -> str:
         """The first input of the node that makes `name`, if that is of one of these types."""
-        node = self.producers.get(name)
-        return node.inputs[0] if node and node.builtin_type in op_types else ""
+        return (self.search.find(("|".join(op_types), "x", ...), name) or {}).get("x", "")
 
     def are_alike(self, *masks: str) -> bool:
         def bare(name: str) -> str:
@@ -97,7 +97,7 @@ class _Follower:
 
     def keeps(self, name: str, element_type: int) -> bool:
         """Whether the node that makes `name` casts to no other type than this."""
-        return self.producers[name].attributes.get("to", element_type) == element_type
+        return self.search.graph.producers[name].attributes.get("to", element_type) == element_type
 
     def kind(self, name: str) -> _Kind | None:
         return self.selected[name].kind if name in self.selected else None
@@ -109,9 +109,9 @@ class _Follower:
             return None if value is None else value.ravel().tolist()
         return np.ravel(node.attributes.get(name, ())).tolist()
 
-    def add(self, node: Node, operator: Operator, *inputs: str, **attributes: Any) -> str:
+    def add(self, node: Node, op_type: str, *inputs: str, **attributes: Any) -> str:
         output = derived(node.outputs[0], "for every row", len(self.dense))
-        self.dense.append(Node(node.name or node.outputs[0], operator, inputs, (output,), attributes, ()))
+        self.dense.append(call(node, f"jaxonnx::{op_type}", inputs, output, **attributes))
         return output
 
     def copy(self, node: Node, inputs: list[str]) -> str:
@@ -150,7 +150,7 @@ class _Follower:
         if op_type == "ReduceSum" and (flags := self.source(node.inputs[0], "Cast")):
             is_total = self.setting(node, "axes") == [] and not node.attributes.get("noop_with_empty_axes")
             if is_total and self.keeps(node.inputs[0], TensorProto.INT64):
-                count = self.add(node, _COUNT, flags, keepdims=node.attributes.get("keepdims", 1))
+                count = self.add(node, "MaskSize", flags, keepdims=node.attributes.get("keepdims", 1))
                 return _Selected(_Kind.SIZES, self.source(flags, "Reshape") or flags, count)
         if first is None:
             return None
@@ -169,12 +169,12 @@ class _Follower:
         last = self.selected.get(node.inputs[-1])
         indices = {"GatherND": _Kind.TUPLES, "Gather": _Kind.POSITIONS}.get(op_type)
         if last and last.kind is indices and not any(node.attributes.values()):
-            flags = self.add(node, _FLAGS, last.mask)
-            return _Selected(_Kind.ROWS, last.mask, self.add(node, _ROWS, node.inputs[0], flags))
+            flags = self.add(node, "MaskFlags", last.mask)
+            return _Selected(_Kind.ROWS, last.mask, self.add(node, "AllRows", node.inputs[0], flags))
         if last and last.kind is _Kind.SIZES and op_type in ("Expand", "ConstantOfShape"):
             operands = [self.aligned(node, name, last) for name in node.inputs[:-1]]
             return _Selected(_Kind.ROWS, last.mask, self.copy(node, [*operands, last.dense]))
-        if is_elementwise(node):
+        if node.is_elementwise:
             return self.of_elements(node)
         if first is None or first.kind not in (_Kind.ROWS, _Kind.RESHAPED):
             return None
@@ -207,8 +207,8 @@ class _Follower:
     def aligned(self, node: Node, name: str, like: _Selected) -> str:
         is_rows = self.kind(name) is _Kind.ROWS and self.are_alike(self.selected[name].mask, like.mask)
         operand = self.densely(name) if is_rows or self.kind(name) is _Kind.PLAIN else name
-        flags, by_sizes = self.add(node, _FLAGS, like.mask), like.kind is _Kind.SIZES
-        return self.add(node, _ALIGNED, operand, flags, like.dense, is_rows=is_rows, by_sizes=by_sizes)
+        flags, by_sizes = self.add(node, "MaskFlags", like.mask), like.kind is _Kind.SIZES
+        return self.add(node, "RowOperand", operand, flags, like.dense, is_rows=is_rows, by_sizes=by_sizes)
 
     def update(self, node: Node) -> Node | None:
         data, indices, updates = node.inputs
@@ -221,75 +221,73 @@ class _Follower:
             if not (inner := self.source(masks[0], "Expand", "Identity", *_RESHAPES)):
                 return None
             masks.insert(0, inner)
-        flags = self.add(node, _FLAGS, *masks)
-        merged = Node(node.name, _MERGED, (data, rows.dense, flags, masks[-1]), node.outputs, {}, ((0, 1),))
+        flags = self.add(node, "MaskFlags", *masks)
+        merged = call(node, "jaxonnx::MergeRows", (data, rows.dense, flags, masks[-1]), *node.outputs)
         forms = {
-            "dense": Graph((), node.outputs, (*self.dense, merged)).pruned(),
+            "dense": Graph((), node.outputs, (*self.dense, replace(merged, same_type=((0, 1),)))).pruned(),
             "exact": Graph((), node.outputs, (*self.exact, node)).pruned(),
         }
-        return Node(node.name, _UPDATE, (rows.mask,), node.outputs, forms)
+        return call(node, "jaxonnx::MaskedUpdate", [rows.mask], *node.outputs, **forms)
 
 
 def _fetching(count: Node) -> list[Node]:
     summed = derived(count.outputs[0], "on the device")
-    return [replace(count, outputs=(summed,)), Node(count.name, _FETCHED, (summed,), count.outputs)]
+    return [replace(count, outputs=(summed,)), call(count, "jaxonnx::Fetch", [summed], *count.outputs)]
 
 
-def _require_dense(holds: bool) -> None:
-    if not holds:
-        raise NotKnownError(
-            "these shapes make a masked element depend on how many others there are, so the mask must be "
-            "known. Call the model outside jit, vmap and scan"
-        )
+_NOT_DENSE = GraphBreak(
+    "these shapes make a masked element depend on how many others there are, so the mask must be known. "
+    "Call the model outside jit, vmap and scan"
+)
 
 
+@internal("MaskedUpdate", runs="graph")
 def _update(mask: Tensor, *, dense: Callable[[], Any], exact: Callable[[], Any], context: Any) -> Any:
-    return (exact if context.run_stepwise or on_host(mask) else dense)()[0]
+    results = (exact if context.run_in_segments or on_host(mask) else dense)()
+    return results if isinstance(results, GraphBreak) else results[0]
 
 
-def _flags(mask: Tensor, *spread: Tensor) -> Tensor:
+@internal("Fetch", runs="host")
+def _fetch(count: Tensor) -> np.ndarray:
+    return known(count, "a count")
+
+
+@internal("MaskFlags", folds=True)
+def _flags(mask: Tensor, *spread: Tensor) -> Tensor | GraphBreak:
     """The mask as booleans. Each of `spread` must repeat the one before it, along new last axes only."""
-    _require_dense(mask.ndim > 0)
-    for before, after in zip((mask, *spread), spread):
-        is_in_order = before.ndim == after.ndim or before.size == after.size
-        _require_dense(is_in_order and after.shape[: mask.ndim] == mask.shape)
-    return mask.astype(bool)
+    are_repeats = all(
+        (before.ndim == after.ndim or before.size == after.size) and after.shape[: mask.ndim] == mask.shape
+        for before, after in zip((mask, *spread), spread)
+    )
+    return mask.astype(bool) if mask.ndim and are_repeats else _NOT_DENSE
 
 
-def _count(flags: Tensor, *, keepdims: int) -> np.ndarray:
-    _require_dense(flags.dtype == bool)
-    return np.array(flags.size).reshape((1,) * flags.ndim * keepdims)
+@internal("MaskSize", metadata=("flags",), runs="graph")
+def _size(flags: Tensor, *, keepdims: int) -> np.ndarray | GraphBreak:
+    return np.array(flags.size).reshape((1,) * flags.ndim * keepdims) if flags.dtype == bool else _NOT_DENSE
 
 
-def _rows(x: Tensor, flags: Tensor) -> Tensor:
-    _require_dense(x.shape[: flags.ndim] == flags.shape)
-    return x.reshape(math.prod(flags.shape), *x.shape[flags.ndim :])
+@internal("AllRows", folds=True)
+def _rows(x: Tensor, flags: Tensor) -> Tensor | GraphBreak:
+    fits = x.shape[: flags.ndim] == flags.shape
+    return x.reshape(math.prod(flags.shape), *x.shape[flags.ndim :]) if fits else _NOT_DENSE
 
 
-def _by_row(flags: Tensor, rank: int) -> Tensor:
-    return flags.reshape(flags.size, *(1,) * (rank - 1))
-
-
-def _aligned(x: Tensor, flags: Tensor, like: Tensor, *, is_rows: bool, by_sizes: bool) -> Tensor:
+@internal("RowOperand", metadata=("like",), runs="graph")
+def _operand(x: Tensor, flags: Tensor, like: Tensor, *, is_rows: bool, by_sizes: bool) -> Tensor | GraphBreak:
     """An operand of `f`, which takes no gradient from a row that is not selected, where that may be NaN."""
     rank = like.size if by_sizes else like.ndim
-    _require_dense(x.ndim == rank if is_rows else x.ndim < rank or (x.ndim == rank and x.shape[0] == 1))
+    if not (x.ndim == rank if is_rows else x.ndim < rank or (x.ndim == rank and x.shape[0] == 1)):
+        return _NOT_DENSE
     if on_host(x) or not is_float(x.dtype):
         return x
-    return in_float32(lambda x: jax.numpy.where(_by_row(flags, rank), x, jax.lax.stop_gradient(x)), x)
+    by_row = flags.reshape(flags.size, *(1,) * (rank - 1))
+    return in_float32(lambda x: jax.numpy.where(by_row, x, jax.lax.stop_gradient(x)), x)
 
 
-def _merged(data: Tensor, rows: Tensor, flags: Tensor, spread: Tensor) -> Tensor:
-    _require_dense(data.shape[: spread.ndim] == spread.shape and rows.size == data.size)
+@internal("MergeRows", metadata=("spread",), folds=True)
+def _merged(data: Tensor, rows: Tensor, flags: Tensor, spread: Tensor) -> Tensor | GraphBreak:
+    if data.shape[: spread.ndim] != spread.shape or rows.size != data.size:
+        return _NOT_DENSE
     chosen = flags.reshape(flags.shape + (1,) * (data.ndim - flags.ndim))
     return namespace(data, rows, flags).where(chosen, rows.reshape(data.shape), data)
-
-
-_UPDATE = Operator(_update, "ScatterND", runs="graph")
-_FLAGS = Operator(_flags, "NonZero", folds=True)
-_COUNT = Operator(_count, "ReduceSum", metadata=("flags",), runs="graph")
-_ROWS = Operator(_rows, "GatherND", folds=True)
-_ALIGNED = Operator(_aligned, "Where", metadata=("like",), runs="graph")
-_MERGED = Operator(_merged, "ScatterND", metadata=("spread",), folds=True)
-# As metadata, or a short input behind the mask would become a static argument, and compile for each value.
-_FETCHED = Operator(lambda count: known(count, "a count"), "ReduceSum", metadata=("count",), runs="host")

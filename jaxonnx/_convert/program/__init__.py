@@ -1,13 +1,13 @@
 """A model without its weights: which tensors train, and how they go back into the file."""
 
-from jaxonnx._convert.program.codes import Quantised, grown_with
 from jaxonnx._convert.program.cutting import cut_advice
 from jaxonnx._convert.program.loading import Options, load_program
 from jaxonnx._convert.program.parts import load_part
-from jaxonnx._convert.program.precision import activations, angles_and_positions, is_product, weights_in_type
+from jaxonnx._convert.program.precision import require_precise_tables, weights_in_type
 from jaxonnx._convert.program.program import Program
-from jaxonnx._convert.program.quantised import DEQUANTISERS, MOVE_CODES
-from jaxonnx._convert.program.saving import as_codes, to_proto
+from jaxonnx._convert.program.quantised_weight import Quantised, grown_with
+from jaxonnx._convert.program.saving import to_proto
+from jaxonnx._convert.program.sensitivity import HALF_TYPES, activations, angles_and_positions, is_product
 from jaxonnx._convert.program.summary import (
     NodeInfo,
     ValueInfo,

@@ -10,11 +10,11 @@ import onnx
 
 from jaxonnx._convert.files import MAX_INLINE_BYTES, Source, clear_data, decode_tensor, read_model
 from jaxonnx._convert.graph import Built, Custom, build, find_statics, opset_advice, unmatched
-from jaxonnx._convert.program.codes import Quantised
+from jaxonnx._convert.program.finding_quantised import find_quantised
 from jaxonnx._convert.program.naming import module_names
 from jaxonnx._convert.program.patterns import Hints, override
 from jaxonnx._convert.program.program import Program, without_copies
-from jaxonnx._convert.program.quantised import find_quantised
+from jaxonnx._convert.program.quantised_weight import Quantised
 from jaxonnx._convert.program.roles import Group, classify, merged_copies
 from jaxonnx._core import (
     InvalidError,
@@ -167,13 +167,15 @@ class _Tensors:
 
     def _ranges(self) -> set[str]:
         """The scales and zero points of the weights, and of what the model quantises as it runs."""
-        pairs = (node for node in self.graph.walk() if node.builtin_type.lower().endswith("quantizelinear"))
+        pairs = (
+            node for node in self.graph.all_nodes if node.builtin_type.lower().endswith("quantizelinear")
+        )
         of_weights = {name for q in self.quantised.values() for name in (q.scale, q.zero_point)}
         return of_weights.union(*(node.inputs[1:] for node in pairs))
 
     def clear_weights(self) -> None:
         """Leave in the file what saving needs of it: constants, codes, and float64 in JAX's 32-bit mode."""
-        kept = {name for q in self.quantised.values() for name in (q.codes, q.scale, q.zero_point)}
+        kept = {name for q in self.quantised.values() for name in (q.values, q.scale, q.zero_point)}
         for name, array in self.arrays.items():
             if self.groups[name] == "constant" or canonical(array.dtype) != array.dtype:
                 kept.add(name)
@@ -182,7 +184,7 @@ class _Tensors:
 
 
 def _as_floats(weight: Quantised, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-    levels = weight.levels(arrays[weight.codes])
+    levels = weight.levels(arrays[weight.values])
     return np.asarray(weight.real(levels, arrays[weight.scale], arrays.get(weight.zero_point)), order="C")
 
 

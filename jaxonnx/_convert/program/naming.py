@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 from onnx import ModelProto, NodeProto, ValueInfoProto
 
-from jaxonnx._convert.graph import Flow, Graph, Node
+from jaxonnx._convert.graph import Graph, Node
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -33,8 +33,8 @@ _EITHER_OPERAND = {
     "Add": "bias",
 }
 
-# What ONNX Runtime's quantisers add to a weight's name, for its codes and for their ranges.
-_CODES = re.compile(r"(_quantized|(_DQ)?_Q\d+(G\d+)?)$")
+# What ONNX Runtime's quantisers add to a weight's name, for the quantised tensor and for its range.
+_QUANTISED = re.compile(r"(_quantized|(_DQ)?_Q\d+(G\d+)?)$")
 _RANGES = re.compile(r"(?:_quantized|_DQ)?(_scales?|_zero_points?)$")
 _MADE_UP = re.compile(r"^\d+$|:|^/|/[^/.]*$|^(val|_v|ortshared|const\w*?)_+\d")
 _PADDLE = re.compile(r"(.+)\.[wb]_\d+(_deepcopy_\d+)*")
@@ -46,7 +46,7 @@ _INSIDE = re.compile(r"(Tensordot|einsum|batchnorm|embedding_lookup|MatMul|BiasA
 
 def before_quantising(name: str) -> str:
     """The name that a quantised tensor had in the float model."""
-    return _CODES.sub("", name)
+    return _QUANTISED.sub("", name)
 
 
 def module_names(
@@ -55,16 +55,16 @@ def module_names(
     """A new name for each of `weights` that needs one, where the file tells its module."""
     namer = _Namer(proto, graph, weights)
     wanted = {name: namer.name_of(name) for name in weights}
-    of_codes = {before_quantising(name): new for name, new in wanted.items() if _CODES.search(name)}
+    of_quantised = {before_quantising(name): new for name, new in wanted.items() if _QUANTISED.search(name)}
     for name in weights:
-        if (found := _RANGES.search(name)) and name[: found.start()] in of_codes:
-            wanted[name] = of_codes[name[: found.start()]] + found[1]
-        elif _CODES.search(name) and name not in dequantized:
+        if (found := _RANGES.search(name)) and name[: found.start()] in of_quantised:
+            wanted[name] = of_quantised[name[: found.start()]] + found[1]
+        elif _QUANTISED.search(name) and name not in dequantized:
             wanted[name] += name.removeprefix(before_quantising(name))
-    flow, repeats, renamed = namer.flow, Counter[str](), {}
-    taken = {*weights, *graph.inputs, *flow.producers, *flow.readers}
+    repeats, renamed = Counter[str](), {}
+    taken = {*weights, *graph.inputs, *graph.producers, *graph.readers}
     for name, new in wanted.items():
-        if new != name and name not in flow.outputs:
+        if new != name and name not in graph.all_outputs:
             renamed[name] = new
             while renamed[name] in taken:
                 repeats[new] += 1
@@ -75,9 +75,9 @@ def module_names(
 
 class _Namer:
     def __init__(self, proto: ModelProto, graph: Graph, weights: Shapes) -> None:
-        self.flow, self.weights = Flow(graph), weights
+        self.graph, self.weights = graph, weights
         self.is_paddle = "Paddle" in str(proto.producer_name) or any(map(_PADDLE.fullmatch, weights))
-        self.is_paddle |= any(node.name.startswith("p2o.") for node in self.flow.nodes)
+        self.is_paddle |= any(node.name.startswith("p2o.") for node in self.graph.all_nodes)
         self.scopes = {n.name: _listed(n, "pkg.torch.onnx.name_scopes") for n in proto.graph.node}
         self.sources = {
             value.name: _listed(value, "pkg.onnxscript.optimizer.folded_from")
@@ -91,7 +91,7 @@ class _Namer:
         sources = [source for source in self.sources.get(name, ()) if self.is_attribute(source)]
         if len(sources) == 1 and not self.is_attribute(name):
             return sources[0]
-        node, position = next(iter(self.flow.uses(stored)), (None, 0))
+        node, position = next(iter(self.graph.uses(stored)), (None, 0))
         if node is None:
             return name
         leaves = _LEAVES.get(node.operator.op_type, ())
@@ -123,21 +123,18 @@ class _Namer:
     def bias_after(self, node: Node) -> str:
         """The name of the bias that goes with the node's product, if that has kept its attribute's name."""
         for _ in range(3):  # the product, the scaling of an integer one, and the sum
-            for name in map(before_quantising, map(self.stored_behind, node.inputs)):
+            for name in (
+                before_quantising(x) for x in map(self.graph.source_of, node.inputs) if x in self.weights
+            ):
                 if name.endswith("bias") and self.is_attribute(name) and "Norm" not in node.operator.op_type:
                     return name
-            uses = self.flow.uses(node.outputs[0])
+            uses = self.graph.uses(node.outputs[0])
             if len(uses) != 1 or node.operator.op_type == "Add":
                 break
             is_integer, node = node.operator.op_type.endswith("Integer"), uses[0][0]
-            if node.operator.op_type not in ("Add", "BiasGelu", "FastGelu", *["Mul"] * is_integer):
+            if node.operator.op_type not in ("Add", "BiasGelu", "FastGelu", "Mul" if is_integer else ""):
                 break
         return ""
-
-    def stored_behind(self, name: str) -> str:
-        while (node := self.flow.producers.get(name)) and node.operator.rearranges:
-            name = node.inputs[0]
-        return name if name in self.weights else ""
 
 
 def _listed(message: NodeProto | ValueInfoProto, key: str) -> list[str]:

@@ -36,7 +36,7 @@ def load_part(
     )
     part, params, buffers, _ = load_program(proto, options)
     # The file has rounded these, and the part goes on from what the model holds.
-    exact = {name for q in part.contents.quantised.values() for name in (q.codes, q.scale, q.zero_point)}
+    exact = {name for q in part.contents.quantised.values() for name in (q.values, q.scale, q.zero_point)}
     if program.compute_type:
         exact |= weights.keys() - set(program.dequantized or ()) - _ranges(program)
     held = {name: weights[name] for name in exact & weights.keys() if old_names.get(name, name) in stable}

@@ -14,7 +14,7 @@ class Hints(NamedTuple):
     """What a pattern may have been meant for."""
 
     module_names: Mapping[str, str]  # what weights would be called with `weight_names="modules"`
-    codes: Sequence[str]  # the weights that `dequantize=True` would make floats
+    quantised: Sequence[str]  # the weights that `dequantize=True` would make floats
     ranges: Collection[str]  # quantisers' scales, which a pattern for their layer does not mean
 
 
@@ -33,7 +33,7 @@ def override(
     # A weight that either list gives by its very name is where the user wants it.
     matrices = [n for n, array in arrays.items() if array.ndim > 1 and n not in (*trainable, *frozen)]
     learned = [name for name in matrices if groups[name] == "param"]
-    not_thawed = [name for name in (*learned, *hints.codes) if name not in thawed]
+    not_thawed = [name for name in (*learned, *hints.quantised) if name not in thawed]
     warnings = _near_misses("trainable", trainable, not_thawed, hints)
     warnings += _near_misses("frozen", frozen, [name for name in learned if name not in fixed], hints)
     for name in arrays:
@@ -55,7 +55,7 @@ def _matches(
     for pattern in patterns:
         hits = [pattern] if pattern in exact else [n for n in names if fnmatch.fnmatchcase(n, pattern)]
         if not hits:
-            meant = _meant(pattern, [*names, *hints.codes], hints)
+            meant = _meant(pattern, [*names, *hints.quantised], hints)
             raise InvalidError(
                 f"{argument}: {pattern!r} matches nothing, expected the name or glob pattern of {expected}: "
                 + listing(names)
@@ -89,5 +89,5 @@ def _meant(pattern: str, names: list[str], hints: Hints) -> list[str]:
 
 def _remedy(meant: list[str], hints: Hints) -> str:
     options = ["weight_names='modules'"] * any(name in hints.module_names for name in meant)
-    options += ["dequantize=True"] * any(name in hints.codes for name in meant)
+    options += ["dequantize=True"] * any(name in hints.quantised for name in meant)
     return f"To reach {meant[0]!r} and its like, use load(..., {', '.join(options)})"

@@ -1,4 +1,4 @@
-"""Which weights can be cast to half precision, and which values need more."""
+"""Casting a model's weights to another float type."""
 
 import functools
 from collections.abc import Mapping
@@ -8,46 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._convert.graph import Flow, Graph, Node, values_read
+from jaxonnx._convert.graph import Graph, Node
 from jaxonnx._convert.program.program import Program
 from jaxonnx._convert.program.roles import Uses
-from jaxonnx._core import InvalidError, canonical, is_float, is_readable, known, listing, widened
-
-_MATRIX_PRODUCTS = {"MatMul", "Gemm", "Einsum", "FusedMatMul", "FusedGemm"}
-_PRODUCTS = _MATRIX_PRODUCTS | {"Conv", "ConvTranspose", "DeformConv", "FusedConv", "RNN", "GRU", "LSTM"}
-_PRODUCTS |= {"Attention", "ConvTransposeWithDynamicPads", "MatMulNBits", "MatMulInteger", "ConvInteger"}
-
-
-def is_product(node: Node) -> bool:
-    inner = (part for graph in node.subgraphs.values() for part in graph.walk())
-    return any(part.operator.op_type in _PRODUCTS for part in (node, *inner))
-
-
-def activations(flow: Flow) -> set[str]:
-    """The results of products, and whatever is computed from their values."""
-    found: set[str] = set()
-    for node in flow.nodes:
-        if is_product(node) or not found.isdisjoint(values_read(node)):
-            found.update(filter(None, node.outputs))
-    return found
-
-
-def angles_and_positions(flow: Flow, computed: set[str]) -> set[str]:
-    """What leads to a sine or to a sampler's positions, back to the nearest layer with `computed` inputs.
-
-    A relative error in these is multiplied by the position: at 1,000, bfloat16 misses a turn by radians.
-    """
-    found: set[str] = set()
-    for node in reversed(flow.nodes):
-        declared = node.operator
-        found.update(node.inputs if declared.op_type in ("Sin", "Cos") else ())
-        found.update(node.inputs_for([declared.positions or ""]))
-        if found.isdisjoint(node.outputs):
-            continue
-        is_first = declared.op_type in _MATRIX_PRODUCTS and computed.isdisjoint(node.inputs)
-        if not is_product(node) or is_first:
-            found.update(values_read(node))
-    return found
+from jaxonnx._convert.program.sensitivity import (
+    HALF_TYPES,
+    PRODUCTS,
+    activations,
+    angles_and_positions,
+    precise_tables,
+)
+from jaxonnx._core import InvalidError, canonical, is_float, is_readable, known, listing, type_of, widened
 
 
 def weights_in_type(
@@ -59,8 +30,8 @@ def weights_in_type(
     if target is None:
         raise InvalidError(f"found the type {dtype!r}, expected one of {listing([t.name for t in choices])}")
     contents = program.contents
-    # Codes must round as the file's will, which their weights and scales can do only as they are.
-    fixed = {name for q in contents.quantised.values() for name in (q.codes, q.scale, q.zero_point)}
+    # Dequantised weights must round as the saved file's will, so they and their ranges keep their types.
+    fixed = {name for q in contents.quantised.values() for name in (q.values, q.scale, q.zero_point)}
     floats = {
         n: w.shape for n, w in weights.items() if is_float(w.dtype) and w.itemsize > 1 and n not in fixed
     }
@@ -71,8 +42,27 @@ def weights_in_type(
             f"{target}", f"the weights {listing(large, 3)} are clipped to the range of {target}"
         )
     result = {**weights, **cast}
-    is_as_in_file = all(result[name].dtype == canonical(contents.weight_types[name].dtype) for name in floats)
+    is_as_in_file = all(result[name].dtype == contents.weight_types[name].dtype for name in floats)
+    is_as_in_file &= target != np.float32 or not contents.has_double_data
     return program.in_type(None if is_as_in_file else target.name), result
+
+
+def require_precise_tables(program: Program, weights: Mapping[str, Any]) -> None:
+    """Refuse frequencies and coordinates that a user has cast to half precision with the other weights."""
+    types = program.contents.weight_types
+    cast = [
+        name
+        for name, x in weights.items()
+        if type_of(x) in HALF_TYPES and types[name].dtype not in HALF_TYPES
+    ]
+    angles, positions = precise_tables(program.contents.graph) if cast else (set(), set())
+    if lost := [
+        name for name in cast if name in angles or (name in positions and name in program.buffer_names)
+    ]:
+        raise InvalidError(
+            f"found {listing(lost, 3)} in half precision, which is too coarse for frequencies and "
+            "coordinates. Cast the model with `astype`, which leaves such tables as they are"
+        )
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -93,9 +83,9 @@ def _cast(weights: dict[str, Any], dtype: np.dtype) -> tuple[dict[str, Any], dic
 
 def _castable(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
     """Of the float weights in `shapes`, those of products and embeddings, and the vectors between them."""
-    flow, roles = Flow(graph), Uses(graph).roles
-    computed = activations(flow)
-    precise = angles_and_positions(flow, computed)
+    roles = Uses(graph).roles
+    computed = activations(graph)
+    precise = angles_and_positions(graph, computed)
 
     def is_rotary(node: Node, position: int) -> bool:
         is_factor = node.operator.op_type == "Mul" and node.inputs[1 - position] in computed
@@ -106,14 +96,14 @@ def _castable(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
         if op_type in ("MatMul", "Einsum") and node.outputs[0] in precise:
             return min(shape, default=0) > 4  # else the pixels' coordinates, which a small matrix moves
         if op_type == "Gather":
-            return not all(is_rotary(*use) for use in flow.uses(node.outputs[0]) or [(node, 0)])
+            return not all(is_rotary(*use) for use in graph.uses(node.outputs[0]) or [(node, 0)])
         is_learned = node.operator.roles.get(position) == "learned"
-        return is_learned or op_type in (*_PRODUCTS, "EmbedLayerNormalization")
+        return is_learned or op_type in (*PRODUCTS, "EmbedLayerNormalization")
 
     def can_cast(name: str, shape: tuple[int, ...]) -> bool:
         if name in precise or roles[name] & {"state", "fixed", "block_scales", "quantised"}:
             return False
         is_vector = sum(size > 1 for size in shape) == 1 or (len(shape) == 1 and "bias" in roles[name])
-        return is_vector or any(is_layer(*use, shape) for use in flow.uses(name))
+        return is_vector or any(is_layer(*use, shape) for use in graph.uses(name))
 
     return {name for name, shape in shapes.items() if can_cast(name, shape)}

@@ -12,22 +12,12 @@ import onnx
 
 from jaxonnx._convert.files import ValueType, decode_tensor, decode_type, has_data
 from jaxonnx._convert.graph import Built, Graph, build
-from jaxonnx._convert.program.codes import Quantised
-from jaxonnx._convert.program.quantised import find_quantised
+from jaxonnx._convert.program.contents import Contents
+from jaxonnx._convert.program.finding_quantised import find_quantised
+from jaxonnx._convert.program.quantised_weight import Quantised
 from jaxonnx._convert.program.roles import block_scales
 from jaxonnx._convert.program.weights import check_weights
 from jaxonnx._core import ModelWarning, element_type
-
-
-@dataclass(frozen=True)
-class Contents:
-    """What a program's skeleton decodes to."""
-
-    graph: Graph
-    constants: dict[str, np.ndarray]
-    input_types: dict[str, ValueType]
-    weight_types: dict[str, ValueType]
-    quantised: dict[str, Quantised]  # the weights that are floats here, and codes in the file
 
 
 @dataclass(eq=False)
@@ -112,7 +102,15 @@ class Program:
         for name, weight in quantised.items():
             weight_types[name] = ValueType((), np.dtype(np.float32), weight.real_shape)
             input_types.pop(name, None)
-        return Contents(graph, constants | built.literals, input_types, weight_types, quantised)
+        doubles = {
+            n: decode_tensor(tensors[n])
+            for n, t in weight_types.items()
+            if t.dtype == np.float64 and has_data(tensors[n])
+        }
+        is_from_pytorch = proto.producer_name == "pytorch"
+        return Contents(
+            graph, constants | built.literals, input_types, weight_types, quantised, doubles, is_from_pytorch
+        )
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:

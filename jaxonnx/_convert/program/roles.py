@@ -27,9 +27,8 @@ class Uses:
 
     def __init__(self, graph: Graph) -> None:
         self.roles: dict[str, set[str]] = defaultdict(set)
-        nodes = list(graph.walk())
-        self.producers = {name: node for node in nodes for name in node.outputs}
-        for node in reversed(nodes):
+        self.producers = graph.producers
+        for node in reversed(graph.all_nodes):
             for position, name in enumerate(node.inputs):
                 self.roles[name] |= self._roles(node, position)
 

@@ -7,8 +7,8 @@ import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
 from jaxonnx._convert.files import clear_data, decode_tensor
-from jaxonnx._convert.program.codes import grown_with
 from jaxonnx._convert.program.program import Program
+from jaxonnx._convert.program.quantised_weight import grown_with
 from jaxonnx._convert.program.weights import stored_as
 from jaxonnx._core import InvalidError, element_type, known, listing
 
@@ -18,7 +18,7 @@ def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = T
     proto, built = program.rebuild()
     copies, in_file = dict(program.copies), {new: name for name, new in program.renamed}
     if program.dequantized:
-        weights = {**weights, **as_codes(program, weights)}
+        weights = {**weights, **as_quantised(program, weights)}
 
     def current(name: str) -> np.ndarray:
         if name not in weights:
@@ -53,7 +53,7 @@ def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = T
     return proto
 
 
-def as_codes(program: Program, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def as_quantised(program: Program, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The dequantised weights as the file stores them, with the scales and zero points that they need."""
     given, quantised = {**program.contents.constants, **weights}, program.contents.quantised
     tensors, copies = program.rebuild()[1].tensors, dict(program.copies)
@@ -70,19 +70,20 @@ def as_codes(program: Program, weights: Mapping[str, Any]) -> dict[str, np.ndarr
             scale = grown_with(scale, read(leader), stored[leader])
         with np.errstate(all="ignore"):
             levels, scale, zero_point = map(_array, weight.rounded(value, scale, read(weight.zero_point)))
-            codes = decode_tensor(tensors[copies.get(name, name)])
-            old = weight.levels(codes)
+            in_file = decode_tensor(tensors[copies.get(name, name)])
+            old = weight.levels(in_file)
             is_same = weight.real(old, scale, zero_point) == value
             error = weight.in_steps(weight.real(levels, scale, zero_point) - value, scale)
         if not (np.isfinite(value).all() and np.isfinite(scale.astype(np.float32)).all()):
             raise InvalidError(f"the weight {name!r} is not finite, or too large for its scale's type")
         is_at_limit = (levels == weight.limits[0]) | (levels == weight.limits[1])
-        clipped += [name] * bool((is_at_limit & (abs(error) > 1) & ~is_same).any() and not weight.can_rescale)
-        # An untouched weight keeps its code, even one past float32's integers, or under a scale of 0.
+        if (is_at_limit & (abs(error) > 1) & ~is_same).any() and not weight.can_rescale:
+            clipped.append(name)
+        # An untouched weight keeps its value, even one past float32's integers, or under a scale of 0.
         if weight.bits:
-            stored[name] = weight.stored(np.where(is_same, old, levels), codes)
+            stored[name] = weight.stored(np.where(is_same, old, levels), in_file)
         else:
-            stored[name] = np.where(is_same, codes, weight.stored(levels, codes))
+            stored[name] = np.where(is_same, in_file, weight.stored(levels, in_file))
         stored |= {weight.scale: scale} if weight.can_rescale or weight.follows else {}
         stored |= {weight.zero_point: zero_point} if weight.can_shift else {}
     if clipped:

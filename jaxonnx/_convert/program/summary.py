@@ -44,7 +44,7 @@ def list_nodes(proto: onnx.ModelProto, renamed: Iterable[tuple[str, str]] = ()) 
 
 def summarise(program: Program) -> dict[str, Any]:
     contents = program.contents
-    operators = Counter(qualified(n.operator.domain, n.operator.op_type) for n in contents.graph.walk())
+    operators = Counter(qualified(n.operator.domain, n.operator.op_type) for n in contents.graph.all_nodes)
 
     def tensors(names: Iterable[str], types: Mapping[str, ValueType]) -> dict[str, str]:
         return {name: str(types[name]) for name in names}
@@ -66,8 +66,8 @@ def summarise(program: Program) -> dict[str, Any]:
     }
 
 
-def inspect_file(source: Source, with_nodes: bool = False) -> dict[str, Any]:
-    """`summarise`, also for a model that cannot run, with its unsupported operators."""
+def inspect_file(source: Source, with_nodes: bool = False) -> tuple[Program, dict[str, Any]]:
+    """A file's program and its summary, also for a model that cannot run, with its unsupported operators."""
     proto = read_model(source)
     unsupported = build(proto, {}).unsupported
     # `inspect` never runs the model, so any function lets it load.
@@ -77,16 +77,16 @@ def inspect_file(source: Source, with_nodes: bool = False) -> dict[str, Any]:
         "producer": f"{proto.producer_name!s} {proto.producer_version!s}".strip(),
         "opsets": opsets,
     }
-    facts |= summarise(load_program(proto, Options(operators=stand_ins)).program)
+    program = load_program(proto, Options(operators=stand_ins)).program
+    facts |= summarise(program)
     facts["unsupported"] = dict(unsupported)
-    return facts | ({"nodes": [node._asdict() for node in list_nodes(proto)]} if with_nodes else {})
+    return program, facts | ({"nodes": [node._asdict() for node in list_nodes(proto)]} if with_nodes else {})
 
 
 def short_text(summary: Mapping[str, Any], most: int = 6) -> str:
     def some(entries: list[str]) -> str:
-        return (
-            ", ".join(entries[:most]) + f", and {len(entries) - most} more" * (len(entries) > most) or "none"
-        )
+        more = f", and {len(entries) - most} more" if len(entries) > most else ""
+        return ", ".join(entries[:most]) + more or "none"
 
     lines = {
         "inputs": some([f"{name}: {type_}" for name, type_ in summary["inputs"].items()]),

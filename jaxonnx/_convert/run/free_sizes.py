@@ -16,7 +16,9 @@ from jaxonnx._convert.graph import Node
 from jaxonnx._convert.run.precision import cast_target
 from jaxonnx._convert.run.scope import Scope
 from jaxonnx._core import (
+    UnsupportedError,
     as_sizes,
+    canonical,
     element_type,
     holds_sizes,
     is_float,
@@ -31,6 +33,7 @@ from jaxonnx._core import (
 _MOVED: dict[str, tuple[int, ...]] = {"Where": (1, 2), "ScatterND": (0, 2)}
 _MOVED |= dict.fromkeys(("Gather", "GatherElements", "GatherND", "Slice", "Split", "Tile", "Expand"), (0,))
 _MOVED |= dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"), (0,))
+_LARGEST_FACTOR = 2**20
 _FINEST_EXACT_FRACTION = 1024  # a float product with a finer one may round across a whole number
 
 
@@ -79,12 +82,32 @@ def folded_sizes(node: Node, inputs: list[Any], keywords: dict[str, Any], scope:
         objects = [x.astype(object) if i in moved else x for i, x in enumerate(inputs)]
         result, dtype = node.call(*objects, **keywords), type_of(inputs[moved[0]])
         return tuple(as_sizes(y, dtype) for y in result) if op_type == "Split" else as_sizes(result, dtype)
+    if _may_overflow(op_type, inputs, is_shape=not scope.context.wanted.isdisjoint(node.outputs)):
+        return None
     try:
         return _computed(node, inputs)
     except InconclusiveDimensionOperation:
         if scope.context.wanted.isdisjoint(node.outputs):
             return None
         raise  # a shape or a branch hangs on it; the message names the constraint that would decide it
+
+
+def _may_overflow(op_type: str, inputs: list[Any], is_shape: bool) -> bool:
+    """JAX evaluates free sizes in 32 bits. As data they have 64, so only shapes stay symbolic."""
+    if (
+        op_type not in ("Add", "Sub", "Sum", "Mul", "Pow", "ReduceProd", "ReduceSum")
+        or canonical(np.int64) == np.int64
+    ):
+        return False
+    largest = max((abs(n) for x in inputs if x is not None for n in x.flat if not is_symbolic(n)), default=0)
+    if op_type not in ("Mul", "Pow", "ReduceProd"):
+        return not is_shape and largest > _LARGEST_FACTOR
+    if is_shape and largest > _LARGEST_FACTOR:
+        raise UnsupportedError(
+            f"a shape depends on a free size times {largest}, which may pass 32 bits. "
+            "Export under `with jax.enable_x64():`"
+        )
+    return not is_shape
 
 
 def _computed(node: Node, inputs: list[Any]) -> np.ndarray | None:

@@ -1,6 +1,6 @@
 """Checking what users feed against what the model declares."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -30,8 +30,10 @@ def checked_input(name: str, value: Any, declared: ValueType, compute_type: np.d
         len(declared.shape) == value.ndim
         and all(want == got for want, got in zip(declared.shape, value.shape) if isinstance(want, int))
     ):
-        batched = declared.shape[:1] == (1,) and value.shape[1:] == declared.shape[1:]
-        raise _mismatch(name, value, declared, ". For a batch, use jax.vmap(model)(x[:, None])" * batched)
+        is_batch = declared.shape[:1] == (1,) and value.shape[1:] == declared.shape[1:]
+        raise _mismatch(
+            name, value, declared, ". For a batch, use jax.vmap(model)(x[:, None])" if is_batch else ""
+        )
     dtype = declared.dtype
     if dtype is None or value.dtype == dtype:
         return value
@@ -51,6 +53,17 @@ def checked_input(name: str, value: Any, declared: ValueType, compute_type: np.d
     return _exactly(name, known(value, name), declared, dtype)
 
 
+def types_that_jit_takes(declared: ValueType) -> Set[np.dtype] | None:
+    """The types of array that need no look at their values. None stands for any."""
+    if declared.containers:
+        return set()
+    if declared.dtype is None:
+        return None
+    with jax.enable_x64(False):
+        narrow = canonical(declared.dtype) if declared.dtype.kind in "iuf" else declared.dtype
+    return {declared.dtype, narrow}
+
+
 def _as_array(name: str, value: Any, declared: ValueType) -> Any:
     if isinstance(value, jax.Array | np.ndarray):
         return value
@@ -61,7 +74,7 @@ def _as_array(name: str, value: Any, declared: ValueType) -> Any:
         raise _mismatch(name, value, declared, f" ({error})") from error
     if array.dtype.kind == "O" and not all(isinstance(item, str) for item in array.ravel()):
         raise _mismatch(
-            name, value, declared, ". To feed inputs by name, use run" * isinstance(value, Mapping)
+            name, value, declared, ". To feed inputs by name, use run" if isinstance(value, Mapping) else ""
         )
     return array
 

@@ -172,7 +172,7 @@ def one_hot_encoder(
         hot = (position == positions).astype(np.float32)
         if flag(zeros, "zeros"):
             return hot
-        context.alarm(
+        context.defer_error(
             "OneHotEncoder found an unknown category, expected one in its list", (position < 0).any()
         )
         return namespace(hot).where(position < 0, np.float32(np.nan), hot)

@@ -204,8 +204,10 @@ def test_each_iteration_draws_anew():
     model = jaxonnx.load(parse(text, three=np.int64(3), yes=TRUE))
     rows = model(normal(4))
     assert len(np.unique(rows)) == 12
-    assert_close(model(normal(4)), rows, 0, 0)
-    assert not np.any(model.apply({}, normal(4), key=jax.random.key(1)) == rows)
+    assert not np.any(model(normal(4)) == rows)
+    keyed = [model.apply({}, normal(4), key=jax.random.key(seed)) for seed in (1, 1, 2)]
+    assert_close(keyed[0], keyed[1], 0, 0)
+    assert not np.any(keyed[0] == keyed[2])
 
 
 @pytest.mark.parametrize(

@@ -152,4 +152,6 @@ def test_old_revisions_and_fused_forms_keep_the_channels_last(opset, nodes):
     model = jaxonnx.load(proto)
     assert_close([model(X)], run_onnxruntime(proto, {"x": X}), 1e-4, 1e-4)
     (plan,) = model._program.plans.values()
-    assert [node.outputs[0] for node in plan.graph.nodes if node.builtin_type == "Transpose"] == ["y"]
+    assert [
+        node.outputs[0] for node in plan.graph.nodes if node.builtin_type == "jaxonnx::ToChannelsFirst"
+    ] == ["y"]

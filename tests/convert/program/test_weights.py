@@ -126,7 +126,7 @@ def test_an_operator_name_that_matches_no_node_warns_once():
     assert [warning.filename for warning in caught] == [__file__]
     # Warnings are errors here.
     assert pickle.loads(pickle.dumps(model.cut(["h"])))([-1, 2]).tolist() == [0, 2]
-    assert inspect_file(parse("g (float x) => (float y) { y = local.Odd(x) }"))["unsupported"]
+    assert inspect_file(parse("g (float x) => (float y) { y = local.Odd(x) }"))[1]["unsupported"]
 
 
 def test_what_leads_to_a_roi_stays_a_constant_unless_it_is_named():

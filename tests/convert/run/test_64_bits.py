@@ -1,13 +1,11 @@
 """int64 stays exact inside a model in JAX's 32-bit mode, and float64 is right or gives a warning."""
 
-import warnings
-
 import jax
 import numpy as np
 import pytest
 
 import jaxonnx
-from tests.support import assert_close, normal, parse, run_onnxruntime
+from tests.support import assert_close, called_at_free_sizes, normal, parse, run_onnxruntime
 
 STORED = {
     "big": np.int64(5_000_000_011),
@@ -114,32 +112,55 @@ def test_no_limit_leaves_as_the_32_bit_extreme():
     assert jaxonnx.load(parse(text, limit=2**63 - 1, zero=0))([5, -5]).tolist() == [5, 2**31 - 1]
 
 
+FAR = "far = Add(d, offset) back = Sub(far, offset) n = Neg(back)"  # in float32 this gives 0
 DOUBLES = {
-    "an input": "g (double[1] x) => (double[1] y) { y = Neg(x) }",
-    "a cast": "g (float[1] x) => (float[1] y) { d = Cast<to=11>(x) n = Neg(d) y = Cast<to=1>(n) }",
-    "a table": "g (int64[1] x) => (float[1] y) { d = Gather(table, x) y = Cast<to=1>(d) }",
+    "an input": f"g (double[1] x) => (double[1] y) {{ d = Identity(x) {FAR} y = Identity(n) }}",
+    "a cast": f"g (float[1] x) => (float[1] y) {{ d = Cast<to=11>(x) {FAR} y = Cast<to=1>(n) }}",
+    "a table": f"g (int64[1] x) => (float[1] y) {{ d = Gather(table, x) {FAR} y = Cast<to=1>(n) }}",
 }
 
 
 @pytest.mark.parametrize("name", DOUBLES)
-def test_computing_in_double_gives_one_warning(name):
-    proto = parse(DOUBLES[name], table=[0.0, -1.0])
+def test_a_file_with_doubles_computes_in_float64(name):
+    proto = parse(DOUBLES[name], table=[0.0, 1.0], offset=1e12)
     model = jaxonnx.load(proto)
-    with pytest.warns(jaxonnx.ModelWarning, match=r"jax\.enable_x64") as caught:
-        results = [
-            model([1]),
-            jax.jit(jax.vmap(model))(np.ones((2, 1), np.int32))[0],
-            model.run({"x": [1]})["y"],
-        ]
-    assert (len(caught), np.ravel(results).tolist()) == (1, [-1, -1, -1])
-    with jax.enable_x64(), warnings.catch_warnings(action="error"):
+    results = [model([1]), jax.jit(jax.vmap(model))(np.ones((2, 1), np.int32))[0], model.run({"x": [1]})["y"]]
+    assert [(y.dtype, y.item()) for y in results] == [(np.float32, -1)] * 3
+    with jax.enable_x64():
         assert jaxonnx.load(proto)([1]).tolist() == [-1]
 
 
-def test_weights_that_were_narrowed_on_loading_give_the_warning_in_64_bit_mode_too():
-    model = jaxonnx.load(parse("g (double[2] x) => (double[2] y) { y = Mul(x, w) }", w=[0.1, 0.2]))
-    with jax.enable_x64(), pytest.warns(jaxonnx.ModelWarning, match="'w'"):
-        model([1, 1])
+CANCELLING = parse(
+    """g (double[N,2] x) => (double[N] y) { h = MatMul(x, w)
+    y = Loop(two, , h) <body = b (int64 i, bool c, double[N] a) => (bool d, double[N] next) {
+        d = Identity(c) next = Mul(a, h) }> }""",
+    w=[1e9 + 0.5, -1e9],
+    two=np.int64(2),
+)
+
+
+def test_float64_weights_keep_their_digits_under_every_transformation():
+    """The result is h**3, where h is 0.5 for these inputs."""
+    model, x = jaxonnx.load(CANCELLING), np.ones((3, 2), np.float32)
+    gradient = jax.grad(lambda params: model.apply(params, x).sum())
+    for found in (gradient(model.params), jax.jit(gradient)(model.params)):
+        assert_close(found["w"], np.float32([2.25, 2.25]))
+    assert_close(
+        jax.hessian(lambda w: model.apply({"w": w}, x).sum())(model.params["w"]), np.full((2, 2), 9.0)
+    )
+    assert_close(called_at_free_sizes(model, ["n, 2"], [(x,)]), [np.full(3, 0.125)])
+    with jax.enable_x64():
+        assert model(x).tolist() == [0.125] * 3
+    assert model.replace(params={"w": np.float32([2, 0])})(x).tolist() == [8] * 3
+    assert model.astype(np.float32)(x).tolist() == [0] * 3
+
+
+def test_float64_holds_across_a_shape_that_depends_on_values():
+    text = f"""g (double[N] x) => (double[K] y) {{ keep = Greater(x, zero) moved = Add(x, offset)
+        kept = Compress(moved, keep) d = Sub(kept, offset) {FAR} y = Mul(n, d) }}"""
+    model, x = jaxonnx.load(parse(text, zero=0.0, offset=1e12)), np.float32([1.5, -1, 2])
+    assert model(x).tolist() == [-2.25, -4]
+    assert jax.grad(lambda x: model(x).sum())(x).tolist() == [-3, 0, -4]
 
 
 def test_shape_arithmetic_in_double_is_exact_and_silent():

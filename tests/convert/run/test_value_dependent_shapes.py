@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxonnx
-from jaxonnx._convert.run.staging import Stager
+from jaxonnx._convert.run.segments import Segments
 from tests.support import assert_close, count_compilations, normal, parse, run_onnxruntime
 
 POSITIVES = parse(
@@ -109,5 +109,5 @@ def test_one_unusual_call_does_not_slow_the_next(monkeypatch):
                      else_branch = b () => (float[K] u) { u = Neg(x) }> }"""
     model = jaxonnx.load(parse(text, w=[2], many=np.int64(80)))
     assert model(np.arange(100, dtype=np.float32)).tolist() == [99]
-    monkeypatch.setattr(Stager, "run", None)
+    monkeypatch.setattr(Segments, "run", None)
     assert model(np.ones(70, np.float32)).tolist() == [-1] * 70

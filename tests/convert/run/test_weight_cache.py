@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import jaxonnx
-from jaxonnx._convert.passes import weights_only
-from jaxonnx._convert.run import keeping
+from jaxonnx._convert.run import weight_cache, weight_work
 from tests.support import assert_close, count_compilations, node_model, normal, parse, run_onnxruntime
 
 X, W = normal(3, 64), normal(64, 64)
@@ -24,7 +23,11 @@ def scaled(w=W):
 
 
 def kept_shapes(model):
-    return sorted(y.shape for y in keeping._KEPT[model].results.values()) if model in keeping._KEPT else []
+    return (
+        sorted(y.shape for y in weight_cache._CACHE[model].results.values())
+        if model in weight_cache._CACHE
+        else []
+    )
 
 
 CASES = {
@@ -53,17 +56,17 @@ def test_dequantised_weights_are_kept_and_a_second_call_compiles_nothing():
     text = "g (float[3,64] x) => (float[3,64] y) { w = DequantizeLinear(q, s) y = MatMul(x, w) }"
     model = jaxonnx.load(parse(text, q=CODES, s=np.float32(0.25)))
     assert_close(model(X), X @ (CODES / 4), 1e-4, 1e-4)
-    first = keeping._KEPT[model].results["w"]
+    first = weight_cache._CACHE[model].results["w"]
     with count_compilations() as seen:
         assert_close(model.run({"x": X})["y"], X @ (CODES / 4), 1e-4, 1e-4)
-    assert not seen and keeping._KEPT[model].results["w"] is first
+    assert not seen and weight_cache._CACHE[model].results["w"] is first
 
 
 @pytest.mark.parametrize(
     ("rows", "most_bytes", "is_kept"), [(64, 2**14, True), (63, 2**14, False), (65, 2**14, False)]
 )
 def test_only_results_between_the_limits_are_kept(rows, most_bytes, is_kept, monkeypatch):
-    monkeypatch.setattr(weights_only, "MOST_KEPT_BYTES", most_bytes)
+    monkeypatch.setattr(weight_work, "MOST_KEPT_BYTES", most_bytes)
     model = scaled(w := normal(rows, 64))
     assert_close(model(X), X @ np.tanh(w).T)
     assert kept_shapes(model) == [(rows, 64)] * is_kept
@@ -97,10 +100,10 @@ def test_what_is_kept_stays_out_of_pickles_and_goes_with_the_model():
     model(X)
     assert len(pickle.dumps(model)) == before and kept_shapes(model) == [(64, 64)]
     gc.collect()
-    count = len(keeping._KEPT)
+    count = len(weight_cache._CACHE)
     del model
     gc.collect()
-    assert len(keeping._KEPT) == count - 1
+    assert len(weight_cache._CACHE) == count - 1
 
 
 def test_layers_that_share_weights_share_their_float32_form():

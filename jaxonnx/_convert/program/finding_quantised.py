@@ -1,4 +1,4 @@
-"""Finding the weights that a file stores as codes, with their scales and zero points."""
+"""Finding the weights that a file stores quantised, with their scales and zero points."""
 
 import math
 from collections import Counter, defaultdict
@@ -9,21 +9,21 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxonnx._convert.graph import Flow, Graph, Node
-from jaxonnx._convert.program.codes import Quantised
+from jaxonnx._convert.graph import Graph, Node
+from jaxonnx._convert.program.quantised_weight import Quantised
 from jaxonnx._core import element_type, is_float, is_integer
 
 Arrays = Mapping[str, np.ndarray]
 DEQUANTISERS = ("DequantizeLinear", "com.microsoft::DequantizeLinear")
-# Operators that only pick or move the codes at their first input.
-MOVE_CODES = {"Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split"}
-MOVE_CODES |= {"Identity", "Expand", "Tile"}
-# Their results are codes again, and their weights stay as they are.
+# Operators that only pick or move the quantised values at their first input.
+MOVING = {"Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split"}
+MOVING |= {"Identity", "Expand", "Tile"}
+# Their results are quantised again, and their weights stay as they are.
 _INTEGER_LAYERS = ("QLinearConv", "QLinearMatMul", "QGemm")
 
 
 class _Reading(NamedTuple):
-    """What a node takes the codes at one of its inputs for."""
+    """What a node takes the quantised values at one of its inputs for."""
 
     position: int
     scale: str
@@ -40,28 +40,27 @@ def find_quantised(
     Args:
         chosen: The only ones that will become floats, if that is settled.
     """
-    flow = Flow(graph)
     layouts, own = defaultdict[str, set[Quantised | None]](set), defaultdict[str, set[Node]](set)
-    for node in flow.nodes:
-        for reading in _readings(node, flow, arrays):
-            codes, path = _source(node.inputs[reading.position], flow, arrays)
-            if codes in arrays:
-                layouts[codes].add(_layout(node, reading, codes, bool(path), arrays))
-                own[codes].update([node, reading.scaler or node, *path])
+    for node in graph.all_nodes:
+        for reading in _readings(node, graph, arrays):
+            values, path = _source(node.inputs[reading.position], graph, arrays)
+            if values in arrays:
+                layouts[values].add(_layout(node, reading, values, bool(path), arrays))
+                own[values].update([node, reading.scaler or node, *path])
     found = {
         name: layout
         for name, (layout, *others) in layouts.items()
-        if layout and not others and name not in flow.outputs and (chosen is None or name in chosen)
+        if layout and not others and name not in graph.all_outputs and (chosen is None or name in chosen)
     }
-    biases = _biases(found, own, flow, arrays)
+    biases = _biases(found, own, graph, arrays)
     claims = Counter(name for weight in found.values() for name in (weight.scale, weight.zero_point))
 
-    def is_own(name: str, codes: str) -> bool:
-        readers = (node for node, _ in flow.readers[name])
-        return claims[name] <= 1 and name not in flow.outputs and own[codes].issuperset(readers)
+    def is_own(name: str, values: str) -> bool:
+        readers = (node for node, _ in graph.readers[name])
+        return claims[name] <= 1 and name not in graph.all_outputs and own[values].issuperset(readers)
 
     for name, weight in found.items():
-        moved = (node.outputs[0] for node in own[name] if node.builtin_type in MOVE_CODES)
+        moved = (node.outputs[0] for node in own[name] if node.builtin_type in MOVING)
         can_rescale = all(is_own(value, name) for value in (name, weight.scale, *moved))
         can_rescale &= arrays[weight.scale].itemsize > 1 and weight.dtype.itemsize <= 2
         for bias in biases[name]:
@@ -74,19 +73,21 @@ def find_quantised(
     for name, tied in biases.items():
         found |= {bias: replace(found[bias], follows=name) for bias in tied if found[name].can_rescale}
     left = [name for name in layouts if name not in found and arrays[name].ndim > 1]
-    left += [n.inputs[3] for n in flow.nodes if n.operator.op_type in _INTEGER_LAYERS and len(n.inputs) > 3]
+    left += [
+        n.inputs[3] for n in graph.all_nodes if n.operator.op_type in _INTEGER_LAYERS and len(n.inputs) > 3
+    ]
     in_order = dict(sorted(found.items(), key=lambda item: bool(item[1].follows)))
     return in_order, [name for name in left if name in arrays]
 
 
-def _readings(node: Node, flow: Flow, arrays: Arrays) -> Iterator[_Reading]:
+def _readings(node: Node, graph: Graph, arrays: Arrays) -> Iterator[_Reading]:
     given = (*node.inputs, *[""] * 12)
     match node.builtin_type.removeprefix("com.microsoft::"):
         case "DequantizeLinear":
             yield _Reading(0, given[1], given[2], (node.attributes.get("axis", 1),))
         case "MatMulInteger" | "ConvInteger":
             for position in (0, 1):
-                scale, scaler = _scale_after(node, position, flow, arrays)
+                scale, scaler = _scale_after(node, position, graph, arrays)
                 per_column = (-1,) * (position == 1 and node.builtin_type == "MatMulInteger")
                 yield _Reading(position, scale, given[2 + position], per_column, scaler)
         case "MatMulIntegerToFloat":  # fused from a Mul, whose factors may come in either order
@@ -102,16 +103,16 @@ def _readings(node: Node, flow: Flow, arrays: Arrays) -> Iterator[_Reading]:
             yield _Reading(0, given[2], given[3], (node.attributes.get("quantize_axis", 1),))
 
 
-def _scale_after(product: Node, position: int, flow: Flow, arrays: Arrays) -> tuple[str, Node | None]:
+def _scale_after(product: Node, position: int, graph: Graph, arrays: Arrays) -> tuple[str, Node | None]:
     """An integer product is cast and then multiplied by both scales, at once or in turn."""
     value, factors = product.outputs[0], list[tuple[str, Node]]()
     for op_type in ("Cast", "Mul", "Mul"):
-        readers = flow.readers[value]
+        readers = graph.readers[value]
         if len(readers) != 1 or readers[0][0].builtin_type != op_type or len(factors) > 1:
             break
         node, at = readers[0]
         if op_type == "Mul":
-            both = flow.producers.get(node.inputs[1 - at])
+            both = graph.producers.get(node.inputs[1 - at])
             is_product = both and both.builtin_type == "Mul"
             factors += (
                 [(n, both) for n in both.inputs] if both and is_product else [(node.inputs[1 - at], node)]
@@ -121,10 +122,10 @@ def _scale_after(product: Node, position: int, flow: Flow, arrays: Arrays) -> tu
     return stored[-position] if stored else ("", None)
 
 
-def _source(name: str, flow: Flow, arrays: Arrays) -> tuple[str, list[Node]]:
+def _source(name: str, graph: Graph, arrays: Arrays) -> tuple[str, list[Node]]:
     """The value that `name` is picked or moved from, and the nodes that do so."""
     path, types = [], set()
-    while (node := flow.producers.get(name)) and node.builtin_type in (*MOVE_CODES, "Cast"):
+    while (node := graph.producers.get(name)) and node.builtin_type in (*MOVING, "Cast"):
         types |= {element_type(node.attributes["to"])} if node.builtin_type == "Cast" else set()
         path.append(node)
         name = node.inputs[0]
@@ -132,16 +133,16 @@ def _source(name: str, flow: Flow, arrays: Arrays) -> tuple[str, list[Node]]:
 
 
 def _layout(node: Node, reading: _Reading, name: str, is_moved: bool, arrays: Arrays) -> Quantised | None:
-    """How the codes `name` lie, or None if the node does not tell, or its tensors do not fit together."""
-    codes, scale, zero_point = arrays[name], arrays.get(reading.scale), arrays.get(reading.zero_point)
-    is_coded = is_integer(codes.dtype) or (is_float(codes.dtype) and codes.itemsize == 1)
-    if scale is None or (reading.zero_point and zero_point is None) or not (is_coded and codes.size):
+    """The layout of the tensor `name`, or None if the node does not tell, or its tensors do not agree."""
+    values, scale, zero_point = arrays[name], arrays.get(reading.scale), arrays.get(reading.zero_point)
+    is_quantised = is_integer(values.dtype) or (is_float(values.dtype) and values.itemsize == 1)
+    if scale is None or (reading.zero_point and zero_point is None) or not (is_quantised and values.size):
         return None
-    op_type, shape, attributes = node.operator.op_type, codes.shape, node.attributes
-    weight = Quantised(name, reading.scale, reading.zero_point, codes.dtype, shape, shape, (1,) * len(shape))
+    op_type, shape, attributes = node.operator.op_type, values.shape, node.attributes
+    weight = Quantised(name, reading.scale, reading.zero_point, values.dtype, shape, shape, (1,) * len(shape))
     size, bits = attributes.get("block_size", 128 if op_type == "GatherBlockQuantized" else 0), 0
     if op_type in ("MatMulNBits", "GatherBlockQuantized"):
-        bits = attributes.get("bits", 4) if codes.dtype == np.uint8 else 0
+        bits = attributes.get("bits", 4) if values.dtype == np.uint8 else 0
         if is_moved or bits not in (0, 2, 4, 8) or not shape:
             return None
         shape = (*shape[:-1], shape[-1] * 8 // (bits or 8))
@@ -149,7 +150,7 @@ def _layout(node: Node, reading: _Reading, name: str, is_moved: bool, arrays: Ar
     if op_type == "MatMulNBits":
         shape = (attributes["n"], attributes["k"])
         is_plain = bits and size > 0 and not any(node.inputs[4:5]) and not attributes.get("weight_prepacked")
-        if not is_plain or codes.size * 8 != shape[0] * -(-shape[1] // size) * size * bits or min(shape) < 1:
+        if not is_plain or values.size * 8 != shape[0] * -(-shape[1] // size) * size * bits or min(shape) < 1:
             return None
         weight = replace(weight, shape=shape, is_transposed=True)
     if scale.size > 1 or weight.is_read_as_real:
@@ -171,16 +172,16 @@ def _layout(node: Node, reading: _Reading, name: str, is_moved: bool, arrays: Ar
 
 
 def _biases(
-    found: Mapping[str, Quantised], own: Mapping[str, set[Node]], flow: Flow, arrays: Arrays
+    found: Mapping[str, Quantised], own: Mapping[str, set[Node]], graph: Graph, arrays: Arrays
 ) -> dict[str, list[str]]:
     """Each weight's int32 biases. A runtime that fuses the layer takes their scale for a multiple of its."""
     biases: dict[str, list[str]] = {name: [] for name in found}
     for name in found:
         for value in (node.outputs[0] for node in own[name] if node.builtin_type in DEQUANTISERS):
-            for layer, position in flow.readers[value]:
-                decoder = flow.producers.get(layer.inputs[2]) if len(layer.inputs) > 2 else None
+            for layer, position in graph.readers[value]:
+                decoder = graph.producers.get(layer.inputs[2]) if len(layer.inputs) > 2 else None
                 if position == 1 and decoder and decoder.builtin_type in DEQUANTISERS:
-                    bias = _source(decoder.inputs[0], flow, arrays)[0]
+                    bias = _source(decoder.inputs[0], graph, arrays)[0]
                     biases[name] += [bias] * (bias in arrays and arrays[bias].dtype == np.int32)
     return biases
 
@@ -190,13 +191,13 @@ def _with_range(weight: Quantised, arrays: Arrays, can_rescale: bool, owns_zero_
     if is_float(weight.dtype):
         largest = float(jnp.finfo(weight.dtype).max)
         return replace(weight, limits=(-largest, largest), can_rescale=can_rescale)
-    info, codes, zero_point = jnp.iinfo(weight.dtype), arrays[weight.codes], arrays.get(weight.zero_point)
+    info, values, zero_point = jnp.iinfo(weight.dtype), arrays[weight.values], arrays.get(weight.zero_point)
     # The largest float32 that int32 holds is 127 short of its limit.
     low, high = (0, 2**weight.bits - 1) if weight.bits else (int(info.min), min(int(info.max), 2**31 - 128))
     zeros = weight.zeros(zero_point)
     is_symmetric = (zeros == (low + high + 1) // 2).all()
     if weight.dtype in (np.int8, np.uint8) and not weight.bits:
-        used = min(int(codes.min()), zeros.min()), max(int(codes.max()), zeros.max())
+        used = min(int(values.min()), zeros.min()), max(int(values.max()), zeros.max())
         narrow = (-64, 64) if low else (0, 127)
         reaches_it = used[0] <= -63 or used[1] >= narrow[1] - 1
         if narrow[0] <= used[0] and used[1] <= narrow[1] and (can_rescale or reaches_it):

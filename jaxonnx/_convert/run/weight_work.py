@@ -1,10 +1,9 @@
-"""Parting the work that depends on weights alone from the rest, so that a model can do it once.
+"""Finding the work that depends on weights alone, so that a model can do it once.
 
 That is casts, dequantising and whatever else a file computes from its weights, and each operator's own
 `Preparation`.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Mapping, Set
@@ -14,12 +13,12 @@ from typing import Any, cast
 import jax
 
 from jaxonnx._convert.files import ValueType
-from jaxonnx._convert.graph import Graph, Node, derived
-from jaxonnx._core import Operator, is_float
+from jaxonnx._convert.graph import Graph, Node, derived, prepared_variants
+from jaxonnx._core import is_float
 
 SMALLEST_KEPT = 2**12  # elements; fewer take less time to make than to pass
 MOST_KEPT_BYTES = 2**31
-_MOST_CODES_A_BYTE = 4
+_MOST_VALUES_A_BYTE = 4  # in a quantised tensor
 # XLA folds these into their readers, so keeping their results would only take memory.
 _FREE = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
@@ -38,13 +37,13 @@ class WeightsWork:
         known = {"", *constants} - set(whole.inputs)
         ready = known | (weights.keys() - set(whole.inputs))
         sizes = {name: math.prod(cast(tuple[int, ...], type_.shape)) for name, type_ in weights.items()}
-        large = {name for name, size in sizes.items() if size * _MOST_CODES_A_BYTE >= SMALLEST_KEPT}
+        large = {name for name, size in sizes.items() if size * _MOST_VALUES_A_BYTE >= SMALLEST_KEPT}
         nodes, makers = list[Node](), dict[Any, Node]()
         for node in whole.nodes:
             if not _is_pure(node):
                 continue
             if not ready.issuperset(node.inputs):
-                if not (maker := _maker(node)) or not ready.issuperset(maker.inputs):
+                if not (maker := _preparing(node)) or not ready.issuperset(maker.inputs):
                     continue
                 # Layers that share weights share what is made of them.
                 made = makers.setdefault((maker.operator, maker.inputs, repr(maker.attributes)), maker)
@@ -70,7 +69,7 @@ class WeightsWork:
     def rest(self, kept: Set[str]) -> Graph:
         """The whole graph, less what is `kept`."""
         whole, prepared = self._whole, self._prepared
-        nodes = tuple(_taker(n, prepared[n]) if prepared.get(n) in kept else n for n in whole.nodes)
+        nodes = tuple(_with_prepared(n, prepared[n]) if prepared.get(n) in kept else n for n in whole.nodes)
         needed = replace(whole, nodes=nodes).between({*whole.inputs, *kept}, whole.outputs)
         return replace(whole, nodes=needed.nodes)
 
@@ -80,25 +79,16 @@ def _is_pure(node: Node) -> bool:
     return declared.runs == "compiled" and not (node.custom or node.subgraphs or "key" in declared.keywords)
 
 
-def _maker(node: Node) -> Node | None:
+def _preparing(node: Node) -> Node | None:
     if not (preparation := node.operator.preparation):
         return None
     inputs = tuple(node.inputs[i] for i in preparation.positions if i < len(node.inputs))
     result = derived(next(filter(None, node.outputs)), "prepared weights")
-    maker = _making(preparation.make, node.operator.op_type)
-    return Node(node.name or result, maker, inputs, (result,), node.attributes, ())
+    preparing = prepared_variants(node.operator)[0]
+    return Node(node.name, preparing, inputs, (result,), node.attributes, (), origin=node.origin or node)
 
 
-@functools.lru_cache(maxsize=64)
-def _making(make: Any, op_type: str) -> Operator:
-    return Operator(make, op_type)
-
-
-def _taker(node: Node, prepared: str) -> Node:
-    function, preparation = node.operator.function, node.operator.preparation
-    assert preparation
-    run = functools.update_wrapper(functools.partial(preparation.run, function), function)
-    inputs = list(node.inputs)
-    for position in set(preparation.positions).intersection(range(len(inputs))):
-        inputs[position] = prepared
-    return replace(node, operator=replace(node.operator, function=run), inputs=tuple(inputs))
+def _with_prepared(node: Node, prepared: str) -> Node:
+    assert node.operator.preparation
+    changed = node.with_inputs(dict.fromkeys(node.operator.preparation.positions, prepared))
+    return replace(changed, operator=prepared_variants(node.operator)[1], origin=node.origin or node)

@@ -1,4 +1,4 @@
-"""How a file stores a quantised weight, and the way from those codes to floats and back.
+"""How a file stores a quantised weight, and the way from its quantised values to real ones and back.
 
 The same lines run in NumPy to load and save, and in JAX at every call, so the model rounds as its file will.
 """
@@ -15,7 +15,7 @@ _SMALLEST_STEP = 2.0**-60  # stands in for a scale of 0
 
 
 class Rounded(NamedTuple):
-    """A weight's codes as float32 in its own shape, and its scale and zero point as the file has them."""
+    """A weight's quantised values, as float32 in its own shape, with its scale and zero point."""
 
     levels: Any
     scale: Any
@@ -24,23 +24,23 @@ class Rounded(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantised:
-    """A weight that a file stores as `(codes - zero_point) * scale`. A group of codes shares a scale.
+    """A weight that a file stores as `(values - zero_point) * scale`. A group of values shares a scale.
 
     Attributes:
-        codes, scale, zero_point: The tensors' names. The last may be empty.
-        dtype, stored_shape: Those of the codes' tensor.
-        shape: That of the codes, once they are unpacked.
+        values, scale, zero_point: The tensors' names. The last may be empty.
+        dtype, stored_shape: Those of the stored values.
+        shape: That of the values, once they are unpacked.
         grid: How many scales there are along each axis.
         block: The axis on which neighbours share a scale, and how many do.
-        bits: The width of a code, if bytes hold them along the last axis, as in ONNX Runtime's own operators.
-        is_transposed: The float weight is the transpose of the codes.
-        is_read_as_real: Its readers take the float weight in place of the codes.
-        limits: The lowest and the highest code to use.
+        bits: The width of a value, if bytes hold several along the last axis, as in MatMulNBits.
+        is_transposed: The float weight is the transpose of the values.
+        is_read_as_real: Its readers take the float weight in place of the values.
+        limits: The lowest and the highest value to use.
         can_rescale, can_shift: Whether the scale and the zero point may change, to hold larger weights.
         follows: For a bias, the weight whose scale is a factor of its own.
     """
 
-    codes: str
+    values: str
     scale: str
     zero_point: str
     dtype: np.dtype
@@ -56,13 +56,16 @@ class Quantised:
     can_shift: bool = False
     follows: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
     @property
     def real_shape(self) -> tuple[int, ...]:
         return self.shape[::-1] if self.is_transposed else self.shape
 
-    def levels(self, codes: Any) -> Any:
-        """The stored codes as float32, in the weight's shape."""
-        values = self._unpacked(codes, self.shape).astype(np.float32)
+    def levels(self, stored: Any) -> Any:
+        """The stored values as float32, in the weight's shape."""
+        values = self._unpacked(stored, self.shape).astype(np.float32)
         return values.T if self.is_transposed else values
 
     def stored(self, levels: Any, old: Any) -> Any:
@@ -77,7 +80,7 @@ class Quantised:
         return self._whole(self._grouped(weight) / self._safe_steps(scale))
 
     def rounded(self, weight: Any, scale: Any, zero_point: Any) -> Rounded:
-        """The nearest codes. A group that has outgrown its range gets the least wider one that it may."""
+        """The nearest quantised values. A group that has outgrown its range gets a wider one, if it may."""
         xp, groups = namespace(weight, scale), self._grouped(weight.astype(np.float32))
         if self.can_rescale:
             scale, zero_point = self._widened(groups, scale, zero_point)
@@ -128,7 +131,7 @@ class Quantised:
         return namespace(steps).where(steps == 0, np.float32(smallest), steps)
 
     def _grouped(self, weight: Any) -> Any:
-        """In the codes' order, with a blocked axis split in two."""
+        """In the stored order, with a blocked axis split in two."""
         values = weight.T if self.is_transposed else weight
         if not self.block:
             return values
