@@ -1,6 +1,6 @@
 """Layers for Equinox."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -10,7 +10,7 @@ from jaxonnx._convert.program import Program
 from jaxonnx._convert.run import unshared
 from jaxonnx._core import require
 from jaxonnx._kernels.sampler import AnyPadding
-from jaxonnx.model import Model
+from jaxonnx.model import Model, norms_chosen
 from jaxonnx.spatial._transformer import DEFAULT_MODE, SmoothMode, Transform, Transformer
 
 __all__ = ["OnnxModule", "SpatialTransformer"]
@@ -86,16 +86,29 @@ class OnnxModule(eqx.nn.StatefulLayer):
     """An imported model whose only array leaves are its parameters. Inputs have the file's shapes.
 
     Buffers live in an `eqx.nn.State`, so build a model that has any with `eqx.nn.make_with_state`.
-    It starts in inference mode. After `eqx.nn.inference_mode(module, False)`, calls update running
-    statistics and Dropout drops.
+    It starts in inference mode, which is `model.for_inference()`. After
+    `eqx.nn.inference_mode(module, False)`, calls update running statistics and Dropout drops.
+
+    Args:
+        model: What `jaxonnx.load` returned.
+        batch_statistics, axis_name: As for `Model.apply_training`. A call may give its own.
     """
 
     params: dict[str, jax.Array]
     inference: bool
     _buffers: eqx.nn.StateIndex | None
     _program: Program = eqx.field(static=True)
+    batch_statistics: bool | Sequence[str] | None = eqx.field(static=True, default=None)
+    axis_name: Hashable = eqx.field(static=True, default=None)
 
-    def __init__(self, model: Model) -> None:
+    def __init__(
+        self,
+        model: Model,
+        *,
+        batch_statistics: bool | Sequence[str] | None = None,
+        axis_name: Hashable = None,
+    ) -> None:
+        self.batch_statistics, self.axis_name = norms_chosen(batch_statistics), axis_name
         self.params = unshared(model.params)
         self.inference = True
         self._buffers = eqx.nn.StateIndex(unshared(model.buffers)) if model.buffers else None
@@ -105,14 +118,28 @@ class OnnxModule(eqx.nn.StatefulLayer):
         """Whether the model has buffers, and so needs a state."""
         return self._buffers is not None
 
-    def __call__(self, *inputs: Any, state: eqx.nn.State | None = None, key: jax.Array | None = None) -> Any:
+    def __call__(
+        self,
+        *inputs: Any,
+        state: eqx.nn.State | None = None,
+        key: jax.Array | None = None,
+        batch_statistics: bool | Sequence[str] | None = None,
+        axis_name: Hashable = None,
+    ) -> Any:
         """The model's outputs or, given a `state`, `(outputs, new_state)`. Training needs a `key`."""
         model = self.to_model(state)
         if self.inference:
-            outputs = model.apply(model.params, *inputs, key=key)
+            outputs = model.for_inference().apply(model.params, *inputs, key=key)
         else:
             require(key is not None, "no key", "a new key for each call in training mode")
-            outputs, buffers = model.apply_training(model.params, model.buffers, *inputs, key=key)
+            outputs, buffers = model.apply_training(
+                model.params,
+                model.buffers,
+                *inputs,
+                key=key,
+                batch_statistics=self.batch_statistics if batch_statistics is None else batch_statistics,
+                axis_name=self.axis_name if axis_name is None else axis_name,
+            )
             if state is not None and self._buffers is not None:
                 state = state.set(self._buffers, buffers)
         return outputs if state is None else (outputs, state)

@@ -1,6 +1,6 @@
 """Layers for Flax NNX. They take batches, as Flax's own do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxonnx._convert.run import unshared
 from jaxonnx._kernels.sampler import AnyPadding
-from jaxonnx.model import Model
+from jaxonnx.model import Model, norms_chosen
 from jaxonnx.spatial._transformer import DEFAULT_MODE, SmoothMode, Transform, Transformer
 
 __all__ = ["OnnxModule", "SpatialTransformer"]
@@ -79,14 +79,27 @@ class SpatialTransformer(nnx.Module):
 class OnnxModule(nnx.Module):
     """An imported model whose parameters are `nnx.Param`s and whose buffers are `nnx.BatchStat`s.
 
-    It starts in inference mode. After `train()`, calls update running statistics and Dropout drops.
+    It starts in inference mode, which is `model.for_inference()`. After `train()`, calls update running
+    statistics and Dropout drops.
 
     Args:
         model: What `jaxonnx.load` returned.
         rngs: Its `dropout` stream seeds training calls; by default the seed is 0.
+        batch_statistics, axis_name: As for `Model.apply_training`. A call may give its own.
     """
 
-    def __init__(self, model: Model, *, rngs: nnx.Rngs | None = None) -> None:
+    batch_statistics: bool | Sequence[str] | None = None
+    axis_name: Hashable = None
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        rngs: nnx.Rngs | None = None,
+        batch_statistics: bool | Sequence[str] | None = None,
+        axis_name: Hashable = None,
+    ) -> None:
+        self.batch_statistics, self.axis_name = norms_chosen(batch_statistics), axis_name
         params, buffers = unshared(model.params), unshared(model.buffers)
         self.params = nnx.data({name: nnx.Param(value) for name, value in params.items()})
         self.buffers = nnx.data({name: nnx.BatchStat(value) for name, value in buffers.items()})
@@ -94,15 +107,28 @@ class OnnxModule(nnx.Module):
         self.deterministic = True
         self._program = model._program
 
-    def __call__(self, *inputs: Any, key: jax.Array | None = None) -> Any:
+    def __call__(
+        self,
+        *inputs: Any,
+        key: jax.Array | None = None,
+        batch_statistics: bool | Sequence[str] | None = None,
+        axis_name: Hashable = None,
+    ) -> Any:
         """Run the model, as `Model.__call__` does."""
         model = self.to_model()
         if self.deterministic:
-            return model.apply(model.params, *inputs, key=key)
-        key = self.rngs.dropout() if key is None else key
-        outputs, buffers = model.apply_training(model.params, model.buffers, *inputs, key=key)
+            return model.for_inference().apply(model.params, *inputs, key=key)
+        outputs, buffers = model.apply_training(
+            model.params,
+            model.buffers,
+            *inputs,
+            key=self.rngs.dropout() if key is None else key,
+            batch_statistics=self.batch_statistics if batch_statistics is None else batch_statistics,
+            axis_name=self.axis_name if axis_name is None else axis_name,
+        )
         for name, value in buffers.items():
-            self.buffers[name][...] = value
+            if value is not model.buffers[name]:
+                self.buffers[name][...] = value
         return outputs
 
     def set_view(self, deterministic: bool | None = None, use_running_average: bool | None = None) -> None:

@@ -2,11 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, Literal
 
 import jax
+import numpy as np
 import onnx
 from jax.typing import DTypeLike
 
@@ -17,7 +18,10 @@ from jaxonnx._convert.program import (
     Options,
     Program,
     ValueInfo,
+    WeightInfo,
+    adopted,
     list_nodes,
+    list_weights,
     load_part,
     load_program,
     owned_weight,
@@ -26,7 +30,13 @@ from jaxonnx._convert.program import (
     to_proto,
     weights_in_type,
 )
-from jaxonnx._convert.run import Bucketed, plan_for, require_values, run_with_weight_cache
+from jaxonnx._convert.run import (
+    Bucketed,
+    plan_for,
+    require_pooled_batch,
+    require_values,
+    run_with_weight_cache,
+)
 from jaxonnx._core import (
     RECORDER,
     InvalidError,
@@ -50,14 +60,17 @@ def load(
     max_loop_iterations: int | None = None,
     weight_names: Literal["file", "modules"] = "file",
     dequantize: bool = False,
+    stop_gradient: Iterable[str] = (),
+    checkpoint_format: Literal[1, 2] | None = None,
 ) -> "Model":
     """Turn an ONNX model into a JAX one. It needs no sample input.
 
     Args:
         source: A path, bytes, a file opened for binary reading, or an `onnx.ModelProto`.
-        trainable: Names or glob patterns of float tensors to put in `params`.
-        frozen: Names or glob patterns of parameters to move to `buffers`. Where both lists match a
-            name, the more specific entry wins.
+        trainable: Names or glob patterns of weights to put in `params`, by their names in the file or by
+            their modules. Only its exact name makes a parameter of a running statistic, a scale or a table.
+        frozen: The same for parameters to move to `buffers`. Where both lists match a name, the more
+            specific entry wins. A norm whose running mean is frozen uses it in training too.
         operators: Functions by "Name" or "domain::Name", which add or replace operators, or by "node:"
             and a node's name or glob pattern. Each gets a node's inputs by position and its attributes
             by keyword, in snake case. A key that matches no node gives a `ModelWarning`.
@@ -65,14 +78,26 @@ def load(
             tracing. Reverse-mode gradients of such a loop need it.
         weight_names: With "modules", a weight whose name the exporter made up is named by its module:
             "encoder.layer.5.output.dense.weight" for "onnx::MatMul_864". `save` keeps the file's names.
-        dequantize: Make quantised weights float parameters, with straight-through gradients. Each call
-            rounds them as `save` will, in the file's own format.
+        dequantize: Make quantised weights float parameters, so that they train. Each call rounds them as
+            `save` will, in the file's own format.
+        stop_gradient: Names or glob patterns of tensors or nodes that pass no gradient, for a file that has
+            lost its `detach`.
+        checkpoint_format: Give `params` and `buffers` the names and the split of that earlier format, to
+            restore a layer's state tree into.
     """
     one_of(weight_names, "weight_names", ("file", "modules"))
+    one_of(checkpoint_format, "checkpoint_format", (None, 1, 2))
     require(isinstance(dequantize, bool), f"dequantize={dequantize!r}", "True or False")
-    by_modules = weight_names == "modules"
+    require(isinstance(operators, Mapping | None), f"operators={describe(operators)}", "a dict of functions")
     options = Options(
-        _names(trainable), _names(frozen), operators or {}, max_loop_iterations, by_modules, dequantize
+        _names(trainable, "trainable"),
+        _names(frozen, "frozen"),
+        operators or {},
+        max_loop_iterations,
+        weight_names == "modules",
+        dequantize,
+        _names(stop_gradient, "stop_gradient"),
+        checkpoint_format,
     )
     program, params, buffers, messages = load_program(source, options)
     for message in messages:
@@ -121,9 +146,15 @@ class Model:
         """The `name`, `op_type`, `inputs` and `outputs` of each node of the main graph, in running order."""
         return list_nodes(onnx.load_model_from_string(self._program.skeleton), self._program.renamed)
 
+    @property
+    def weights(self) -> tuple[WeightInfo, ...]:
+        """The `name`, `shape`, `dtype`, `kind`, `reason` and `tied_to` of each parameter and buffer."""
+        return list_weights(self._program, self.params, self.buffers)
+
     def __call__(self, *inputs: Any, key: jax.Array | None = None) -> Any:
         """Run the compiled model on its own weights. Gives the one output, or a tuple of several.
 
+        It runs the file as it is written. Without a `key`, random operators draw afresh at each call.
         On a CPU it keeps what follows from the weights alone, such as their float32 form, between calls.
         """
         return _one_or_tuple(self._results(None, self._by_name(self.params, inputs), self.output_names, key))
@@ -139,22 +170,44 @@ class Model:
         buffers: Mapping[str, Any],
         *inputs: Any,
         key: jax.Array | None = None,
+        batch_statistics: bool | Iterable[str] | None = None,
+        axis_name: Hashable = None,
     ) -> tuple[Any, dict[str, jax.Array]]:
         """Like `apply`, but BatchNormalization uses the batch's statistics and Dropout drops.
 
-        Returns the outputs, and the buffers with updated running statistics. Pass a new `key` at
-        each step: without one, every step drops the same elements.
+        Returns the outputs, and the buffers with updated running statistics.
+
+        Args:
+            key: A new random key for each step. A model that must draw needs one.
+            batch_statistics: Which norms use the batch's statistics: all, none, or those whose node or
+                running statistic has one of these names or glob patterns. By default all but frozen ones.
+            axis_name: The axis of a `vmap` or `shard_map` to pool the batch's statistics over.
         """
         feeds, count = self._by_name(params, inputs), len(self.output_names)
+        _require_key(key)
+        require(isinstance(axis_name, Hashable), f"axis_name={axis_name!r}", "a name, or a tuple of names")
         if RECORDER.value:
             raise UnsupportedError(
                 "a model in training mode cannot be exported. Call `apply` in place of `apply_training`; "
                 "for a layer, first call `module.eval()` in Flax, or `eqx.nn.inference_mode` in Equinox"
             )
-        plan = plan_for(self._program, params, buffers, feeds, self.output_names, Mode(training=True))
+        program, changed = self._program.for_training
+        outputs = program.contents.graph.outputs
+        plan = plan_for(
+            program, params, buffers, feeds, outputs, Mode(True, norms_chosen(batch_statistics), axis_name)
+        )
+        if batch_statistics is None and axis_name is None:
+            require_pooled_batch(plan, feeds)
         results = plan.run(params, buffers, feeds, key)
-        updates = {name: new.astype(buffers[name].dtype) for name, new in zip(plan.updated, results[count:])}
+        new = zip((*changed, *plan.updated), results[count:])
+        updates = {
+            name: jax.lax.stop_gradient(x).astype(buffers[name].dtype) for name, x in new if name in buffers
+        }
         return _one_or_tuple(results[:count]), {**buffers, **updates}
+
+    def for_inference(self) -> "Model":
+        """The model in which Dropout passes its input on, and norms read their running statistics."""
+        return Model(self.params, self.buffers, self._program.for_inference)
 
     def run(
         self,
@@ -175,7 +228,7 @@ class Model:
         """
         if not isinstance(inputs, Mapping):
             raise InvalidError(f"found {describe(inputs)}, expected a dict of inputs by name")
-        names = self.output_names if outputs is None else _names(outputs)
+        names = self.output_names if outputs is None else _names(outputs, "outputs")
         return dict(zip(names, self._results(params, dict(inputs), names, key)))
 
     def bucketed(
@@ -192,21 +245,20 @@ class Model:
         Args:
             buckets: Sizes, by the name of a free axis. An input past the largest is an error.
             fill: What to pad an input with, by its name. The default is 0.
-            check: Compare the first call that pads an axis with a run at the exact shape. A difference is
-                an error, since padding is only right for a model that masks it.
+            check: Compare calls with runs at the exact shape, until their lengths and values are like those
+                already compared. A difference is an error: padding is only right for a model that masks it.
         """
         is_coarse = any(w.dtype.itemsize < 4 for w in (*self.params.values(), *self.buffers.values()))
-        return Bucketed(self, self.inputs, self.outputs, buckets, fill or {}, check, is_coarse)
+        return Bucketed(self, self.inputs, self.outputs, buckets, fill, check, is_coarse)
 
     def replace(
         self, *, params: Mapping[str, Any] | None = None, buffers: Mapping[str, Any] | None = None
     ) -> "Model":
-        """A model with other parameters or buffers, of the same names and shapes. NumPy arrays are copied."""
-        program = self._program
-        if params is None:  # with the scales that a checkpoint's buffers may leave to its params
-            lacking = [n for n in program.scale_buffers if isinstance(buffers, Mapping) and n not in buffers]
-            params = {**self.params, **{name: self.buffers[name] for name in lacking if name in self.buffers}}
-        weights = program.weights(params, self.buffers if buffers is None else buffers)
+        """A model with other parameters or buffers, of the same names and shapes. NumPy arrays are copied.
+
+        It takes any split of the names between the two, and the names in a checkpoint of any release.
+        """
+        program, weights = adopted(self._program, (self.params, self.buffers), params, buffers)
         new = [
             {name: owned_weight(name, weights[name]) for name in names}
             for names in (program.param_names, program.buffer_names)
@@ -246,8 +298,8 @@ class Model:
             outputs: Names of the new outputs, such as a backbone's features; by default the old ones.
             inputs: Intermediates that become inputs. They follow any old inputs that are still needed.
         """
-        program, fed = self._program, _names(inputs)
-        names = self.output_names if outputs is None else _names(outputs)
+        program, fed = self._program, _names(inputs, "inputs")
+        names = self.output_names if outputs is None else _names(outputs, "outputs")
         require_values(program, (*fed, *names))
         part, params, buffers, _ = load_part(program, program.weights(self.params, self.buffers), fed, names)
         return Model(params, buffers, part)
@@ -263,6 +315,7 @@ class Model:
         key: jax.Array | None,
     ) -> list[Any]:
         """With the model's own parameters, if `params` is None."""
+        _require_key(key)
         if recorder := RECORDER.value:
             return recorder.model_call(self, self.params if params is None else params, feeds, outputs)
         own = self.params if params is None else params
@@ -281,8 +334,26 @@ class Model:
         return dict(zip(names, inputs))
 
 
-def _names(names: Iterable[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
+def norms_chosen(batch_statistics: Any) -> bool | tuple[str, ...] | None:
+    """`batch_statistics` in a form that hashes."""
+    is_plain = isinstance(batch_statistics, bool | None)
+    return batch_statistics if is_plain else _names(batch_statistics, "batch_statistics")
+
+
+def _names(names: Any, argument: str) -> tuple[str, ...]:
+    is_list = isinstance(names, Iterable) and not isinstance(names, str)
+    listed = tuple(names) if is_list else (names,)
+    require(
+        all(isinstance(name, str) for name in listed),
+        f"{argument}={names!r:.60}",
+        "a name, or a list of names",
+    )
+    return listed
+
+
+def _require_key(key: Any) -> None:
+    if not (key is None or isinstance(key, jax.Array | np.ndarray)):
+        raise InvalidError(f"found key={key!r:.60}, expected a random key such as jax.random.key(0)")
 
 
 def _one_or_tuple(results: list[Any]) -> Any:

@@ -9,7 +9,7 @@ from jaxonnx._core import UnsupportedError
 from jaxonnx.spatial._transformer import Transformer
 
 # Format 1 had no number, and named the classes themselves. Raise this whenever their fields change.
-FORMAT = 2
+FORMAT = 3
 
 
 def restore(format_number: int, what: str, fields: tuple[Any, ...]) -> Any:
@@ -18,5 +18,11 @@ def restore(format_number: int, what: str, fields: tuple[Any, ...]) -> Any:
     return {"program": Program, "transformer": Transformer}[what](*fields)
 
 
-copyreg.pickle(Program, lambda program: (restore, (FORMAT, "program", program.fields)))
+def _plain(value: Any) -> Any:
+    return (
+        tuple(map(_plain, value)) if isinstance(value, tuple) else value
+    )  # a named tuple would name its module
+
+
+copyreg.pickle(Program, lambda program: (restore, (FORMAT, "program", _plain(program.fields))))
 copyreg.pickle(Transformer, lambda settings: (restore, (FORMAT, "transformer", astuple(settings))))

@@ -9,7 +9,7 @@ import pytest
 import jaxonnx
 from jaxonnx._cli import caching
 from jaxonnx._cli import commands as cli
-from tests.support import assert_close
+from tests.support import assert_close, parse
 from tests.test_model import DENSE, UNKNOWN, X, Y
 
 
@@ -38,6 +38,16 @@ def test_inspect(report, capsys):
     assert facts["operators"] == {"MatMul": 1, "Add": 1, "Relu": 1}
     assert cli.main(["inspect", "unknown.onnx"]) == 1
     assert "unsupported:\n  local::Scale (opset 1)  1\n  Halve (opset 22)  1" in capsys.readouterr().out
+
+
+def test_inspect_shows_what_each_pass_changes(report, capsys):
+    onnx.save(parse("g (float[2] x) => (float[2] y) { s = Sigmoid(x) y = Log(s) }"), "log.onnx")
+    passes = report("inspect", "log.onnx", "--passes")[1]["passes"]
+    assert {step["name"]: step["changes"] for step in passes if step["changes"]} == {
+        "finite_functions": ["- s = Sigmoid(x)", "- y = Log(s)", "+ y = jaxonnx::LogSigmoid(x)"]
+    }
+    assert cli.main(["inspect", "log.onnx", "--passes"]) == 0
+    assert "pass channels_last (speed): no change" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("source", ["x.npy", "x.npz", "x=x.npy"])

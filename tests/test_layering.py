@@ -1,6 +1,7 @@
 """Imports point one way, and go through what each package offers."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,19 @@ PACKAGE = Path(__file__).parents[1] / "jaxonnx"
 LAYERS = [
     *("_core", "_kernels", "ops", "spatial", "_domains"),
     *(f"_convert.{step}" for step in ("files", "graph", "program", "passes", "run", "control")),
-    *("_convert", "convert", "model", "_export", "pickles", "backend", "flax", "equinox", "_cli", "__main__"),
+    *(
+        "_convert",
+        "convert",
+        "model",
+        "_export",
+        "_pytorch",
+        "pickles",
+        "backend",
+        "flax",
+        "equinox",
+        "_cli",
+        "__main__",
+    ),
 ]
 # The layers' shared settings. Released pickles fix this module's name.
 EXCEPTIONS = {"jaxonnx.spatial._transformer"}
@@ -42,6 +55,6 @@ def test_a_layer_imports_only_what_lower_ones_offer(layer):
             is_offered = (PACKAGE.parent / module.replace(".", "/")).is_dir() or module.count(".") == 1
             if other > own or (other < own and not is_offered and module not in EXCEPTIONS):
                 wrong.append(f"{path.name} imports {module}")
-            if module.startswith("jax._src"):
-                wrong.append(f"{path.name} imports JAX's private {module}")
+            if module.startswith(("jax.", "jaxlib.", "onnx.")) and re.search(r"\._(?!_)", module):
+                wrong.append(f"{path.name} imports the private {module}")
     assert wrong == []

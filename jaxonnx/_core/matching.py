@@ -15,17 +15,18 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 Pattern: TypeAlias = str | float | tuple[Any, ...] | list[Any]
 Value = TypeVar("Value")
+Asked = TypeVar("Asked", contravariant=True)
 
 _COMMUTATIVE = ("Add", "Mul", "Max", "Min", "Equal", "And", "Or")
 
 
-class Searchable(Protocol[Value]):
+class Searchable(Protocol[Asked]):
     """What the matcher asks of a graph."""
 
-    def made_by(self, value: Value) -> tuple[str, Sequence[Any]] | None:
+    def made_by(self, value: Asked) -> tuple[str, Sequence[Any]] | None:
         """The operator and the inputs of the node that computes `value`, if a pattern may match it."""
 
-    def number(self, value: Value) -> float | None:
+    def number(self, value: Asked) -> float | None:
         """The value of a constant with one element."""
 
 

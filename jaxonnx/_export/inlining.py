@@ -132,6 +132,16 @@ class _Inliner:
             built.tensors[name].doc_string = _WEIGHT + name
         types = program.contents.weight_types
         self._weights = {name: self._builder.cast(w, types[name].dtype) for name, w in weights.items()}
+        for tie in program.ties:
+            source = self._weights[tie.source]
+            source = (
+                self._builder.transpose(source, range(len(source.shape))[::-1])
+                if tie.is_transposed
+                else source
+            )
+            self._weights[tie.name] = self._builder.reshape(source, tie.shape)
+            if tie.name in built.tensors:
+                built.tensors[tie.name].doc_string = _WEIGHT + tie.name
         self._proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
         self._opsets = {domain_of(entry.domain): entry.version for entry in self._proto.opset_import}
 

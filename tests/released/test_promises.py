@@ -1,6 +1,7 @@
 """Programs written for a released jaxonnx keep working, and what they stored keeps opening."""
 
 import ast
+import functools
 import json
 import pickle
 import pickletools
@@ -68,7 +69,7 @@ def test_a_released_pickle_still_trains_and_saves(stored):
     assert_as_recorded(stored, in_onnxruntime(model.to_proto()))
 
     def loss(params):
-        return (model.apply_training(params, model.buffers, make.IMAGES)[0] ** 3).sum()
+        return (model.apply_training(params, model.buffers, make.IMAGES, key=jax.random.key(0))[0] ** 3).sum()
 
     assert all(gradient.any() for gradient in jax.jit(jax.grad(loss))(model.params).values())
 
@@ -91,10 +92,26 @@ def test_released_params_and_buffers_fit_a_fresh_model(stored):
     assert_as_recorded(stored, in_onnxruntime(model.to_proto()))
 
 
+def layer_in_format_of(stored, monkeypatch):
+    number = int(stored.parent.name.removeprefix("format_"))
+    with monkeypatch.context() as patch:
+        patch.setattr(jaxonnx, "load", functools.partial(jaxonnx.load, checkpoint_format=number))
+        return make.build(stored.name)
+
+
+def assert_migrates(stored, restored):
+    """The steps in the changelog: today's model takes the weights of the restored layer."""
+    assert_as_recorded(stored, make.results(stored.name, restored))
+    if model_name := make.LAYERS[stored.name.partition("_")[2]]:
+        old = restored[0].to_model(restored[1]) if isinstance(restored, tuple) else restored.to_model()
+        model = make.MODELS[model_name]().replace(params=old.params, buffers=old.buffers)
+        assert_as_recorded(stored, model(make.IMAGES))
+
+
 @each([stored for stored in STORED if stored not in MODELS])
-def test_a_released_state_tree_fits_a_fresh_layer(stored):
+def test_a_released_state_tree_migrates(stored, monkeypatch):
     name, weights = stored.name, recorded_weights(stored)
-    layer = make.build(name)
+    layer = layer_in_format_of(stored, monkeypatch)
     assert make.weights_by_path(name, layer).keys() == weights.keys()
 
     def read(path, leaf):
@@ -106,14 +123,14 @@ def test_a_released_state_tree_fits_a_fresh_layer(stored):
 
         nnx.update(layer, restored)
         restored = layer
-    assert_as_recorded(stored, make.results(name, restored))
+    assert_migrates(stored, restored)
 
 
 @each([stored for stored in STORED if stored.with_suffix(".eqx").exists()])
-def test_a_released_equinox_file_fits_a_fresh_layer(stored):
+def test_a_released_equinox_file_migrates(stored, monkeypatch):
     """Such a file holds the leaves in order, with no names."""
-    layer = eqx.tree_deserialise_leaves(stored.with_suffix(".eqx"), make.build(stored.name))
-    assert_as_recorded(stored, make.results(stored.name, layer))
+    like = layer_in_format_of(stored, monkeypatch)
+    assert_migrates(stored, eqx.tree_deserialise_leaves(stored.with_suffix(".eqx"), like))
 
 
 @each(STORED)

@@ -1,7 +1,9 @@
 """Loop: `lax.scan` where the trip count is bounded, `lax.while_loop` where not, else plain Python."""
 
+import functools
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -164,9 +166,11 @@ class _Loop:
             )
         trips = as_index(self.trip_count)
 
-        def running(carry: tuple[Any, Any, list[Any]]) -> Any:
+        def running(carry: tuple[Any, Any, list[Any]], stop: int | None = None) -> Any:
             index, going, _ = carry
-            return going if trips is None else going & (index < jnp.reshape(trips, ()).astype(index.dtype))
+            for end in (end for end in (trips, stop) if end is not None):
+                going &= index < jnp.asarray(end).reshape(()).astype(index.dtype)
+            return going
 
         def step(part: Iterations | None, carry: tuple[Any, Any, list[Any]]) -> Any:
             index, _, state = carry
@@ -181,15 +185,16 @@ class _Loop:
         if isinstance(carry, GraphBreak):
             return carry
         self.body.vary_with(carry)
-        for part in self.parts() or [None]:
+        parts: Sequence[Iterations | None] = self.parts()
+        for part in parts or [None]:
             # `jit` keeps the trace, so looking at it first costs no second one.
-            traced = jax.jit(lambda carry, part=part: step(part, carry), inline=True)
+            traced = jax.jit(functools.partial(step, part), inline=True)
             if isinstance(found := traced.eval_shape(carry), GraphBreak):
                 return found
             if part is None:
                 return tuple(refusing_reverse_mode(lax.while_loop(running, traced, carry)[2]))
             carry = while_at_most(
-                lambda c, stop=part.stop: running(c) & (c[0] < stop), traced, carry, part.stop - part.first
+                functools.partial(running, stop=part.stop), traced, carry, part.stop - part.first
             )
         if has_known_count:
             return tuple(carry[2])

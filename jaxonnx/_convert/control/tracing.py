@@ -69,11 +69,15 @@ def outline(values: Any) -> str:
     return str(jax.tree.map(describe, values)).replace("'", "")
 
 
+def _structure(values: Any) -> Any:
+    return jax.tree.structure(values)
+
+
 def like(new: Any, old: Any, context: Context) -> Any:
     """The next state of a loop, which a traced body must give the shapes of the last."""
     if isinstance(new := all_data(new), GraphBreak):
         return new
-    if context.compute_type is not None and jax.tree.structure(new) == jax.tree.structure(old):
+    if context.compute_type is not None and _structure(new) == _structure(old):
         new = jax.tree.map(lambda a, b: saturating_cast(a, b.dtype) if is_float(a.dtype) else a, new, old)
     if outline(new) != outline(old):
         return GraphBreak(

@@ -17,5 +17,16 @@ from jaxonnx._convert.graph.lookup import (
 )
 from jaxonnx._convert.graph.nodes import Graph, Node, as_in_file, derived, in_file, role_of
 from jaxonnx._convert.graph.printing import printed
+from jaxonnx._convert.graph.records import (
+    NODE_RECORDS,
+    Slot,
+    TensorRecords,
+    detached,
+    has_folded_norm,
+    source_call,
+    source_calls,
+    source_module,
+    source_variables,
+)
 from jaxonnx._convert.graph.statics import find_statics, knowable, static_inputs
 from jaxonnx._convert.graph.variants import channels_last_variant, prepared_variants

@@ -21,9 +21,8 @@ from jaxonnx._convert.graph import lookup
 from jaxonnx._convert.graph.functions import MAX_DEPTH, FunctionKey, call_key, local_functions
 from jaxonnx._convert.graph.nodes import Graph, Node
 from jaxonnx._convert.graph.nonstandard import standard_attributes
+from jaxonnx._convert.graph.records import NODE_RECORDS
 from jaxonnx._core import OPERAND_ERRORS, InvalidError, listing, located, printable
-
-_RECORDED = ("pkg.torch.onnx.fx_node", "pkg.torch.onnx.name_scopes", "jaxonnx.stop_gradient")
 
 
 @dataclass
@@ -180,7 +179,9 @@ class _Builder:
                 inputs[position] = self.define(f"{proto.name or op_type}.{name}", replace(inner, names={}))
                 self.built.literals[inputs[position]] = as_tensor(attributes.pop(name))
         tied = lookup.same_type(domain, op_type, opset, len(proto.input))
-        metadata = {entry.key: str(entry.value) for entry in proto.metadata_props if entry.key in _RECORDED}
+        metadata = {
+            entry.key: str(entry.value) for entry in proto.metadata_props if entry.key in NODE_RECORDS
+        }
         name = scope.prefix + str(proto.name)
         return [Node(name, found, tuple(inputs), outputs, attributes, tied, bool(custom), metadata)]
 

@@ -177,9 +177,11 @@ class Graph:
                     values += node.outputs
         return uses
 
-    def source_of(self, name: str) -> str:
-        """The value that `name` is moved or retyped from."""
+    def source_of(self, name: str, *op_types: str) -> str:
+        """The value that `name` is moved or retyped from: by any operators, or only by these."""
         while (node := self.producers.get(name)) and node.operator.rearranges:
+            if op_types and node.builtin_type not in op_types:
+                break
             name = node.inputs[0]
         return name
 

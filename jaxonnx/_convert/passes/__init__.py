@@ -1,4 +1,4 @@
 """Rewrites of a graph before it runs. Each keeps every name's meaning, and adds registered operators."""
 
 from jaxonnx._convert.passes.pipeline import changes, rewritten
-from jaxonnx._convert.passes.rewriting import Mode, Settings, call
+from jaxonnx._convert.passes.rewriting import Mode, Settings

@@ -37,7 +37,7 @@ def _convolve(x: Array, w: Array, x_zero_point: Any = None, w_zero_point: Any = 
 
 @internal("QLinearConvOnFloats")
 def _quantised_convolution(x: Array, *rest: Any, channels_last: int = 0, **window: Any) -> Array:
-    x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = (*rest, None)[:8]
+    x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = _padded(rest, 8)
     total = _convolve(jnp.moveaxis(x, -1, 1) if channels_last else x, w, x_zero, w_zero, **window)
     y = _biased(jnp.moveaxis(total, 1, -1), bias) * single(x_scale, "x_scale") * w_scale.astype(np.float32)
     return _quantize(y if channels_last else jnp.moveaxis(y, -1, 1), y_scale, y_zero)
@@ -50,10 +50,14 @@ def _quantised_product(*inputs: Array) -> Array:
 
 @internal("QGemmOnFloats")
 def _quantised_gemm(*inputs: Any, alpha: float = 1.0, trans_a: int = 0, trans_b: int = 0) -> Array:
-    a, a_scale, a_zero, b, b_scale, b_zero, bias, y_scale, y_zero = (*inputs, None, None, None)[:9]
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, y_scale, y_zero = _padded(inputs, 9)
     a, b = a.T if trans_a else a, b.T if trans_b else b
     y = _biased(float_product(a, b, a_zero, b_zero), bias) * product_scale(a, alpha * a_scale, b, b_scale)
     return y if y_scale is None else _quantize(y, y_scale, y_zero)
+
+
+def _padded(inputs: tuple[Any, ...], count: int) -> list[Any]:
+    return [*inputs, *[None] * (count - len(inputs))]
 
 
 def _biased(total: Array, bias: Array | None) -> Array:

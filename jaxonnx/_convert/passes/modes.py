@@ -29,7 +29,7 @@ def training_mode(graph: Graph, settings: Settings) -> Graph:
     """The new values of buffers follow the outputs, each under a name derived from its buffer's."""
     if not settings.mode.training:
         return graph
-    program, on_batches = settings.program, norms_on_batches(graph, settings)
+    program, on_batches = settings.program, _norms_on_batches(graph, settings)
     latest: dict[str, str] = {}  # each buffer's newest value, for a layer that runs twice
 
     def rewrite(node: Node) -> list[Node] | None:
@@ -49,7 +49,9 @@ def training_mode(graph: Graph, settings: Settings) -> Graph:
                 if is_training
                 else None
             )
-        buffers = [graph.source_of(name) for name in node.inputs[3:5]]
+        buffers = [
+            graph.source_of(name, "Identity", "Cast", "jaxonnx::StopGradient") for name in node.inputs[3:5]
+        ]
         inputs = [
             *node.inputs[:3],
             *(latest.get(buffer, name) for buffer, name in zip(buffers, node.inputs[3:5])),
@@ -71,7 +73,7 @@ def training_mode(graph: Graph, settings: Settings) -> Graph:
     )
 
 
-def norms_on_batches(graph: Graph, settings: Settings) -> set[Node]:
+def _norms_on_batches(graph: Graph, settings: Settings) -> set[Node]:
     """The BatchNormalization nodes that use the batch's statistics, and not their running ones."""
     contents, choice = settings.program.contents, settings.mode.batch_statistics
     norms = {
@@ -137,7 +139,7 @@ def _training_batch_normalization(
         own = values.mean(axes, keepdims=True)
         return own if axis_name is None else lax.pmean(own, axis_name)
 
-    # Measured from the running mean's rounding error, a flat channel would not be exactly 0.
+    # The second step takes out the first one's rounding, so that a flat channel is centred exactly.
     batch_mean = average(wide)
     batch_mean += lax.stop_gradient(average(wide - batch_mean))
     batch = batch_mean.ravel(), average(jnp.square(wide - batch_mean)).ravel()

@@ -8,6 +8,7 @@ from jaxonnx._convert.graph import Graph, Node, printed
 from jaxonnx._convert.passes.channels_last import channels_last
 from jaxonnx._convert.passes.contractions import contractions
 from jaxonnx._convert.passes.finite import finite_functions
+from jaxonnx._convert.passes.gradients import recorded_gradients, stopped_gradients
 from jaxonnx._convert.passes.invariants import loop_invariants
 from jaxonnx._convert.passes.masks import dense_masks
 from jaxonnx._convert.passes.modes import training_mode
@@ -34,7 +35,14 @@ def host_nodes_late(graph: Graph, _: Settings) -> Graph:
 
 
 PIPELINE: dict[str, list[Pass]] = {
-    "meaning": [training_mode, finite_functions, rounded_weights, straight_through_gradients],
+    "meaning": [
+        stopped_gradients,
+        recorded_gradients,
+        training_mode,
+        finite_functions,
+        rounded_weights,
+        straight_through_gradients,
+    ],
     "precision": [loop_invariants, float32_positions, float32_statistics],
     # These change no result, so each can be left out.
     "speed": [dense_masks, contractions, stored_residuals, channels_last, host_nodes_late],

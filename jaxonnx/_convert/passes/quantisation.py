@@ -14,7 +14,7 @@ from jax import lax
 from jaxonnx._convert.graph import Graph, Node, derived, newest
 from jaxonnx._convert.passes import float_forms  # noqa: F401
 from jaxonnx._convert.passes.rewriting import Settings, call, internal, with_gradient_of
-from jaxonnx._convert.program import Quantised, grown_with
+from jaxonnx._convert.program import Quantised, layers_of, rounded_layer
 from jaxonnx._core import REGISTRY, Array, element_type, is_float
 
 # For each quantised operator, the inputs that its variant gets as floats. Most take them as they are;
@@ -37,48 +37,48 @@ _EXACT_IN_FLOATS = ("DequantizeLinear", "MatMulNBits", "GatherBlockQuantized")  
 
 def rounded_weights(graph: Graph, settings: Settings) -> Graph:
     """Under `dequantize=True`, round the float weights at each call as `save` will."""
-    weights, nodes, rounded = settings.program.contents.quantised, [], dict[str, str]()
-    for weight in weights.values():
-        leader = weights[weight.follows].scale if weight.follows else ""
-        inputs = (weight.values, weight.scale, weight.zero_point, leader, rounded.get(leader, ""))
-        changes = (True, weight.can_rescale or weight.follows, weight.can_shift)
-        outputs = [
-            derived(name, "after rounding") if changed else "" for name, changed in zip(inputs, changes)
-        ]
-        rounded |= {name: new for name, new in zip(inputs, outputs) if new}
-        results = (*outputs, _float_copy(outputs[0]))
-        nodes.append(
-            Node(weight.values, newest("jaxonnx::RoundWeight"), inputs, results, {"weight": weight}, ())
-        )
+    nodes, rounded = [], dict[str, str]()
+    for layer in layers_of(settings.program.contents.quantised):
+        inputs, outputs = tuple(dict.fromkeys(name for weight in layer for name in weight.tensors)), []
+        for weight in layer:
+            changed = (
+                weight.values,
+                weight.scale if weight.writes_scale else "",
+                weight.zero_point if weight.can_shift else "",
+            )
+            rounded |= {name: derived(name, "after rounding") for name in changed if name}
+            outputs += [*(rounded.get(name, "") for name in changed), _float_copy(rounded[weight.values])]
+        attributes = {"layer": tuple(layer), "names": inputs}
+        nodes.append(Node(inputs[0], newest("jaxonnx::RoundWeights"), inputs, tuple(outputs), attributes, ()))
     if not nodes:
         return graph
     graph = graph.replacing(lambda n: [replace(n, inputs=tuple(rounded.get(x, x) for x in n.inputs))])
     return replace(graph, nodes=(*nodes, *graph.nodes))
 
 
-@internal("RoundWeight", outputs=4)
-def _round_weight(
-    value: Array, scale: Array, zero_point: Any = None, old: Any = None, new: Any = None, *, weight: Quantised
-) -> tuple[Any, ...]:
-    """The quantised tensor, scale and zero point that `save` would write, and the tensor's float copy.
-
-    For a bias, `old` and `new` are the scale of its layer's weight, before and after that was rounded.
-    """
-    scale = scale if old is None else grown_with(scale, old, new)
-    value = value.astype(np.float32)
-    levels, wider, zero_point = weight.rounded(*lax.stop_gradient((value, scale, zero_point)))
-    stored = weight.stored(levels, np.zeros(weight.stored_shape, weight.dtype) if weight.bits else None)
-    change = value - lax.stop_gradient(value)  # 0, with the derivative 1
-    wider += scale - lax.stop_gradient(scale)  # in case the user trains it too
-    if weight.is_read_as_real:
-        return stored, wider, zero_point, weight.real(levels, wider, zero_point) + change
-    return stored, wider, zero_point, levels + weight.in_steps(change, lax.stop_gradient(wider))
+@internal("RoundWeights", outputs=None)
+def _round_weights(*inputs: Array, layer: tuple[Quantised, ...], names: tuple[str, ...]) -> tuple[Any, ...]:
+    """For each weight, the tensor, scale and zero point that `save` would write, and the float copy."""
+    tensors, results = dict(zip(names, inputs)), list[Any]()
+    for weight, (levels, scale, zero_point) in zip(layer, rounded_layer(layer, lax.stop_gradient(tensors))):
+        stored = weight.stored(levels, np.zeros(weight.stored_shape, weight.dtype) if weight.bits else None)
+        value, fixed_scale = tensors[weight.values].astype(np.float32), scale
+        change = value - lax.stop_gradient(value)  # 0, with the derivative 1
+        if not weight.is_of_integer_layer:  # in case the user trains the scale too
+            scale += tensors[weight.scale] - lax.stop_gradient(tensors[weight.scale])
+        if weight.is_read_as_real:
+            results += [stored, scale, zero_point, weight.real(levels, scale, zero_point) + change]
+        else:
+            results += [stored, scale, zero_point, levels + weight.in_steps(change, fixed_scale)]
+    return tuple(results)
 
 
 def straight_through_gradients(graph: Graph, settings: Settings) -> Graph:
     if not (settings.program.contents.is_quantised and settings.mode.may_be_differentiated):
         return graph
-    copied = {node.outputs[0] for node in graph.nodes if node.builtin_type == "jaxonnx::RoundWeight"}
+    copied = {
+        derived(name, "after rounding") for name in settings.program.contents.quantised
+    } & graph.producers.keys()
 
     def rewrite(node: Node) -> list[Node] | None:
         op_type = node.builtin_type.removeprefix("com.microsoft::")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxonnx._convert.files import ValueType
-from jaxonnx._convert.graph import Graph, Node, knowable
+from jaxonnx._convert.graph import Graph, Node, detached, knowable
 from jaxonnx._convert.program.quantised_weight import Quantised
 from jaxonnx._core import element_type
 
@@ -31,7 +31,8 @@ class Contents:
     Attributes:
         quantised: The weights that are floats here, and quantised in the file.
         doubles: The file's float64 weights, where JAX's 32-bit mode has narrowed the model's own.
-        frozen_statistics: The running means of the norms that do not train.
+        frozen_statistics, stop_gradient, restored, aliases, training_graph: As `Notes` has them.
+        detached_outputs: The outputs that the source gave without a gradient.
     """
 
     graph: Graph
@@ -41,7 +42,18 @@ class Contents:
     quantised: dict[str, Quantised]
     doubles: dict[str, np.ndarray]
     is_from_pytorch: bool
-    frozen_statistics: Set[str] = frozenset()
+    frozen_statistics: Set[str]
+    stop_gradient: Set[str]
+    restored: dict[str, str]
+    aliases: dict[str, list[str]]
+    training_graph: str
+    detached_outputs: Set[str]
+
+    @functools.cached_property
+    def detached(self) -> tuple[Set[str], Set[tuple[str, int]]]:
+        """The values that pass no gradient, and single inputs by their node's first result and position."""
+        values, inputs = detached(self.graph, self.constants.__contains__)
+        return values | self.stop_gradient, inputs
 
     @functools.cached_property
     def element_types(self) -> frozenset[np.dtype]:

@@ -18,8 +18,8 @@ DEQUANTISERS = ("DequantizeLinear", "com.microsoft::DequantizeLinear")
 # Operators that only pick or move the quantised values at their first input.
 MOVING = {"Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split"}
 MOVING |= {"Identity", "Expand", "Tile"}
-# Their results are quantised again, and their weights stay as they are.
-_INTEGER_LAYERS = ("QLinearConv", "QLinearMatMul", "QGemm")
+# Their results are quantised again. For each, the position of its bias.
+_INTEGER_LAYERS = {"QLinearConv": 8, "QLinearMatMul": 8, "QGemm": 6}
 
 
 class _Reading(NamedTuple):
@@ -53,6 +53,7 @@ def find_quantised(
         if layout and not others and name not in graph.all_outputs and (chosen is None or name in chosen)
     }
     biases = _biases(found, own, graph, arrays)
+    implicit = _implicit_biases(found, own, graph, arrays, chosen)
     claims = Counter(name for weight in found.values() for name in (weight.scale, weight.zero_point))
 
     def is_own(name: str, values: str) -> bool:
@@ -69,13 +70,21 @@ def find_quantised(
             can_rescale &= (
                 sum(bias in tied for tied in biases.values()) == 1 and 0 not in arrays[weight.scale]
             )
+        can_rescale &= None not in implicit[name].values()
         found[name] = _with_range(weight, arrays, bool(can_rescale), is_own(weight.zero_point, name))
     for name, tied in biases.items():
-        found |= {bias: replace(found[bias], follows=name) for bias in tied if found[name].can_rescale}
+        found |= {
+            bias: replace(found[bias], follows=name, factor=found[name].scale)
+            for bias in tied
+            if found[name].can_rescale
+        }
+        found |= {
+            bias: _with_range(layout, arrays, False, False)
+            for bias, layout in implicit[name].items()
+            if layout
+        }
     left = [name for name in layouts if name not in found and arrays[name].ndim > 1]
-    left += [
-        n.inputs[3] for n in graph.all_nodes if n.operator.op_type in _INTEGER_LAYERS and len(n.inputs) > 3
-    ]
+    left += [bias for of_weight in implicit.values() for bias in of_weight if bias not in found]
     in_order = dict(sorted(found.items(), key=lambda item: bool(item[1].follows)))
     return in_order, [name for name in left if name in arrays]
 
@@ -94,6 +103,9 @@ def _readings(node: Node, graph: Graph, arrays: Arrays) -> Iterator[_Reading]:
             yield _Reading(1, given[3] if given[3] in arrays else given[2], given[5], (-1,))
         case "DynamicQuantizeMatMul" | "MatMulNBits":
             yield _Reading(1, given[2], given[3], (-1,))
+        case "QLinearConv" | "QLinearMatMul" | "QGemm" as op_type:
+            is_by_row = op_type == "QLinearConv" or node.attributes.get("trans_b")
+            yield _Reading(3, given[4], given[5], (0 if is_by_row else -1,))
         case "QAttention":
             yield _Reading(1, given[4], given[7], (-1,))
         case "DynamicQuantizeLSTM":
@@ -140,6 +152,7 @@ def _layout(node: Node, reading: _Reading, name: str, is_moved: bool, arrays: Ar
         return None
     op_type, shape, attributes = node.operator.op_type, values.shape, node.attributes
     weight = Quantised(name, reading.scale, reading.zero_point, values.dtype, shape, shape, (1,) * len(shape))
+    weight = replace(weight, is_of_integer_layer=op_type in _INTEGER_LAYERS)
     size, bits = attributes.get("block_size", 128 if op_type == "GatherBlockQuantized" else 0), 0
     if op_type in ("MatMulNBits", "GatherBlockQuantized"):
         bits = attributes.get("bits", 4) if values.dtype == np.uint8 else 0
@@ -186,6 +199,42 @@ def _biases(
     return biases
 
 
+def _implicit_biases(
+    found: Mapping[str, Quantised],
+    own: Mapping[str, set[Node]],
+    graph: Graph,
+    arrays: Arrays,
+    chosen: Collection[str] | None,
+) -> dict[str, dict[str, Quantised | None]]:
+    """For each weight, the biases of its integer layers, whose scale is the weight's times the input's."""
+    biases: dict[str, dict[str, Quantised | None]] = {name: {} for name in found}
+    for name, weight in found.items():
+        for layer in (node for node in own[name] if node.operator.op_type in _INTEGER_LAYERS):
+            if not (bias := (*layer.inputs, *[""] * 9)[_INTEGER_LAYERS[layer.operator.op_type]]):
+                continue
+            values, count = arrays.get(bias), arrays[weight.scale].size
+            fits = (
+                values is not None
+                and values.ndim == 1
+                and count in (1, values.size)
+                and len(graph.readers[bias]) == 1
+            )
+            fits = (
+                fits
+                and np.size(arrays.get(layer.inputs[1], ())) == 1
+                and layer.attributes.get("alpha", 1) == 1
+            )
+            biases[name][bias] = None
+            if values is not None and fits and (chosen is None or bias in chosen):
+                layout = Quantised(
+                    bias, layer.inputs[1], "", values.dtype, values.shape, values.shape, (count,)
+                )
+                biases[name][bias] = replace(
+                    layout, follows=name, factor=weight.scale, is_of_integer_layer=True
+                )
+    return biases
+
+
 def _with_range(weight: Quantised, arrays: Arrays, can_rescale: bool, owns_zero_point: bool) -> Quantised:
     """Keep to the quantiser's choices, which runtimes rely on: symmetry, and 7 bits against overflow."""
     if is_float(weight.dtype):
@@ -198,10 +247,11 @@ def _with_range(weight: Quantised, arrays: Arrays, can_rescale: bool, owns_zero_
     is_symmetric = (zeros == (low + high + 1) // 2).all()
     if weight.dtype in (np.int8, np.uint8) and not weight.bits:
         used = min(int(values.min()), zeros.min()), max(int(values.max()), zeros.max())
-        narrow = (-64, 64) if low else (0, 127)
-        reaches_it = used[0] <= -63 or used[1] >= narrow[1] - 1
+        is_centred = bool(low) or (zeros == 64).all()  # then 7 bits reach 64 steps to either side
+        narrow = (-64, 64) if low else (0, 128 if is_centred or used[1] == 128 else 127)
+        reaches_it = used[0] <= -63 or used[1] >= (63 if low else 126)
         if narrow[0] <= used[0] and used[1] <= narrow[1] and (can_rescale or reaches_it):
-            low, high = narrow
+            (low, high), is_symmetric = narrow, is_symmetric or (is_centred and not low)
         elif is_symmetric and used[0] > low:
             low += 1
     is_whole = (

@@ -1,5 +1,6 @@
 """From a file to a program, its parameters and its buffers."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,17 +10,27 @@ import numpy as np
 import onnx
 
 from jaxonnx._convert.files import MAX_INLINE_BYTES, Source, clear_data, decode_tensor, read_model
-from jaxonnx._convert.graph import Built, Custom, build, find_statics, opset_advice, unmatched
+from jaxonnx._convert.graph import Built, Custom, TensorRecords, build, find_statics, opset_advice, unmatched
 from jaxonnx._convert.program.finding_quantised import find_quantised
 from jaxonnx._convert.program.naming import module_names
-from jaxonnx._convert.program.patterns import Hints, override
+from jaxonnx._convert.program.notes import read_notes, write_notes
+from jaxonnx._convert.program.patterns import (
+    Choice,
+    chosen_by_patterns,
+    chosen_in_format_2,
+    matching,
+    stopped_values,
+)
 from jaxonnx._convert.program.program import Program, without_copies
 from jaxonnx._convert.program.quantised_weight import Quantised
-from jaxonnx._convert.program.roles import Group, classify, merged_copies
+from jaxonnx._convert.program.restoring import restore_weights
+from jaxonnx._convert.program.roles import classify, merged_copies
+from jaxonnx._convert.program.ties import Tie, find_ties, guessed_origins, recorded_origins
 from jaxonnx._core import (
     InvalidError,
     UnsupportedError,
     canonical,
+    is_float,
     listing,
     narrowed,
     printable,
@@ -32,8 +43,18 @@ _SMALL_BYTES = 2**14  # such tensors go to the device together, as a call costs 
 
 
 @dataclass(frozen=True)
+class Settled:
+    """What a part takes over from the model that it is cut from. Names are those in the file."""
+
+    choices: Mapping[str, Choice]
+    renamed: Mapping[str, str]
+    dequantized: Collection[str]
+    tied: Collection[str]
+
+
+@dataclass(frozen=True)
 class Options:
-    """What `load` takes, and what `cut` has settled already. Names are those in the file."""
+    """What `load` takes."""
 
     trainable: Sequence[str] = ()
     frozen: Sequence[str] = ()
@@ -41,9 +62,9 @@ class Options:
     max_loop_iterations: int | None = None
     by_modules: bool = False
     dequantize: bool = False
-    groups: Mapping[str, Group] = field(default_factory=dict)
-    renamed: Mapping[str, str] = field(default_factory=dict)
-    dequantized: Collection[str] | None = None
+    stop_gradient: Sequence[str] = ()
+    checkpoint_format: int | None = None
+    settled: Settled | None = None
 
 
 class Loaded(NamedTuple):
@@ -59,7 +80,7 @@ def load_program(source: Source, options: Options) -> Loaded:
     require(valid, f"max_loop_iterations={limit!r}", "None or a positive 32-bit integer")
     for name, function in options.operators.items():
         require(isinstance(name, str) and callable(function), f"operators[{name!r}]", "a name and a function")
-    program, arrays, warnings = _split(read_model(source), options)
+    program, arrays, warnings = _Loader(read_model(source), options).load()
 
     def to_device(names: tuple[str, ...]) -> Weights:
         # The parsed file is gone by now, and each host copy goes as its device copy arrives.
@@ -74,118 +95,188 @@ def load_program(source: Source, options: Options) -> Loaded:
     return Loaded(program, to_device(program.param_names), to_device(program.buffer_names), warnings)
 
 
-def _split(proto: onnx.ModelProto, options: Options) -> tuple[Program, dict[str, np.ndarray], list[str]]:
-    built = build(proto, options.operators)
-    _require_supported(built)
-    tensors = _Tensors(proto, built)
-    warnings = list(unmatched(options.operators, built.replaced, built.graph))
-    if options.dequantize:
-        warnings += tensors.dequantize(options.dequantized)
-    # Codes that a cut has parted from their scale cannot train.
-    parted = set(options.dequantized or ()) - tensors.quantised.keys()
-    tensors.groups |= {n: g for n, g in options.groups.items() if n in tensors.groups and n not in parted}
-    renamed = tensors.module_names(tensors.quantised) if options.by_modules else options.renamed
-    names = {name: renamed.get(name, name) for name in tensors.groups}
-    if options.trainable or options.frozen:
-        warnings += tensors.override(options, names)
-    tensors.clear_weights()
+class _Loader:
+    """Sorts a file's stored tensors, by the file's names."""
 
-    def named(group: Group) -> tuple[str, ...]:
-        return tuple(new for name, new in names.items() if tensors.groups[name] == group)
-
-    changed = tuple((name, new) for name, new in names.items() if new != name)
-    program = Program(
-        proto.SerializeToString(deterministic=True),
-        named("param"),
-        named("buffer"),
-        tuple((names[copy], names[source]) for copy, source in tensors.copies.items()),
-        tuple(sorted(options.operators.items(), key=lambda item: item[0])),
-        options.max_loop_iterations,
-        changed,
-        tuple(names[name] for name in tensors.quantised) if options.dequantize else None,
-        decoded=None if changed else (proto, built),
-    )
-    weights = {names[n]: array for n, array in tensors.arrays.items() if tensors.groups[n] != "constant"}
-    return program, weights, warnings
-
-
-class _Tensors:
-    """A file's stored tensors and their groups, by the file's names."""
-
-    def __init__(self, proto: onnx.ModelProto, built: Built) -> None:
+    def __init__(self, proto: onnx.ModelProto, options: Options) -> None:
+        self.proto, self.options = proto, options
+        self.notes, self.records = read_notes(proto), TensorRecords(proto)
+        built = build(proto, options.operators)
+        _require_supported(built)
+        is_plain_load = not (options.settled or options.checkpoint_format)
+        if is_plain_load and restore_weights(proto, built.graph, self.records, self.notes):
+            built = build(proto, options.operators)
         arrays = {name: decode_tensor(tensor) for name, tensor in built.tensors.items()}
-        self.copies = merged_copies(built.graph, arrays.keys() - built.from_constant_nodes, proto)
+        self.copies = merged_copies(
+            built.graph, arrays.keys() - built.from_constant_nodes, proto, self.records
+        )
         repeated = sum(arrays[source].size for source in self.copies.values())
         require(
             repeated <= MAX_COPIED_ELEMENTS, f"{repeated:,} elements in copies of weights", "at most 2**31"
         )
         self.arrays = arrays | {copy: arrays[source] for copy, source in self.copies.items()}
-        self.proto, self.built, self.graph = proto, built, without_copies(built.graph, self.copies)
+        self.built, self.graph = built, without_copies(built.graph, self.copies)
         self.statics = find_statics(self.graph, [*self.arrays, *built.literals])
         self.quantised: dict[str, Quantised] = {}
-        self.groups = self._classify({})
+        self.choices = self._classify({})
 
-    def _classify(self, real: Mapping[str, np.ndarray]) -> dict[str, Group]:
-        arrays, literals = {**self.arrays, **real}, self.built.from_constant_nodes
-        return classify(self.proto, self.graph, arrays, literals, self.statics.settings, real)
-
-    def dequantize(self, chosen: Collection[str] | None) -> list[str]:
-        """Make floats of the codes that would be parameters as floats, or of those `chosen`."""
-        found, left = find_quantised(self.graph, self.arrays, chosen)
-        size = sum(self.arrays[name].nbytes for name in found)
-        require(size <= MAX_INLINE_BYTES, f"{size:,} bytes of codes", "under 1.875 GiB for dequantize=True")
-        real = {name: _as_floats(weight, self.arrays) for name, weight in found.items()}
-        groups = self._classify(real)
-        self.quantised = {name: q for name, q in found.items() if chosen or groups[name] == "param"}
-        for name, weight in self.quantised.items():
-            self.arrays[name], self.groups[name] = real[name], "param"
-            if self.groups[weight.scale] == "param":
-                self.groups[weight.scale] = "buffer"
-        message = (
-            f"dequantize=True leaves the weights {listing(left, 3)} as they are, so they will not train. "
-            "It reads QDQ pairs, dynamic quantisation, and MatMulNBits without g_idx"
+    def load(self) -> tuple[Program, dict[str, np.ndarray], list[str]]:
+        options, settled = self.options, self.options.settled
+        warnings = list(unmatched(options.operators, self.built.replaced, self.built.graph))
+        if options.dequantize:
+            warnings += self._dequantize(settled.dequantized if settled else None)
+        renamed = settled.renamed if settled else self._module_names if options.by_modules else {}
+        names = {name: renamed.get(name, name) for name in self.choices}
+        self._apply(self.notes.groups)
+        self._apply(settled.choices if settled else {})
+        ties = [] if options.checkpoint_format else self._ties()
+        if options.trainable or options.frozen or options.stop_gradient:
+            warnings += self._apply_patterns(names, ties)
+        self._clear_weights()
+        write_notes(self.proto, self.notes)
+        held = {name: self.choices[name] for name in names if self.choices[name][0] != "constant"}
+        for tie in ties:
+            held.pop(tie.name, None)
+        changed = tuple((name, new) for name, new in names.items() if new != name)
+        program = Program(
+            self.proto.SerializeToString(deterministic=True),
+            tuple(names[name] for name, (group, _) in held.items() if group == "param"),
+            tuple(names[name] for name, (group, _) in held.items() if group != "param"),
+            tuple((names[copy], names[source]) for copy, source in self.copies.items()),
+            tuple(sorted(options.operators.items(), key=lambda item: item[0])),
+            options.max_loop_iterations,
+            changed,
+            tuple(names[name] for name in self.quantised) if options.dequantize else None,
+            ties=tuple(tie._replace(name=names[tie.name], source=names[tie.source]) for tie in ties),
+            reasons=tuple((names[name], reason) for name, (_, reason) in held.items()),
+            decoded=None if changed else (self.proto, self.built),
         )
+        return program, {names[name]: self.arrays[name] for name in held}, warnings
+
+    def _classify(self, real: Mapping[str, np.ndarray]) -> dict[str, Choice]:
+        arrays, built, release = {**self.arrays, **real}, self.built, self.options.checkpoint_format
+        return classify(
+            self.proto,
+            self.graph,
+            self.records,
+            arrays,
+            built.from_constant_nodes,
+            self.statics.settings,
+            real,
+            release,
+        )
+
+    def _apply(self, choices: Mapping[str, Choice]) -> None:
+        """Take over earlier choices, for the tensors that can still be what those say."""
+        for name in choices.keys() & self.choices.keys() - self.statics.needed:
+            dtype = self.arrays[name].dtype
+            if dtype.kind != "O" and (
+                choices[name][0] in ("buffer", "constant") or (is_float(dtype) and dtype.itemsize > 1)
+            ):
+                self.choices[name] = choices[name]
+
+    def _dequantize(self, chosen: Collection[str] | None) -> list[str]:
+        """Make floats of the quantised tensors that would be parameters as floats, or of those `chosen`."""
+        found, left = find_quantised(self.graph, self.arrays, chosen)
+        if self.options.checkpoint_format:
+            found = {name: weight for name, weight in found.items() if not weight.is_of_integer_layer}
+        size = sum(self.arrays[name].nbytes for name in found)
+        require(
+            size <= MAX_INLINE_BYTES,
+            f"{size:,} bytes of quantised weights",
+            "under 1.875 GiB for dequantize=True",
+        )
+        real = {name: weight.decoded(self.arrays) for name, weight in found.items()}
+        choices = self._classify(real)
+        self.quantised = {name: q for name, q in found.items() if chosen or choices[name][0] == "param"}
+        for name, weight in self.quantised.items():
+            self.arrays[name], self.choices[name] = real[name], ("param", "quantised, under dequantize=True")
+            if self.choices[weight.scale][0] == "param":
+                self.choices[weight.scale] = ("buffer", "a quantised weight's scale")
+        message = f"dequantize=True cannot read the layout of {listing(left, 3)}, so they will not train"
         return [message] if left else []
 
-    def module_names(self, as_floats: Collection[str]) -> dict[str, str]:
-        shapes = {name: array.shape for name, array in self.arrays.items() if self.groups[name] != "constant"}
-        return module_names(self.proto, self.graph, shapes, as_floats)
+    @functools.cached_property
+    def _module_names(self) -> dict[str, str]:
+        shapes = {name: x.shape for name, x in self.arrays.items() if self.choices[name][0] != "constant"}
+        return module_names(self.proto, self.graph, self.records, shapes, self.quantised)
 
-    def override(self, options: Options, names: Mapping[str, str]) -> list[str]:
-        """Apply the user's patterns, which are about the `names` that the model will have."""
-        codes = {} if options.dequantize else find_quantised(self.graph, self.arrays)[0]
-        hints = Hints(
-            {} if options.by_modules else self.module_names(self.arrays),
-            [names[name] for name in codes if self.arrays[name].ndim > 1],
-            {names[name] for name in self._ranges() if name in names} if options.dequantize else set(),
+    def _ties(self) -> list[Tie]:
+        floats = (name for name, x in self.arrays.items() if is_float(x.dtype) and name not in self.quantised)
+        arrays = {name: self.arrays[name] for name in floats if self.choices[name][0] != "constant"}
+        if self.records.attributes:
+            origins = recorded_origins(arrays, self.records)
+        elif self.proto.producer_name == "pytorch":
+            origins = guessed_origins(arrays, self.graph, lambda: self._module_names)
+        else:
+            return []
+        settled = self.options.settled
+        return [
+            tie for tie in find_ties(arrays, origins, self.graph) if not settled or tie.name in settled.tied
+        ]
+
+    def _apply_patterns(self, names: Mapping[str, str], ties: Sequence[Tie]) -> list[str]:
+        options, notes = self.options, self.notes
+        called = {}
+        for name, new in names.items():
+            by_module = self._module_names.get(name, name)  # TensorFlow parts its modules by slashes
+            slashed = (by_module.replace(".", "/"),) if by_module != name else ()
+            called[name] = (new, name, by_module, *slashed, *notes.aliases.get(name, ()))
+        if options.stop_gradient:
+            require(
+                not notes.training_graph,
+                "stop_gradient for a model from `from_torch`",
+                "`detach` in its module",
+            )
+            notes.stop_gradient += stopped_values(options.stop_gradient, self.graph, called)
+        for tie in ties:
+            called[tie.source] += called.pop(tie.name)
+        can_train = [n for n in called if is_float(self.arrays[n].dtype) and n not in self.statics.needed]
+        if options.checkpoint_format:
+            pairs = (n for n in self.graph.all_nodes if n.builtin_type.lower().endswith("quantizelinear"))
+            ranges = {x for q in self.quantised.values() for x in (q.scale, q.zero_point)}
+            ranges.update(*(node.inputs[1:] for node in pairs if options.dequantize))
+            self.choices |= chosen_in_format_2(
+                self.choices, names, can_train, ranges, options.trainable, options.frozen
+            )
+            return []
+        warnings = [] if options.dequantize else self._missed_quantised(called, can_train)
+        norms = (node for node in self.graph.all_nodes if node.builtin_type == "BatchNormalization")
+        means = {self.graph.source_of(node.inputs[3]) for node in norms}
+        decided, statistics = chosen_by_patterns(
+            self.choices, called, can_train, means, options.trainable, options.frozen
         )
-        groups = {new: self.groups[name] for name, new in names.items()}
-        arrays = {new: self.arrays[name] for name, new in names.items()}
-        warnings = override(groups, arrays, self.statics.needed, options.trainable, options.frozen, hints)
-        self.groups = {name: groups[new] for name, new in names.items()}
+        notes.groups |= {
+            name: choice for name, choice in decided.items() if choice[0] != self.choices[name][0]
+        }
+        self.choices |= decided
+        is_frozen = dict.fromkeys(notes.frozen_statistics, True) | statistics
+        notes.frozen_statistics = sorted(filter(is_frozen.get, is_frozen))
         return warnings
 
-    def _ranges(self) -> set[str]:
-        """The scales and zero points of the weights, and of what the model quantises as it runs."""
-        pairs = (
-            node for node in self.graph.all_nodes if node.builtin_type.lower().endswith("quantizelinear")
-        )
-        of_weights = {name for q in self.quantised.values() for name in (q.scale, q.zero_point)}
-        return of_weights.union(*(node.inputs[1:] for node in pairs))
+    def _missed_quantised(self, called: Mapping[str, Sequence[str]], can_train: Collection[str]) -> list[str]:
+        """A pattern that names a quantised layer catches at most its bias."""
+        found = find_quantised(self.graph, self.arrays)[0] if self.options.trainable else {}
+        weights = {n: [*called[n], called[n][2].rpartition("_")[0]] for n in found if self.arrays[n].ndim > 1}
+        for pattern in self.options.trainable:
+            if missed := [called[name][0] for name in matching(pattern, weights)]:
+                message = (
+                    f"trainable: {pattern!r} misses the quantised weights {listing(missed, 3)} "
+                    "of layers that it names. To reach them, use load(..., dequantize=True)"
+                )
+                if not matching(pattern, {n: called[n] for n in can_train if self.choices[n][0] == "param"}):
+                    raise InvalidError(message)
+                return [message]
+        return []
 
-    def clear_weights(self) -> None:
-        """Leave in the file what saving needs of it: constants, codes, and float64 in JAX's 32-bit mode."""
+    def _clear_weights(self) -> None:
+        """Leave in the file what saving needs: constants, quantised tensors, and float64 in 32-bit mode."""
         kept = {name for q in self.quantised.values() for name in (q.values, q.scale, q.zero_point)}
         for name, array in self.arrays.items():
-            if self.groups[name] == "constant" or canonical(array.dtype) != array.dtype:
+            if self.choices[name][0] == "constant" or canonical(array.dtype) != array.dtype:
                 kept.add(name)
         for name in self.built.tensors.keys() - {self.copies.get(name, name) for name in kept}:
             clear_data(self.built.tensors[name])
-
-
-def _as_floats(weight: Quantised, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-    levels = weight.levels(arrays[weight.values])
-    return np.asarray(weight.real(levels, arrays[weight.scale], arrays.get(weight.zero_point)), order="C")
 
 
 def _require_supported(built: Built) -> None:

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from onnx import ModelProto, NodeProto, ValueInfoProto
+from onnx import ModelProto
 
-from jaxonnx._convert.graph import Graph, Node
+from jaxonnx._convert.graph import Graph, Node, TensorRecords, source_module
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -50,10 +50,10 @@ def before_quantising(name: str) -> str:
 
 
 def module_names(
-    proto: ModelProto, graph: Graph, weights: Shapes, dequantized: Collection[str]
+    proto: ModelProto, graph: Graph, records: TensorRecords, weights: Shapes, dequantized: Collection[str]
 ) -> dict[str, str]:
     """A new name for each of `weights` that needs one, where the file tells its module."""
-    namer = _Namer(proto, graph, weights)
+    namer = _Namer(proto, graph, records, weights)
     wanted = {name: namer.name_of(name) for name in weights}
     of_quantised = {before_quantising(name): new for name, new in wanted.items() if _QUANTISED.search(name)}
     for name in weights:
@@ -74,21 +74,15 @@ def module_names(
 
 
 class _Namer:
-    def __init__(self, proto: ModelProto, graph: Graph, weights: Shapes) -> None:
+    def __init__(self, proto: ModelProto, graph: Graph, records: TensorRecords, weights: Shapes) -> None:
         self.graph, self.weights = graph, weights
         self.is_paddle = "Paddle" in str(proto.producer_name) or any(map(_PADDLE.fullmatch, weights))
         self.is_paddle |= any(node.name.startswith("p2o.") for node in self.graph.all_nodes)
-        self.scopes = {n.name: _listed(n, "pkg.torch.onnx.name_scopes") for n in proto.graph.node}
-        self.sources = {
-            value.name: _listed(value, "pkg.onnxscript.optimizer.folded_from")
-            for value in proto.graph.value_info
-        }
-        notes = " ".join(str(entry.value) for entry in proto.graph.metadata_props)
-        self.attributes = set(re.findall("target='(.*?)'", notes))  # as PyTorch's default exporter lists them
+        self.records = records
 
     def name_of(self, stored: str) -> str:
         name = before_quantising(stored)
-        sources = [source for source in self.sources.get(name, ()) if self.is_attribute(source)]
+        sources = self.records.folded_from.get(name, ())
         if len(sources) == 1 and not self.is_attribute(name):
             return sources[0]
         node, position = next(iter(self.graph.uses(stored)), (None, 0))
@@ -113,11 +107,11 @@ class _Namer:
 
     def is_attribute(self, name: str) -> bool:
         """Whether the name is one that the source's author chose."""
-        return name in self.attributes or ("." in name and not _MADE_UP.search(name))
+        return name in self.records.attributes or ("." in name and not _MADE_UP.search(name))
 
     def module_of(self, node: Node, weight: str) -> str:
-        if scopes := self.scopes.get(node.name):
-            return scopes[-2] if len(scopes) > 1 else ""  # the last is the operator
+        if (module := source_module(node)) is not None:
+            return module
         return next(filter(None, map(_module_in, (node.name, node.outputs[0], weight))), "")
 
     def bias_after(self, node: Node) -> str:
@@ -135,12 +129,6 @@ class _Namer:
             if node.operator.op_type not in ("Add", "BiasGelu", "FastGelu", "Mul" if is_integer else ""):
                 break
         return ""
-
-
-def _listed(message: NodeProto | ValueInfoProto, key: str) -> list[str]:
-    """The strings of a list that an exporter has left in a message's metadata."""
-    values = (str(entry.value) for entry in message.metadata_props if entry.key == key)
-    return re.findall("'(.*?)'", next(values, ""))
 
 
 def _module_in(path: str) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxonnx._convert.program.cutting import cut_proto
-from jaxonnx._convert.program.loading import Loaded, Options, load_program
+from jaxonnx._convert.program.loading import Loaded, Options, Settled, load_program
+from jaxonnx._convert.program.notes import read_notes, write_notes
+from jaxonnx._convert.program.patterns import Choice
 from jaxonnx._convert.program.program import Program
-from jaxonnx._convert.program.roles import Group
 from jaxonnx._convert.program.saving import to_proto
 
 
@@ -20,19 +21,27 @@ def load_part(
 
     proto = to_proto(program, weights, keep_merged=False)
     cut_proto(proto, program, in_file(inputs), in_file(outputs))
-    groups: dict[str, Group] = dict.fromkeys(program.contents.constants, "constant")
-    groups.update(dict.fromkeys(in_file(program.param_names), "param"))
-    groups.update(dict.fromkeys(in_file(program.buffer_names), "buffer"))
+    if (notes := read_notes(proto)).training_graph:
+        notes.training_graph = "lost"
+        write_notes(proto, notes)
+        proto.ClearField("training_info")
+    reasons, sources = dict(program.reasons), {tie.name: tie.source for tie in program.ties}
+    groups: dict[str, Choice] = dict.fromkeys(program.contents.constants, ("constant", ""))
+    for name in (*program.param_names, *program.buffer_names, *sources):
+        own = sources.get(name, name)
+        groups[old_names.get(name, name)] = (
+            "param" if own in program.param_names else "buffer",
+            reasons.get(own, ""),
+        )
     # Subgraphs number the names that they repeat, so without some of them a name may mean another tensor.
     repeated = {name.rpartition("#")[0] for name in groups}
     stable = {name for name in groups if name not in repeated and name.rpartition("#")[0] not in groups}
+    renamed = {name: new for name, new in program.renamed if name in stable}
     options = Options(
         operators=dict(program.operators),
         max_loop_iterations=program.max_loop_iterations,
         dequantize=program.dequantized is not None,
-        groups=groups,
-        renamed={name: new for name, new in program.renamed if name in stable},
-        dequantized=in_file(program.dequantized or ()),
+        settled=Settled(groups, renamed, in_file(program.dequantized or ()), in_file(sources)),
     )
     part, params, buffers, _ = load_program(proto, options)
     # The file has rounded these, and the part goes on from what the model holds.

@@ -1,93 +1,116 @@
-"""The user's `trainable` and `frozen`: names and glob patterns that override what trains."""
+"""The user's `trainable`, `frozen` and `stop_gradient`: names and glob patterns."""
 
 import fnmatch
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
-import numpy as np
+from jaxonnx._convert.graph import Graph
+from jaxonnx._convert.program.notes import Group
+from jaxonnx._core import InvalidError, did_you_mean, listing
 
-from jaxonnx._convert.program.roles import Group
-from jaxonnx._core import InvalidError, did_you_mean, is_float, listing
-
-
-class Hints(NamedTuple):
-    """What a pattern may have been meant for."""
-
-    module_names: Mapping[str, str]  # what weights would be called with `weight_names="modules"`
-    quantised: Sequence[str]  # the weights that `dequantize=True` would make floats
-    ranges: Collection[str]  # quantisers' scales, which a pattern for their layer does not mean
+Choice = tuple[Group, str]  # and the reason
+_EXACT = 2**20  # the score of a name, above that of any pattern
 
 
-def override(
-    groups: dict[str, Group],
-    arrays: Mapping[str, np.ndarray],
-    static: Collection[str],
+def chosen_by_patterns(
+    choices: Mapping[str, Choice],
+    names: Mapping[str, Sequence[str]],
+    can_train: Collection[str],
+    running_means: Collection[str],
     trainable: Sequence[str],
     frozen: Sequence[str],
-    hints: Hints,
-) -> list[str]:
-    """Apply the patterns, and give any warnings. Where both lists match, the more specific entry wins."""
-    can_train = [n for n, array in arrays.items() if is_float(array.dtype) and n not in static]
-    thawed = _matches(trainable, can_train, "trainable", "a float tensor that does not decide a shape", hints)
-    fixed = _matches(frozen, list(arrays), "frozen", "a stored tensor", hints)
-    # A weight that either list gives by its very name is where the user wants it.
-    matrices = [n for n, array in arrays.items() if array.ndim > 1 and n not in (*trainable, *frozen)]
-    learned = [name for name in matrices if groups[name] == "param"]
-    not_thawed = [name for name in (*learned, *hints.quantised) if name not in thawed]
-    warnings = _near_misses("trainable", trainable, not_thawed, hints)
-    warnings += _near_misses("frozen", frozen, [name for name in learned if name not in fixed], hints)
-    for name in arrays:
-        # A wildcard does not reach literals and running statistics unless it says more than "*".
-        reaches = thawed.get(name, -1) > (-1 if groups[name] == "param" else 0)
-        if reaches and thawed[name] > fixed.get(name, -1):
-            groups[name] = "param"
-        elif name in fixed and groups[name] == "param":
-            groups[name] = "buffer"
-    return warnings
+) -> tuple[dict[str, Choice], dict[str, bool]]:
+    """The tensors that the patterns decide, and for each running mean that they do, whether it is frozen.
 
+    Where both lists match, the more specific entry wins. A wildcard never makes a parameter of a buffer.
 
-def _matches(
-    patterns: Sequence[str], names: list[str], argument: str, expected: str, hints: Hints
-) -> dict[str, int]:
-    """For each name that matches, how specific its best pattern is."""
-    scores: dict[str, int] = {}
-    exact = set(names)
-    for pattern in patterns:
-        hits = [pattern] if pattern in exact else [n for n in names if fnmatch.fnmatchcase(n, pattern)]
-        if not hits:
-            meant = _meant(pattern, [*names, *hints.quantised], hints)
+    Args:
+        names: All that each tensor is called: in the file, by its module, and by the names tied to it.
+    """
+    thawed = _best_matches(trainable, {n: names[n] for n in can_train}, "trainable")
+    fixed = _best_matches(frozen, names, "frozen")
+    decided: dict[str, Choice] = {}
+    statistics: dict[str, bool] = {}
+    for name in thawed.keys() | fixed.keys():
+        (score, pattern), (frozen_score, frozen_pattern) = (
+            found.get(name, (-1, "")) for found in (thawed, fixed)
+        )
+        is_parameter = choices[name][0] in ("param", "frozen")
+        if name in running_means:
+            statistics[name] = frozen_score >= score
+        if score > frozen_score and (is_parameter or score == _EXACT):
+            decided[name] = ("param", f"trainable={pattern!r}")
+        elif frozen_score >= score and is_parameter:
+            decided[name] = ("frozen", f"frozen={frozen_pattern!r}")
+    reachable = [
+        n for n in thawed if n in decided or n in running_means or choices[n][0] in ("param", "frozen")
+    ]
+    for pattern in trainable:
+        if not matching(pattern, {name: names[name] for name in reachable}):
             raise InvalidError(
-                f"{argument}: {pattern!r} matches nothing, expected the name or glob pattern of {expected}: "
-                + listing(names)
-                + (f". {_remedy(meant, hints)}" if meant else did_you_mean(pattern.strip("*"), names))
+                f"trainable: {pattern!r} matches only statistics, scales and tables, which a wildcard "
+                f"does not make parameters. To train one, give its exact name: "
+                + listing(matching(pattern, names), 3)
             )
-        for name in [name for name in hits if name not in hints.ranges] or hits:
-            scores[name] = max(scores.get(name, 0), len(pattern.replace("*", "")) + (name == pattern))
-    return scores
+    return decided, statistics
 
 
-def _near_misses(argument: str, patterns: Sequence[str], missed: list[str], hints: Hints) -> list[str]:
-    """A warning for the first pattern that names a layer, but catches at most its bias."""
+def chosen_in_format_2(
+    choices: Mapping[str, Choice],
+    names: Mapping[str, str],
+    can_train: Collection[str],
+    ranges: Collection[str],
+    trainable: Sequence[str],
+    frozen: Sequence[str],
+) -> dict[str, Choice]:
+    """The split in checkpoints of formats 1 and 2: a tensor has one name, and a pattern reaches buffers."""
+    thawed: dict[str, int] = {}
+    fixed: dict[str, int] = {}
+    for scores, patterns, among in ((thawed, trainable, can_train), (fixed, frozen, names)):
+        for pattern in patterns:
+            hits = matching(pattern, {name: (names[name],) for name in among})
+            for name in [name for name in hits if name not in ranges] or hits:
+                scores[name] = max(
+                    scores.get(name, 0), len(pattern.replace("*", "")) + (names[name] == pattern)
+                )
+    reason = "as in the checkpoint"
+    decided: dict[str, Choice] = {name: ("frozen", reason) for name in fixed if choices[name][0] == "param"}
+    reached = (name for name, score in thawed.items() if score or choices[name][0] == "param")
+    return decided | {name: ("param", reason) for name in reached if thawed[name] > fixed.get(name, -1)}
+
+
+def stopped_values(patterns: Sequence[str], graph: Graph, names: Mapping[str, Sequence[str]]) -> list[str]:
+    """The values that `stop_gradient` names, by themselves or by their nodes."""
+    known = {name: (name,) for name in graph.inputs} | dict(names)
+    known |= {name: (name, node.name) for name, node in graph.producers.items()}
+    return sorted(_best_matches(patterns, known, "stop_gradient"))
+
+
+def matching(pattern: str, names: Mapping[str, Sequence[str]]) -> list[str]:
+    """What has `pattern` as one of its names, or else as the glob pattern of one."""
+    exact = [key for key, called in names.items() if pattern in called]
+    return exact or [
+        key for key, called in names.items() if any(fnmatch.fnmatchcase(x, pattern) for x in called)
+    ]
+
+
+def _best_matches(
+    patterns: Sequence[str], names: Mapping[str, Sequence[str]], argument: str
+) -> dict[str, tuple[int, str]]:
+    """For each tensor that matches, how specific its best pattern is, and that pattern."""
+    scores: dict[str, tuple[int, str]] = {}
     for pattern in patterns:
-        if meant := _meant(pattern, missed, hints):
-            problem = (
-                f"{argument}: {pattern!r} misses the weights {listing(meant, 3)} of layers that it names"
+        if not (hits := matching(pattern, names)):
+            expected = {
+                "trainable": "a float tensor that does not decide a shape",
+                "frozen": "a stored tensor",
+            }
+            raise InvalidError(
+                f"{argument}: {pattern!r} matches nothing, expected the name or glob pattern of "
+                f"{expected.get(argument, 'a tensor or node')}: "
+                + listing([called[0] for called in names.values()])
+                + did_you_mean(pattern.strip("*"), (x for called in names.values() for x in called))
             )
-            return [f"{problem}. {_remedy(meant, hints)}"]
-    return []
-
-
-def _meant(pattern: str, names: list[str], hints: Hints) -> list[str]:
-    """The names that match the pattern in some spelling. TensorFlow parts its modules by slashes."""
-
-    def spellings(name: str) -> tuple[str, ...]:
-        other = hints.module_names.get(name)
-        return (name, other, other.replace(".", "/")) if other else (name,)
-
-    return [name for name in names if any(fnmatch.fnmatchcase(text, pattern) for text in spellings(name))]
-
-
-def _remedy(meant: list[str], hints: Hints) -> str:
-    options = ["weight_names='modules'"] * any(name in hints.module_names for name in meant)
-    options += ["dequantize=True"] * any(name in hints.quantised for name in meant)
-    return f"To reach {meant[0]!r} and its like, use load(..., {', '.join(options)})"
+        for name in hits:
+            score = _EXACT if pattern in names[name] else len(pattern.replace("*", ""))
+            scores[name] = max(scores.get(name, (-1, "")), (score, pattern))
+    return scores

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxonnx._convert.graph import Graph, Node
 from jaxonnx._convert.program.program import Program
-from jaxonnx._convert.program.roles import Uses
+from jaxonnx._convert.program.roles import roles_of
 from jaxonnx._convert.program.sensitivity import (
     HALF_TYPES,
     PRODUCTS,
@@ -83,7 +83,7 @@ def _cast(weights: dict[str, Any], dtype: np.dtype) -> tuple[dict[str, Any], dic
 
 def _castable(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
     """Of the float weights in `shapes`, those of products and embeddings, and the vectors between them."""
-    roles = Uses(graph).roles
+    roles = roles_of(graph)
     computed = activations(graph)
     precise = angles_and_positions(graph, computed)
 

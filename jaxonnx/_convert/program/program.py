@@ -11,13 +11,16 @@ import numpy as np
 import onnx
 
 from jaxonnx._convert.files import ValueType, decode_tensor, decode_type, has_data
-from jaxonnx._convert.graph import Built, Graph, build
+from jaxonnx._convert.graph import Built, Graph, TensorRecords, build
 from jaxonnx._convert.program.contents import Contents
 from jaxonnx._convert.program.finding_quantised import find_quantised
+from jaxonnx._convert.program.mode_variants import switch_to_inference, switch_to_training_graph
+from jaxonnx._convert.program.notes import read_notes
 from jaxonnx._convert.program.quantised_weight import Quantised
-from jaxonnx._convert.program.roles import block_scales
+from jaxonnx._convert.program.roles import roles_of
+from jaxonnx._convert.program.ties import Tie, with_ties
 from jaxonnx._convert.program.weights import check_weights
-from jaxonnx._core import ModelWarning, element_type
+from jaxonnx._core import ModelWarning, UnsupportedError, element_type
 
 
 @dataclass(eq=False)
@@ -33,9 +36,12 @@ class Program:
     renamed: tuple[tuple[str, str], ...] = ()  # a weight's name in the file, and its name everywhere else
     dequantized: tuple[str, ...] | None = None  # with `dequantize=True`, the weights that became floats
     compute_type: str | None = None  # what `astype` chose
+    ties: tuple[Tie, ...] = ()
+    reasons: tuple[tuple[str, str], ...] = ()  # why each weight trains or does not
     decoded: InitVar[tuple[onnx.ModelProto, Built] | None] = None  # the skeleton, if it is at hand
 
     def __post_init__(self, decoded: tuple[onnx.ModelProto, Built] | None) -> None:
+        self.ties = tuple(Tie(*tie) for tie in self.ties)  # a pickle has plain tuples
         self.fields = tuple(getattr(self, entry.name) for entry in fields(self))
         self.plans: dict[Any, Any] = {}  # the latest ways to run it, by what is fed and what is asked for
         self._warned: set[str] = set()
@@ -55,6 +61,28 @@ class Program:
             other.contents, other._siblings, other._warned = self.contents, self._siblings, self._warned
         return self._siblings[compute_type]
 
+    @functools.cached_property
+    def for_inference(self) -> "Program":
+        proto = onnx.load_model_from_string(self.skeleton)
+        return self._with_file(proto) if switch_to_inference(proto) else self
+
+    @functools.cached_property
+    def for_training(self) -> tuple["Program", tuple[str, ...]]:
+        """The program that `apply_training` runs, and the buffers whose new values end its outputs."""
+        if self.contents.training_graph == "lost":
+            raise UnsupportedError(
+                "the module that this model was cut from computes something else in training, which a cut "
+                "cannot follow. Call `from_torch` on the part of the module that you need"
+            )
+        if not self.contents.training_graph:
+            return self, ()
+        proto, renamed = onnx.load_model_from_string(self.skeleton), dict(self.renamed)
+        updated = switch_to_training_graph(proto)
+        return self._with_file(proto), tuple(renamed.get(name, name) for name in updated)
+
+    def _with_file(self, proto: onnx.ModelProto) -> "Program":
+        return replace(self, skeleton=proto.SerializeToString(deterministic=True))
+
     def warn_once(self, cause: str, message: str) -> None:
         if cause not in self._warned:
             self._warned.add(cause)
@@ -69,8 +97,8 @@ class Program:
     @functools.cached_property
     def scale_buffers(self) -> tuple[str, ...]:
         """The buffers that a checkpoint may hold among its parameters."""
-        scales = block_scales(self.contents.graph)
-        return tuple(name for name in self.buffer_names if name in scales)
+        roles = roles_of(self.contents.graph)
+        return tuple(name for name in self.buffer_names if "block_scales" in roles[name])
 
     def weights(self, params: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
         """Both in one dict, once they are seen to be this program's."""
@@ -93,23 +121,41 @@ class Program:
             name: ValueType((), element_type(tensors[name].data_type), tuple(tensors[name].dims))
             for name in (*self.param_names, *self.buffer_names)
         }
-        constants = {name: decode_tensor(t) for name, t in tensors.items() if name not in weight_types}
-        graph, quantised = without_copies(built.graph, copies), dict[str, Quantised]()
-        input_types = {name: decode_type(value.type) for name, value in zip(graph.inputs, proto.graph.input)}
+        held = weight_types.keys() | {tie.name for tie in self.ties}
+        constants = {name: decode_tensor(tensor) for name, tensor in tensors.items() if name not in held}
+        input_types = {
+            name: decode_type(value.type) for name, value in zip(built.graph.inputs, proto.graph.input)
+        }
+        graph, shapes = with_ties(without_copies(built.graph, copies), self.ties)
+        quantised: dict[str, Quantised] = {}
         if self.dequantized:
             kept = {name: decode_tensor(t) for name, t in tensors.items() if has_data(t)}
             quantised = find_quantised(graph, kept, self.dequantized)[0]
         for name, weight in quantised.items():
             weight_types[name] = ValueType((), np.dtype(np.float32), weight.real_shape)
             input_types.pop(name, None)
-        doubles = {
-            n: decode_tensor(tensors[n])
-            for n, t in weight_types.items()
-            if t.dtype == np.float64 and has_data(tensors[n])
-        }
-        is_from_pytorch = proto.producer_name == "pytorch"
+        doubles = (name for name, type_ in weight_types.items() if type_.dtype == np.float64)
+        notes, renamed = read_notes(proto), dict(self.renamed)
+
+        def here(name: str) -> str:
+            return renamed.get(name, name)
+
         return Contents(
-            graph, constants | built.literals, input_types, weight_types, quantised, doubles, is_from_pytorch
+            graph,
+            constants | built.literals | shapes,
+            input_types,
+            weight_types,
+            quantised,
+            doubles={name: decode_tensor(tensors[name]) for name in doubles if has_data(tensors[name])},
+            is_from_pytorch=proto.producer_name == "pytorch",
+            frozen_statistics=set(map(here, notes.frozen_statistics)),
+            stop_gradient=set(map(here, notes.stop_gradient)),
+            restored={here(name): here(source) for name, source in notes.restored.items()},
+            aliases={here(name): others for name, others in notes.aliases.items()},
+            training_graph=notes.training_graph
+            if proto.training_info or notes.training_graph == "lost"
+            else "",
+            detached_outputs=TensorRecords(proto).detached_outputs,
         )
 
     @functools.cached_property

@@ -3,70 +3,66 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import Literal, TypeAlias
 
 import numpy as np
 from onnx import ModelProto
 
-from jaxonnx._convert.graph import Graph, Node
+from jaxonnx._convert.graph import Graph, Node, TensorRecords, has_folded_norm
 from jaxonnx._convert.program.naming import before_quantising
-from jaxonnx._core import element_type, is_float, is_text
-
-Group: TypeAlias = Literal["param", "buffer", "constant"]
+from jaxonnx._convert.program.notes import Group
+from jaxonnx._convert.program.patterns import Choice
+from jaxonnx._convert.program.sensitivity import precise_tables
+from jaxonnx._core import element_type, is_float, is_text, listing
 
 # A constant of this many elements is passed as a buffer, to keep it out of the compiled program.
 LARGE_TABLE = 2**18
 
-
 # What `named_parameters` gives, unlike the names that exporters and optimisers make up.
 _ATTRIBUTE_PATH = re.compile(r"(?!val_\d|ortshared_|scalar_tensor|_v_\d|const)[A-Za-z_]\w*(\.\w+)*")
+# In the checkpoints of formats 1 and 2, the inputs of a user's own function for these are parameters.
+_ONCE_WITHOUT_ROLES = ("CDist", "ConvTransposeWithDynamicPads", "DynamicQuantizeLSTM")
+_CONSTANT: Choice = ("constant", "")
+_FOLDED_NORM = ". The exporter has folded a norm into it, which no longer trains by itself"
 
 
-class Uses:
+def roles_of(graph: Graph, checkpoint_format: int | None = None) -> dict[str, set[str]]:
     """The roles of each value: those that operators declare, and "bias", "weight" and "quantised"."""
+    roles: dict[str, set[str]] = defaultdict(set)
 
-    def __init__(self, graph: Graph) -> None:
-        self.roles: dict[str, set[str]] = defaultdict(set)
-        self.producers = graph.producers
-        for node in reversed(graph.all_nodes):
-            for position, name in enumerate(node.inputs):
-                self.roles[name] |= self._roles(node, position)
+    def made_by(name: str) -> str:
+        return graph.producers[name].builtin_type if name in graph.producers else ""
 
-    def _roles(self, node: Node, position: int) -> set[str]:
+    def at_input(node: Node, position: int) -> set[str]:
         declared, role = node.operator, node.operator.roles.get(position)
         if declared.input_name(position) in (*declared.static, *declared.metadata, *declared.best_known):
             return set()
-        if self._rescales_integer_product(node):
-            return {"state"}
-        if role:
+        if node.builtin_type == "Mul" and "DynamicQuantizeLinear" in map(made_by, node.inputs):
+            return {"state"}  # the weight's scale, times that of the activations
+        if role and not (checkpoint_format and node.custom and declared.op_type in _ONCE_WITHOUT_ROLES):
             return {role, "weight"} if role == "block_scales" else {role}
         if declared.rearranges:
-            roles = set().union(*(self.roles[name] for name in node.outputs))
-            return roles | {"quantised"} if declared.op_type == "DequantizeLinear" else roles
-        if node.builtin_type == "Add" and self._made_by(node.inputs[1 - position]) == "MatMul":
+            later = set().union(*(roles[name] for name in node.outputs))
+            return later | {"quantised"} if declared.op_type == "DequantizeLinear" else later
+        if node.builtin_type == "Add" and made_by(node.inputs[1 - position]) == "MatMul":
             return {"bias"}
         if node.builtin_type in ("Loop", "Scan"):
             return {"fixed"}  # the initial state of a loop
         return {"weight"} if declared.differentiable else set()
 
-    def _made_by(self, name: str) -> str:
-        return self.producers[name].builtin_type if name in self.producers else ""
-
-    def _rescales_integer_product(self, node: Node) -> bool:
-        """Dynamic quantisation multiplies the weight's scale by that of the activations."""
-        return node.builtin_type == "Mul" and "DynamicQuantizeLinear" in map(self._made_by, node.inputs)
+    for node in reversed(graph.all_nodes):
+        for position, name in enumerate(node.inputs):
+            roles[name] |= at_input(node, position)
+    return roles
 
 
-def block_scales(graph: Graph) -> set[str]:
-    return {name for name, roles in Uses(graph).roles.items() if "block_scales" in roles}
-
-
-def merged_copies(graph: Graph, initializers: Collection[str], proto: ModelProto) -> dict[str, str]:
+def merged_copies(
+    graph: Graph, initializers: Collection[str], proto: ModelProto, records: TensorRecords
+) -> dict[str, str]:
     """Map each Identity of an initializer that is a weight of its own to that initializer.
 
     PyTorch's older exporter stores parameters of equal value once, and names the others this way.
     """
-    if _own_marks(proto) or _torch_marks(proto):
+    if records.attributes or _own_marks(proto):
         return {}
     identities = {
         node for node in graph.nodes if node.builtin_type == "Identity" and node.inputs[0] in initializers
@@ -84,89 +80,98 @@ def merged_copies(graph: Graph, initializers: Collection[str], proto: ModelProto
 def classify(
     proto: ModelProto,
     graph: Graph,
+    records: TensorRecords,
     arrays: Mapping[str, np.ndarray],
     from_constant_nodes: Collection[str],
     static: Collection[str],
-    dequantized: Collection[str] = (),
-) -> dict[str, Group]:
-    """The group of each stored tensor, before the user's overrides. `dequantized` ones come as floats."""
-    uses = Uses(graph)
-    marks = _own_marks(proto) or _torch_marks(proto)
-    for name in dequantized:
-        if before_quantising(name) in marks:
-            marks[name] = marks[before_quantising(name)]
-    from_torch = proto.producer_name == "pytorch"
-    frozen_export = not any(
-        is_float(a.dtype) for name, a in arrays.items() if name not in from_constant_nodes
+    dequantized: Collection[str],
+    checkpoint_format: int | None,
+) -> dict[str, Choice]:
+    """Each stored tensor's group and the reason, before the user's patterns. `dequantized` are floats."""
+    all_roles, from_torch = roles_of(graph, checkpoint_format), proto.producer_name == "pytorch"
+    marks = _own_marks(proto) or _torch_marks(records, arrays)
+    marks |= {
+        name: marks[before_quantising(name)] for name in dequantized if before_quantising(name) in marks
+    }
+    is_frozen_export = not any(
+        is_float(x.dtype) for name, x in arrays.items() if name not in from_constant_nodes
     )
+    frequencies = set() if marks or checkpoint_format else precise_tables(graph)[0]
 
-    def group(name: str, array: np.ndarray) -> Group:
-        roles = uses.roles.get(name, set())
-        if name in static or is_text(array):
-            return "constant"
-        if name in dequantized and ("learned" in roles or "quantised" not in roles):
-            return marks.get(name, "param") if array.size > 1 or "learned" in roles else "constant"
-        if name in dequantized and "Constant" in name:
-            return "constant"  # a literal of PyTorch's, which a quantiser has moved out of its node
-        can_train = is_float(array.dtype) and array.dtype.itemsize > 1
-        if "state" in roles or ("quantised" in roles and not can_train):
-            return "buffer"
-        if not can_train or not (roles or name in marks):
-            return "constant"
-        if name in marks:
-            return marks[name]
+    def by_use(name: str, array: np.ndarray, roles: set[str]) -> Choice:
+        assumed = "assumed from its use: the file does not say what trained"
         if marks or (from_torch and (name in from_constant_nodes or "Constant" in name)):
             # PyTorch writes its literals here, and weights only after fusing or freezing them.
-            fused = name not in from_constant_nodes if marks else frozen_export
-            return "param" if fused and "learned" in roles else "constant"
+            is_fused = name not in from_constant_nodes if marks else is_frozen_export
+            return ("param", assumed) if is_fused and "learned" in roles else _CONSTANT
         if "learned" in roles:
-            return "param"
+            return "param", assumed + (_FOLDED_NORM if name.startswith("onnx::Conv") else "")
         if _is_mask(array) or _is_base_grid(array):
-            return "constant"
+            return _CONSTANT
         if array.size <= 1:
-            named = from_torch and _ATTRIBUTE_PATH.fullmatch(name)
-            trains = ("bias" in roles and array.ndim) or (named and roles & {"weight", "bias"})
-            return "param" if trains else "constant"
-        return "param" if roles & {"weight", "bias"} else "buffer"
+            is_named = from_torch and _ATTRIBUTE_PATH.fullmatch(name)
+            trains = ("bias" in roles and array.ndim) or (is_named and roles & {"weight", "bias"})
+            return ("param", assumed) if trains else _CONSTANT
+        if name in frequencies:
+            return "buffer", "assumed a table of frequencies, since it only leads to a sine or a cosine"
+        if roles & {"weight", "bias"}:
+            return "param", assumed
+        return "buffer", "assumed fixed, like the mean and deviation that an input is normalised by"
 
-    groups = {name: group(name, array) for name, array in arrays.items()}
+    def choice(name: str, array: np.ndarray, roles: set[str]) -> Choice:
+        if name in static or is_text(array):
+            return _CONSTANT
+        if name in dequantized and ("learned" in roles or "quantised" not in roles):
+            return marks.get(name, ("param", "")) if array.size > 1 or "learned" in roles else _CONSTANT
+        if name in dequantized and "Constant" in name:
+            return _CONSTANT  # a literal of PyTorch's, which a quantiser has moved out of its node
+        can_train = is_float(array.dtype) and array.dtype.itemsize > 1
+        if "state" in roles or ("quantised" in roles and not can_train):
+            is_statistic = any("Norm" in node.operator.op_type for node, _ in graph.uses(name))
+            return "buffer", "a running statistic" if is_statistic else "a quantised tensor, or its range"
+        if not can_train or not (roles or name in marks):
+            return _CONSTANT
+        group, reason = marks.get(name) or by_use(name, array, roles)
+        if group == "param" and "block_scales" in roles and checkpoint_format != 1:
+            return "buffer", "a quantised tensor's scales"
+        if group == "frozen" and not roles & {"learned", "bias", "weight"}:
+            return "buffer", reason
+        return group, reason + (
+            _FOLDED_NORM if any(has_folded_norm(n) for n, _ in graph.readers[name]) else ""
+        )
+
+    choices = {name: choice(name, array, all_roles.get(name, set())) for name, array in arrays.items()}
     for name, array in arrays.items():
-        is_table = array.size >= LARGE_TABLE and name in uses.roles and not is_text(array)
-        if groups[name] == "constant" and is_table and name not in static and array.dtype != np.int64:
-            groups[name] = "buffer"
-        if groups[name] == "param" and "block_scales" in uses.roles.get(name, ()):
-            groups[name] = "buffer"
-    return groups
+        is_table = array.size >= LARGE_TABLE and name in all_roles and not is_text(array)
+        if choices[name][0] == "constant" and is_table and name not in static and array.dtype != np.int64:
+            choices[name] = "buffer", "a table that is too large to compile in"
+    return choices
 
 
-def _own_marks(proto: ModelProto) -> dict[str, Group]:
+def _own_marks(proto: ModelProto) -> dict[str, Choice]:
     """What `jaxonnx.export` says about its float initializers."""
-    groups: dict[str, Group] = {"param": "param", "buffer": "buffer"}
+    groups: dict[str, Group] = {"param": "param", "buffer": "frozen"}
     tensors = proto.graph.initializer if proto.producer_name == "jaxonnx" else ()
+    floats = (tensor for tensor in tensors if is_float(element_type(tensor.data_type)))
     return {
-        t.name: groups.get(t.doc_string, "constant") for t in tensors if is_float(element_type(t.data_type))
+        tensor.name: (groups.get(tensor.doc_string, "constant"), "as it was exported") for tensor in floats
     }
 
 
-def _torch_marks(proto: ModelProto) -> dict[str, Group]:
+def _torch_marks(records: TensorRecords, names: Collection[str]) -> dict[str, Choice]:
     """What PyTorch's default exporter says about its initializers."""
-    notes = {entry.key: str(entry.value) for entry in proto.graph.metadata_props}
-    signature = notes.get("pkg.torch.export.ExportedProgram.graph_signature", "")
-    groups: dict[str, Group] = {"PARAMETER": "param", "BUFFER": "buffer", "CONSTANT_TENSOR": "constant"}
-    marks = {
-        name: groups[group] for group, name in re.findall(f"({'|'.join(groups)}) target='(.*?)'", signature)
+    reasons = {
+        "param": "a parameter in the source. That it had `requires_grad` is assumed",
+        "buffer": "a buffer in the source",
+        "constant": "a plain tensor in the source",
     }
-    folded = {}
-    for value in (*proto.graph.value_info, *proto.graph.input):
-        for entry in value.metadata_props:
-            if entry.key == "pkg.torch.export.graph_signature.InputSpec.kind" and entry.value in groups:
-                marks[value.name] = groups[entry.value]
-            elif entry.key == "pkg.onnxscript.optimizer.folded_from":
-                folded[value.name] = re.findall("'(.*?)'", str(entry.value))
+    kinds = records.attributes
+    marks: dict[str, Choice] = {name: (kind, reasons[kind]) for name, kind in kinds.items()}
     # A weight that the exporter transposed loses its mark, but lists what it was made from.
-    for name, sources in folded.items() if signature else ():
-        marks.setdefault(name, "param" if "param" in map(marks.get, sources) else "constant")
-    return marks
+    for name, sources in records.folded_from.items() if kinds else ():
+        reason = f"computed by the exporter from {listing(sources)}, and assumed to train in its place"
+        marks.setdefault(name, ("param", reason) if "param" in map(kinds.get, sources) else _CONSTANT)
+    return {name: marks[origin] for name in names if (origin := records.attribute_of(name))} | marks
 
 
 def _is_mask(array: np.ndarray) -> bool:
@@ -176,7 +181,7 @@ def _is_mask(array: np.ndarray) -> bool:
 
 
 def _is_base_grid(array: np.ndarray) -> bool:
-    """PyTorch spells `affine_grid` as a product with the pixels' homogeneous coordinates."""
+    """PyTorch writes `affine_grid` as a product with the pixels' homogeneous coordinates."""
     if array.ndim < 3 or array.shape[-2:] not in ((3, 1), (4, 1)) or array.size == 0:
         return False
     return bool((array[..., -1, 0] == 1).all() and (np.abs(array) <= 1).all())

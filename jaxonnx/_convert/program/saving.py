@@ -8,7 +8,7 @@ from onnx import ModelProto, helper, numpy_helper
 
 from jaxonnx._convert.files import clear_data, decode_tensor
 from jaxonnx._convert.program.program import Program
-from jaxonnx._convert.program.quantised_weight import grown_with
+from jaxonnx._convert.program.quantised_weight import layers_of, rounded_layer
 from jaxonnx._convert.program.weights import stored_as
 from jaxonnx._core import InvalidError, element_type, known, listing
 
@@ -17,6 +17,10 @@ def to_proto(program: Program, weights: Mapping[str, Any], keep_merged: bool = T
     """The program's file with `weights` in it, each in the type that the file had."""
     proto, built = program.rebuild()
     copies, in_file = dict(program.copies), {new: name for name, new in program.renamed}
+    tied = {
+        tie.name: tie.value(known(weights[tie.source], f"the weight {tie.source!r}")) for tie in program.ties
+    }
+    weights = {**weights, **tied}
     if program.dequantized:
         weights = {**weights, **as_quantised(program, weights)}
 
@@ -59,17 +63,17 @@ def as_quantised(program: Program, weights: Mapping[str, Any]) -> dict[str, np.n
     tensors, copies = program.rebuild()[1].tensors, dict(program.copies)
     stored: dict[str, np.ndarray] = {}
     clipped = []
-
-    def read(name: str) -> Any:
-        return known(given[name], f"the weight {name!r}") if name else None
-
-    for name, weight in quantised.items():
-        value, scale = read(name).astype(np.float32), read(weight.scale)
-        if weight.follows:
-            leader = quantised[weight.follows].scale
-            scale = grown_with(scale, read(leader), stored[leader])
+    arrays = {
+        x: known(given[x], f"the weight {x!r}") for weight in quantised.values() for x in weight.tensors
+    }
+    with np.errstate(all="ignore"):
+        results = [
+            pair for layer in layers_of(quantised) for pair in zip(layer, rounded_layer(layer, arrays))
+        ]
+    for weight, result in results:
+        name, value = weight.values, arrays[weight.values].astype(np.float32)
         with np.errstate(all="ignore"):
-            levels, scale, zero_point = map(_array, weight.rounded(value, scale, read(weight.zero_point)))
+            levels, scale, zero_point = map(_array, result)
             in_file = decode_tensor(tensors[copies.get(name, name)])
             old = weight.levels(in_file)
             is_same = weight.real(old, scale, zero_point) == value
@@ -84,7 +88,7 @@ def as_quantised(program: Program, weights: Mapping[str, Any]) -> dict[str, np.n
             stored[name] = weight.stored(np.where(is_same, old, levels), in_file)
         else:
             stored[name] = np.where(is_same, in_file, weight.stored(levels, in_file))
-        stored |= {weight.scale: scale} if weight.can_rescale or weight.follows else {}
+        stored |= {weight.scale: scale} if weight.writes_scale else {}
         stored |= {weight.zero_point: zero_point} if weight.can_shift else {}
     if clipped:
         program.warn_once(

@@ -1,9 +1,9 @@
 """What a model is made of, for `repr(model)` and `jaxonnx inspect`."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx
@@ -30,6 +30,36 @@ class NodeInfo(NamedTuple):
     op_type: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+
+
+class WeightInfo(NamedTuple):
+    """A weight, and why it trains or does not. `tied_to` has its other names in the file or in the source."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    kind: Literal["param", "buffer"]
+    reason: str
+    tied_to: tuple[str, ...]
+
+
+def list_weights(
+    program: Program, params: Mapping[str, Any], buffers: Mapping[str, Any]
+) -> tuple[WeightInfo, ...]:
+    reasons, others = dict(program.reasons), defaultdict[str, Sequence[str]](tuple, program.contents.aliases)
+    for tie in program.ties:
+        others[tie.source] = (*others[tie.source], tie.name)
+
+    def info(name: str, x: Any, kind: Literal["param", "buffer"]) -> WeightInfo:
+        reason = reasons.get(name) or "as in the stored model"
+        if any(n.startswith("onnx::") for n in others[name]):
+            reason += ". The tie is assumed from equal values"
+        return WeightInfo(name, x.shape, x.dtype, kind, reason, tuple(others[name]))
+
+    return (
+        *(info(*item, "param") for item in params.items()),
+        *(info(*item, "buffer") for item in buffers.items()),
+    )
 
 
 def list_nodes(proto: onnx.ModelProto, renamed: Iterable[tuple[str, str]] = ()) -> tuple[NodeInfo, ...]:

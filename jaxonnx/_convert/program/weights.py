@@ -11,12 +11,17 @@ from jaxonnx._convert.files import ValueType
 from jaxonnx._core import InvalidError, as_data, canonical, describe, is_float, listing
 
 
-def check_weights(given: Any, names: tuple[str, ...], declared: Mapping[str, ValueType], what: str) -> None:
-    """Refuse a dict of parameters or buffers that is not the model's."""
+def require_dict(given: Any, what: str) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise InvalidError(f"found {describe(given)} for {what}, expected a dict like model.{what}")
-    if unknown := list(given.keys() - set(names)):
-        raise InvalidError(f"found {listing(sorted(map(str, unknown)))} in {what}, but not in model.{what}")
+    return dict(given)
+
+
+def check_weights(given: Any, names: tuple[str, ...], declared: Mapping[str, ValueType], what: str) -> None:
+    """Refuse a dict of parameters or buffers that is not the model's."""
+    if unknown := sorted(map(str, require_dict(given, what).keys() - set(names))):
+        advice = ". `replace` takes a checkpoint with another split" if unknown[0] in declared else ""
+        raise InvalidError(f"found {listing(unknown)} in {what}, but not in model.{what}{advice}")
     if missing := [name for name in names if name not in given]:
         raise InvalidError(
             f"{what} lacks {listing(missing)}. To change a few, pass {{**model.{what}, **changed}}"

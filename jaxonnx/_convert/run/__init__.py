@@ -1,5 +1,6 @@
 """Running a graph: plans, the interpreter, and compiled segments between shapes that depend on values."""
 
+from jaxonnx._convert.run.batches import require_pooled_batch
 from jaxonnx._convert.run.buckets import Bucketed
 from jaxonnx._convert.run.eager import release
 from jaxonnx._convert.run.inputs import checked_input, unshared

@@ -30,7 +30,6 @@ from jaxonnx._convert.run.wide_integers import (
     as_wide,
     int64_outputs,
     is_wide,
-    is_wide_type,
     to_data,
 )
 from jaxonnx._core import (
@@ -48,6 +47,7 @@ from jaxonnx._core import (
     is_half,
     is_readable,
     is_text,
+    is_wide_type,
     known,
     located,
     on_host,
@@ -191,8 +191,8 @@ def _call(node: Node, inputs: list[Any], scope: Scope) -> Any:
         return found
     if declared.runs == "graph" and not node.custom:
         return node.call(*inputs, **keywords)
-    if node.builtin_type == "Compress" and is_wide(inputs[0]) and not is_readable(inputs[0]):
-        return in_64_bits(lambda x: node.call(x, *inputs[1:]), inputs[0])
+    if node.builtin_type == "Compress" and isinstance(inputs[0], jax.core.Tracer) and inputs[0].itemsize == 8:
+        return in_64_bits(lambda x: node.call(x, known(inputs[1], "the condition")), inputs[0])
     overflows: dict[str, Any] = {}
 
     def for_32_bit_code(name: str, value: Any) -> Any:

@@ -24,6 +24,7 @@ from jaxonnx._core import (
     holds_sizes,
     is_symbolic,
     is_text,
+    is_wide_type,
     narrowed,
     on_host,
     type_of,
@@ -32,24 +33,10 @@ from jaxonnx._core import (
 _LARGEST = 2**63 - 1
 # Their results are no larger than the largest of their operands, or of their first operand.
 _PICK_OF_ANY = {"Concat", "Max", "Min", "Where", "Clip", "Pad", "ScatterND", "ScatterElements"}
-_PICK_OF_FIRST = {
-    "Gather",
-    "GatherND",
-    "GatherElements",
-    "ReduceMax",
-    "ReduceMin",
-    "TopK",
-    "Abs",
-    "Neg",
-    "Div",
-}
+_PICK_OF_FIRST = {"Gather", "GatherND", "GatherElements", "ReduceMax", "ReduceMin", "TopK"}
+_PICK_OF_FIRST |= {"Abs", "Neg", "Div"}
 _INDICES = {"ArgMax", "ArgMin", "TopK", "MaxPool", "NonZero", "Multinomial"}
 _MOST_STEPS_BACK = 8
-
-
-def is_wide_type(dtype: Any) -> bool:
-    """Whether this is an integer type that JAX's current mode would narrow."""
-    return dtype in (np.int64, np.uint64) and canonical(dtype) != dtype
 
 
 def is_wide(value: Any) -> bool:

@@ -198,6 +198,25 @@ def test_local_functions_use_their_own_opset_and_attributes():
     assert_close(jaxonnx.load(parse(text))(np.zeros((1, 2, 2))), np.full((1, 2, 2), -0.0625))
 
 
+@pytest.mark.parametrize("count", [256, 257, 600_000_000])
+def test_a_loop_that_stops_early_does_not_run_its_whole_count(count):
+    """All 600 million steps would take minutes under `vmap`, and gigabytes for the gradient."""
+    text = """g (float x) => (float y) { y = Loop(count, yes, x) <body = b (int64 i, bool c, float value)
+        => (bool going, float next) { next = Mul(value, two) going = Less(next, enough) }> }"""
+    model = jaxonnx.load(
+        parse(text, count=np.int64(count), yes=TRUE, two=np.float32(2), enough=np.float32(100))
+    )
+    found = jax.jit(jax.vmap(jax.value_and_grad(model)))(np.float32([1, 30]))
+    assert [y.tolist() for y in found] == [[128, 120], [128, 4]]
+
+
+def test_a_long_loop_that_could_stop_early_runs_exactly_its_count():
+    text = """g (float x) => (float y) { y = Loop(count, yes, x) <body = b (int64 i, bool c, float value)
+        => (bool going, float next) { next = Add(value, x) going = Greater(next, x) }> }"""
+    model = jaxonnx.load(parse(text, count=np.int64(700), yes=TRUE))
+    assert [y.item() for y in jax.value_and_grad(model)(2.0)] == [1402, 701]
+
+
 def test_each_iteration_draws_anew():
     text = """g (float[4] x) => (float[3,4] rows) { rows = Loop(three, yes) <body = b (int64 i, bool go)
         => (bool still, float[4] row) { still = Identity(go) row = RandomNormalLike(x) }> }"""

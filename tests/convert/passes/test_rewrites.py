@@ -6,7 +6,7 @@ import pytest
 
 import jaxonnx
 from jaxonnx import ops
-from tests.support import assert_close, normal, parse, run_onnxruntime, run_ours
+from tests.support import assert_close, called_at_free_sizes, normal, parse, run_onnxruntime, run_ours
 
 # Square, with as many channels as pixels, so that a mixed-up axis gives wrong values and no error.
 X = normal(2, 4, 4, 4)
@@ -119,6 +119,32 @@ def test_a_sum_of_products(a, b, axes, keepdims):
     feeds = {"a": normal(*a), "b": normal(*b, seed=1)}
     expected = (feeds["a"] * feeds["b"]).sum(tuple(axes) or None, keepdims=keepdims)
     assert_close(run_ours(parse(text, axes=np.int64(axes)), feeds), [expected])
+
+
+def test_a_sum_of_products_on_free_sizes():
+    text = """g (float[N,1,3] a, float[1,M,3] b) => (float[N,M] y, int64[1] n) { p = Mul(a, b)
+        y = ReduceSum<keepdims=0>(p, last) s = Shape(y) t = Mul(s, weights) n = ReduceSum(t) }"""
+    model, a, b = jaxonnx.load(parse(text, last=[2], weights=[3, 10])), normal(2, 1, 3), normal(1, 4, 3)
+    assert_close(
+        called_at_free_sizes(model, ["n, 1, 3", "1, m, 3"], [(a, b)]), [[(a * b).sum(2), np.int32([46])]]
+    )
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "s = Sin(x) v = Div(s, x)",
+        "l = Log(x) v = Mul(x, l) unused = Equal(x, zero)",
+        "q = Div(x, x) t = Atan(q) n = Neg(t) left = Less(x, zero) v = Where(left, n, t)",
+        "big = Mul(x, far) s = Sigmoid(big) v = Log(s)",
+    ],
+)
+@pytest.mark.parametrize("test", ["bad = IsNaN(v)", "bad = IsInf(v)", "same = Equal(v, v) bad = Not(same)"])
+def test_a_fallback_that_the_file_has_still_applies(nodes, test):
+    text = f"g (float[3] x) => (float[3] y) {{ {nodes} {test} y = Where(bad, other, v) }}"
+    proto = parse(text, zero=np.float32(0), far=np.float32(1e4), other=np.float32(-7))
+    feeds = {"x": np.float32([0, -1, 2])}
+    assert_close(run_ours(proto, feeds), run_onnxruntime(proto, feeds))
 
 
 def test_the_log_of_a_sum_of_exponentials_does_not_overflow():

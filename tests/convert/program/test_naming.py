@@ -121,14 +121,14 @@ def test_a_merged_parameter_that_trains_apart_is_saved_under_the_file_s_name():
 
 @pytest.mark.parametrize("copied", COPIES)
 def test_the_names_hold_wherever_the_model_goes(copied):
-    model = jaxonnx.load(ENCODER, weight_names="modules", frozen=["*"], trainable=["layer.1.[qn]*[ts]"])
+    model = jaxonnx.load(ENCODER, weight_names="modules", frozen=["*"], trainable=["layer.1.[qn]*[tsn]"])
     assert model.params.keys() == {
         f"layer.1.{m}.{leaf}" for m in ("query", "norm") for leaf in STATISTICS[:2]
     }
     assert model.nodes[3].inputs == ("h2", "layer.1.query.weight")
-    slopes = jax.jit(jax.grad(lambda p: model.apply(p, X).sum()))(model.params)
+    gradients = jax.jit(jax.grad(lambda p: model.apply(p, X).sum()))(model.params)
     _, buffers = model.apply_training(model.params, model.buffers, X)
-    tuned = model.replace(params=slopes, buffers=buffers)
+    tuned = model.replace(params=gradients, buffers=buffers)
     assert not np.allclose(buffers["layer.1.norm.running_mean"], model.buffers["layer.1.norm.running_mean"])
     (expected,) = run_onnxruntime(tuned.to_proto(), {"x": X})
     part = tuned.cut(["h4"])
@@ -140,27 +140,23 @@ def test_the_names_hold_wherever_the_model_goes(copied):
     assert_close(copy(X), expected, 1e-4)
 
 
-@pytest.mark.parametrize(
-    "options", [{"frozen": ["*"], "trainable": ["layer.1.*"]}, {"frozen": ["*1.query*"]}]
-)
-def test_a_pattern_that_misses_a_layer_s_matrix_warns(options):
-    with pytest.warns(
-        jaxonnx.ModelWarning, match=r"misses the weights 'onnx::MatMul_8'.*weight_names='modules'"
-    ):
-        jaxonnx.load(ENCODER, **options)
-
-
-@pytest.mark.parametrize(
-    "trainable", [["*.bias"], ["layer.1.query.bias"], ["layer.1.query.*", "onnx::MatMul_8"]]
-)
-def test_a_pattern_that_means_what_it_says_does_not(trainable):
-    assert "layer.1.query.bias" in jaxonnx.load(ENCODER, frozen=["*"], trainable=trainable).params
+@pytest.mark.parametrize("weight_names", ["file", "modules"])
+@pytest.mark.parametrize("pattern", ["layer.1.q*", "*1.query.weight", "onnx::MatMul_8", "layer/1/query/*"])
+def test_a_pattern_matches_a_weight_by_either_of_its_names(pattern, weight_names):
+    matrix = "onnx::MatMul_8" if weight_names == "file" else "layer.1.query.weight"
+    thawed = jaxonnx.load(ENCODER, weight_names=weight_names, frozen=["*"], trainable=[pattern])
+    assert thawed.params.keys() - {"layer.1.query.bias"} == {matrix}
+    assert matrix in jaxonnx.load(ENCODER, weight_names=weight_names, frozen=[pattern]).buffers
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"trainable": ["*query.weight"]}, "matches nothing.*weight_names='modules'"),
+        ({"trainable": ["layer.1.quer.weight"]}, "matches nothing.*Did you mean 'layer.1.query.weight'"),
+        ({"frozen": None}, "frozen=None, expected a name, or a list of names"),
+        ({"stop_gradient": [3]}, "expected a name, or a list of names"),
+        ({"operators": [abs]}, "expected a dict of functions"),
+        ({"checkpoint_format": 3}, "checkpoint_format"),
         ({"weight_names": "module"}, "weight_names.*'modules'"),
         ({"dequantize": "no"}, "True or False"),
     ],

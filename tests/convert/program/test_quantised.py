@@ -92,8 +92,13 @@ CASES = {
     "4 bits, symmetric": (WORDS, IDS, blocks, {"is_symmetric": True}),
     "4 bits as QDQ": (WORDS, IDS, blocks, {"quant_format": ort.QuantFormat.QDQ}),
     "QOperator": (IMAGES, PIXELS, static, {"quant_format": ort.QuantFormat.QOperator, **UNSIGNED}),
+    "QOperator by channel": (
+        IMAGES,
+        PIXELS,
+        static,
+        {"quant_format": ort.QuantFormat.QOperator, "per_channel": True},
+    ),
 }
-TRAINABLE = [name for name in CASES if name != "QOperator"]
 
 
 @functools.cache
@@ -102,8 +107,8 @@ def quantised(case):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         onnx.save(source, Path(folder, "float.onnx"))
-        quantise(Path(folder, "float.onnx"), Path(folder, "codes.onnx"), x, **options)
-        return onnx.load(Path(folder, "codes.onnx")), x
+        quantise(Path(folder, "float.onnx"), Path(folder, "quantised.onnx"), x, **options)
+        return onnx.load(Path(folder, "quantised.onnx")), x
 
 
 @functools.cache
@@ -127,14 +132,14 @@ def gradients(model, x):
 
 
 def assert_runs_as_saved(model, x):
-    """To within the last bits, but for the few results that these move to the next code."""
+    """To within the last bits, but for the few results that these move to the next level."""
     (expected,) = run_onnxruntime(model.to_proto(), {"x": x})
     assert np.isclose(model(x), expected, 1e-4, 1e-4).mean() > 0.9
     assert_close(model(x), expected, 0, abs(expected).max() / 50)
 
 
 @pytest.mark.sweep_except(2)
-@pytest.mark.parametrize("case", TRAINABLE)
+@pytest.mark.parametrize("case", CASES)
 def test_untouched_weights_give_the_file_s_results_and_its_bits(case):
     (model, x), (proto, _) = loaded(case), quantised(case)
     assert tensors(model.to_proto()) == tensors(proto)
@@ -143,7 +148,7 @@ def test_untouched_weights_give_the_file_s_results_and_its_bits(case):
 
 
 @pytest.mark.sweep_except(1)
-@pytest.mark.parametrize("case", TRAINABLE)
+@pytest.mark.parametrize("case", CASES)
 def test_every_weight_and_gradient_is_near_the_float_model_s(case):
     (model, x), source = loaded(case), jaxonnx.load(CASES[case][0])
     ours, theirs = gradients(model, x), gradients(source, x)
@@ -158,7 +163,7 @@ def test_every_weight_and_gradient_is_near_the_float_model_s(case):
 
 
 @pytest.mark.sweep_except(2)
-@pytest.mark.parametrize("case", TRAINABLE)
+@pytest.mark.parametrize("case", CASES)
 def test_changed_weights_are_saved_in_the_file_s_format_as_the_model_rounds_them(case):
     (model, x), (proto, _) = loaded(case), quantised(case)
     # The embedding's scale is also that of its results, so it cannot grow.
@@ -202,8 +207,8 @@ def test_a_qdq_file_learns_and_onnxruntime_sees_it():
 
     @jax.jit
     def step(params):
-        slopes = jax.grad(lambda p: jnp.mean((model.apply(p, x) - target) ** 2))(params)
-        return jax.tree.map(lambda p, g: p - g / 20, params, slopes)
+        found = jax.grad(lambda p: jnp.mean((model.apply(p, x) - target) ** 2))(params)
+        return jax.tree.map(lambda p, g: p - g / 20, params, found)
 
     tuned = model.replace(params=functools.reduce(lambda p, _: step(p), range(100), model.params))
     before, after = (
@@ -258,8 +263,8 @@ def test_codes_inside_a_branch_train():
         else_branch = b () => (float[2] t) <int8[2] inner = {3, 4}> {
             w = DequantizeLinear(inner, s) t = Mul(x, w) }> }"""
     model = jaxonnx.load(parse(text, outer=np.int8([1, 2]), s=f32(0.5)), dequantize=True)
-    slopes = jax.jit(jax.grad(lambda p, c: model.apply(p, c, f32([5, 7])).sum()))(model.params, False)
-    assert_close(slopes, {"outer": f32([0, 0]), "inner": f32([5, 7])})
+    found = jax.jit(jax.grad(lambda p, c: model.apply(p, c, f32([5, 7])).sum()))(model.params, False)
+    assert_close(found, {"outer": f32([0, 0]), "inner": f32([5, 7])})
 
 
 @pytest.mark.sweep_except("pickle")
@@ -276,39 +281,79 @@ def test_the_choice_survives_pickling_cutting_and_the_layers(copied):
     assert_close(tuned.astype(jnp.bfloat16)(x), tuned(x), 0, 0.1)
 
 
-@pytest.mark.sweep_except(1)
-@pytest.mark.parametrize("case", ["dynamic", "dynamic and fused", "QOperator"])
-def test_a_gradient_that_integers_stop_gives_one_warning(case):
-    proto, x = quantised(case)
-    model = jaxonnx.load(proto)
-    model(x)
-    with pytest.warns(jaxonnx.ModelWarning, match="passes no gradient.*dequantize=True") as caught:
-        for _ in range(2):
-            jax.grad(lambda p, x: model.apply(p, x).sum(), int(x.dtype.kind == "f"))(model.params, x)
-    assert len(caught) == 1
+@pytest.mark.sweep_except(2)
+@pytest.mark.parametrize("case", ["QDQ", "dynamic", "dynamic LSTM", "QOperator", "QOperator by channel"])
+def test_every_format_passes_a_gradient_to_its_input_without_an_option(case):
+    (proto, x), source = quantised(case), jaxonnx.load(CASES[case][0])
+    cotangent = normal(*source(x).shape)
+    ours, exact = (
+        jax.grad(lambda x, m=m: (m(x) * cotangent).sum())(x) for m in (jaxonnx.load(proto), source)
+    )
+    assert (ours * exact).sum() / np.linalg.norm(ours) / np.linalg.norm(exact) > 0.95
+    assert_close(np.linalg.norm(ours), np.linalg.norm(exact), 0.05)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "derivative"),
+    [
+        ("r = com.microsoft.QLinearAdd(q, s, z, q, s, z, s, z)", [2, 2, 0]),
+        ("r = com.microsoft.QLinearMul(k, s, z, q, s, z, s, z)", [1.5, 1.5, 1.5]),
+        ("r = com.microsoft.QLinearLeakyRelu<alpha=0.25>(q, s, z, s, z)", [1, 0.25, 1]),
+        ("r = com.microsoft.QLinearConcat<axis=0>(s, z, k, s, z, q, s, z)", [1, 1, 1]),
+        ("r = com.microsoft.QLinearWhere(yes, q, s, z, k, s, z, s, z)", [1, 1, 1]),
+        ("r = Concat<axis=0>(k, q, q)", [2, 2, 2]),
+        ("r = Max(q, k)", [1, 0, 1]),
+        ("r, other = Split<num_outputs=2>(q)", [1, 1, 0]),
+    ],
+)
+def test_operators_on_integers_pass_the_gradients_of_their_float_forms(nodes, derivative):
+    text = f"g (float[3] x) => (float[] y) {{ q = QuantizeLinear(x, s, z) {nodes} "
+    text += "y = DequantizeLinear(r, s, z) }"
+    model = jaxonnx.load(parse(text, s=f32(0.5), z=np.int8(0), k=np.int8([3]), yes=[True]))
+    assert jax.grad(lambda x: model(x).sum())(f32([4, -7, 40])).tolist() == derivative
+
+
+@pytest.mark.parametrize("case", ["QDQ by channel", "QOperator by channel"])
+def test_a_bias_that_outgrows_int32_widens_the_range_of_its_weight(case):
+    model, _ = loaded(case)
+    far = model.replace(params={**model.params, "shift_quantized": model.params["shift_quantized"] + 1e6})
+    again = jaxonnx.load(far.to_proto(), dequantize=True)
+    assert_close(again.params["shift_quantized"], far.params["shift_quantized"], 1e-4)
+
+
+def test_unsigned_weights_in_7_bits_stay_in_them():
+    proto = parse(
+        "g (float[1,2] x) => (float[1,2] y) { w = DequantizeLinear(q, s, z) y = MatMul(x, w) }",
+        q=np.uint8([[0, 128], [70, 60]]),
+        s=f32(0.5),
+        z=np.uint8(64),
+    )
+    model = jaxonnx.load(proto, dequantize=True)
+    saved = {
+        t.name: numpy_helper.to_array(t)
+        for t in model.replace(params=tripled(model)).to_proto().graph.initializer
+    }
+    assert (saved["q"].max(), saved["z"]) == (128, 64)
 
 
 def test_a_gradient_that_starts_after_the_integers_gives_none():
     proto, x = quantised("dynamic")
-    slopes = gradients(jaxonnx.load(proto, frozen=["*"], trainable=["offset"]), x)
-    assert_close(slopes, {"offset": normal(6, 5).sum(0)})
+    found = gradients(jaxonnx.load(proto, frozen=["*"], trainable=["offset"]), x)
+    assert_close(found, {"offset": normal(6, 5).sum(0)})
 
 
-def test_what_stays_integer_is_named():
-    proto, x = quantised("QOperator")
-    with pytest.warns(jaxonnx.ModelWarning, match="leaves the weights 'filters_quantized'"):
-        model = jaxonnx.load(proto, dequantize=True)
-    with pytest.warns(jaxonnx.ModelWarning, match=r"QLinearConv\) computes on integers"):
-        jax.grad(lambda x: model(x).sum())(x)
-    with pytest.raises(jaxonnx.InvalidError, match=r"matches nothing.*dequantize=True"):
+def test_a_pattern_for_quantised_weights_asks_for_the_option():
+    with pytest.raises(jaxonnx.InvalidError, match=r"misses the quantised weights.*dequantize=True"):
         jaxonnx.load(quantised("QDQ")[0], trainable=["*quantized"])
 
 
-def test_a_scale_trains_only_if_a_pattern_is_for_scales():
+def test_a_scale_trains_only_by_its_exact_name():
     proto, _ = quantised("QDQ")
     load = functools.partial(jaxonnx.load, proto, dequantize=True, frozen=["*"])
     assert load(trainable=["w_*"]).params.keys() == {"w_quantized"}
-    assert load(trainable=["w_s*"]).params.keys() == {"w_scale"}
+    with pytest.raises(jaxonnx.InvalidError, match="exact name: 'w_scale'"):
+        load(trainable=["w_s*"])
+    assert load(trainable=["w_scale"]).params.keys() == {"w_scale"}
 
 
 @pytest.mark.parametrize(
@@ -320,13 +365,11 @@ def test_a_scale_trains_only_if_a_pattern_is_for_scales():
     ],
     ids=["moved", "in a branch"],
 )
-def test_a_pair_that_lies_apart_passes_gradients_only_with_the_option(nodes):
+def test_a_pair_that_lies_apart_passes_gradients(nodes):
     text = f"g (float[3] x) => (float[3] y) {{ q = QuantizeLinear(x, s, z) {nodes} }}"
     proto, x = parse(text, s=f32(0.5), z=np.int8(0), yes=True), f32([0.3, -7, 100])
-    model = jaxonnx.load(proto, dequantize=True)
+    model = jaxonnx.load(proto)
     assert jax.grad(lambda x: model(x).sum())(x).tolist() == [1, 1, 0]
-    with pytest.warns(jaxonnx.ModelWarning, match="passes no gradient"):
-        jax.grad(lambda x: jaxonnx.load(proto)(x).sum())(x)
 
 
 def test_a_fused_attention_has_the_gradients_of_its_float_form():

@@ -90,8 +90,13 @@ def test_the_scales_must_be_in_one_of_the_two():
     model = jaxonnx.load(EMBEDDING)
     with pytest.raises(jaxonnx.Error, match="buffers lacks 'scales'"):
         model.replace(params=model.params, buffers={})
-    with pytest.raises(jaxonnx.Error, match="found 'w' in params"):
-        jaxonnx.load(EMBEDDING, frozen=["w"]).replace(params=model.params)
+
+
+def test_replace_takes_any_split_and_apply_does_not():
+    frozen, moved = jaxonnx.load(EMBEDDING, frozen=["w"]), {"w": 2 * jaxonnx.load(EMBEDDING).params["w"]}
+    assert_close(frozen.replace(params=moved).buffers["w"], moved["w"], 0, 0)
+    with pytest.raises(jaxonnx.Error, match=r"found 'w' in params.*`replace` takes"):
+        frozen.apply(moved, np.array([0]))
 
 
 def restored_in_flax(old, like):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxonnx
+from jaxonnx._convert.run import plan
 from tests.support import assert_close, called_at_free_sizes, normal, parse, run_onnxruntime
 
 STORED = {
@@ -110,6 +111,60 @@ def test_large_constants(limit):
 def test_no_limit_leaves_as_the_32_bit_extreme():
     text = "g (int64[2] x) => (int64[2] y) { c = Less(x, zero) y = Where(c, limit, x) }"
     assert jaxonnx.load(parse(text, limit=2**63 - 1, zero=0))([5, -5]).tolist() == [5, 2**31 - 1]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = NonZero(big)",
+        "u, y = Unique(big)",
+        "kept = Compress(big, picks) y = Div(kept, shift)",
+        "s = SequenceConstruct(big, big) both = ConcatFromSequence<axis=0>(s) y = Div(both, shift)",
+        "s = SplitToSequence(big) first = SequenceAt(s, zero) y = Div(first, shift)",
+        """rows = Loop(two, ) <body = b (int64 i, bool c) => (bool d, int64[2,2] row) {
+            d = Identity(c) row = Add(big, i) }> y = Div(rows, shift)""",
+    ],
+)
+def test_large_values_that_stay_inside_the_model_are_exact(nodes):
+    text = f"g (int64[2,2] x) => (int64[] y) {{ big = Mul(x, shift) {nodes} }}".replace(
+        "(two, )", '(two, "")'
+    )
+    proto = parse(text, shift=2**32, picks=[True, False, False, True], zero=0, two=2)
+    x = np.int64([[1, 0], [0, 2]])
+    assert_close([jaxonnx.load(proto)(x)], run_onnxruntime(proto, {"x": x}))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("m = Mul(n, prime) y = Mod(m, slots)", 70_000 * 1_000_000_007 % 997),
+        ("m = Mul(n, n) y = Div(m, slots)", 70_000**2 // 997),
+        ("m = Add(n, far) y = Mod(m, slots)", (70_000 + 2**31 - 5) % 997),
+    ],
+)
+def test_arithmetic_on_a_free_size_is_exact(nodes, expected):
+    text = f"g (float[N] x) => (int64[1] y) {{ n = Shape(x) {nodes} }}"
+    model = jaxonnx.load(parse(text, prime=[1_000_000_007], slots=[997], far=[2**31 - 5]))
+    assert called_at_free_sizes(model, ["n"], [(np.ones(70_000, np.float32),)])[0].tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "is_checked"),
+    [
+        ("y = ArgMax<axis=1>(x)", False),
+        ("v, i = TopK(x, one) y = Add(i, one)", False),
+        ("i = ArgMin<axis=1>(x) y = Gather(labels, i)", False),
+        ("i = ArgMax<axis=1>(x) y = Mul(i, huge)", True),
+        ("y = Cast<to=7>(x)", True),
+    ],
+)
+def test_only_a_result_that_might_not_fit_is_read_back(nodes, is_checked, monkeypatch):
+    """Reading it waits for the device."""
+    text = f"g (float[2,3] x) => (int64[] y) {{ {nodes} }}"
+    model, flags = jaxonnx.load(parse(text, one=[1], labels=[7, 8, 9], huge=2**30)), []
+    monkeypatch.setattr(plan, "raise_deferred", flags.extend)
+    model(np.zeros((2, 3), np.float32))
+    assert bool(flags) == is_checked
 
 
 FAR = "far = Add(d, offset) back = Sub(far, offset) n = Neg(back)"  # in float32 this gives 0

@@ -5,7 +5,14 @@ import numpy as np
 import pytest
 
 import jaxonnx
-from tests.support import assert_close, count_compilations, normal, parse, run_onnxruntime
+from tests.support import (
+    assert_close,
+    called_at_free_sizes,
+    count_compilations,
+    normal,
+    parse,
+    run_onnxruntime,
+)
 
 NUMBERS = {"ax": [0], "one": [1], "four": [4], "back": [-1], "zeros": np.zeros(3, np.float32), "yes": True}
 
@@ -53,6 +60,30 @@ def test_a_short_last_chunk_does_not_unroll_the_loop(name):
         lengths.add(function.lower(x).as_text().count("\n"))
         assert function(x).tolist() == [48 * (count - 1) + 12] * 3
     assert len(lengths) == 1
+
+
+def in_chunks(going="Identity(c)", start="Mul(u, four)"):
+    text = f"""g (float[N] x) => (float[1] y) {{ size = Shape(x) above = Add(size, three)
+        chunks = Div(above, four)
+        y, last = Loop(chunks, yes, zero, ax) <body = b (int64 i, bool c, float[1] old, int64[1] at)
+            => (bool d, float[1] new, int64[1] next) {{ u = Unsqueeze(i, ax) s = {start} e = Add(s, four)
+            part = Slice(x, s, e) sum = ReduceSum(part) new = Add(old, sum) next = Add(at, four)
+            d = {going} }}> }}"""
+    return jaxonnx.load(parse(text, three=[3], zero=np.float32([0]), enough=np.float32([20]), **NUMBERS))
+
+
+def test_a_short_last_chunk_is_exact_in_a_loop_that_may_stop_early():
+    model = in_chunks(going="Less(new, enough)")
+    assert [jax.jit(model)(np.full(10, x, np.float32)).item() for x in (1, 3)] == [10, 24]
+    assert jax.jit(jax.grad(lambda x: model(x).sum()))(np.ones(10, np.float32)).tolist() == [1] * 10
+
+
+@pytest.mark.parametrize("start", ["Mul(u, four)", "Identity(at)"])
+def test_chunks_of_a_free_axis_are_exact_or_refused(start):
+    model, x = in_chunks(start=start), np.arange(12, dtype=np.float32)
+    assert called_at_free_sizes(model, ["4 * n"], [(x,)])[0].item() == 66
+    with pytest.raises(jaxonnx.NotKnownError, match="multiple of the window"):
+        called_at_free_sizes(model, ["n"], [(x[:10],)])
 
 
 def test_nested_loops_tile_an_image_with_short_edges():

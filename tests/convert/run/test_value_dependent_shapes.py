@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import numpy as np
 import pytest
@@ -28,6 +30,38 @@ def test_new_values_of_the_same_shapes_compile_nothing():
     with count_compilations() as count:
         assert model([[-1, 3], [4, -2]]).tolist() == [36, 16]
     assert count == []
+
+
+@pytest.mark.parametrize(
+    ("type_", "nodes"),
+    [
+        ("float", "keep = Greater(x, z) y = Compress(x, keep)"),
+        ("int64", "keep = Greater(x, z) y = Compress(x, keep)"),
+        ("int64", "at = ArgMin(x) y = Slice(x, ax, at)"),
+        ("float", "s = Sign(x) t = ReduceMax(s) n = Cast<to=7>(t) y = Tile(x, n)"),
+    ],
+)
+def test_new_values_of_a_short_input_compile_nothing(type_, nodes):
+    text = f"g ({type_}[N] x) => ({type_}[K] y) {{ z = CastLike(ax, x) {nodes} }}"
+    proto, x = parse(text, ax=[0]), np.array([1, 2, -1], np.float32 if type_ == "float" else np.int64)
+    model = jaxonnx.load(proto)
+    model(x)
+    with count_compilations() as count:
+        assert_close([model(3 * x)], run_onnxruntime(proto, {"x": 3 * x}))
+    assert count == []
+    assert_close([jax.jit(lambda: model(x))()], run_onnxruntime(proto, {"x": x}))
+
+
+def test_a_few_long_rows_are_not_padded_to_many():
+    text = """g (float[2,512,512] maps, bool[2] keep) => (float[K,512,512] y) {
+        kept = Compress<axis=0>(maps, keep) y = Softmax<axis=-1>(kept) }"""
+    maps = np.zeros((2, 512, 512), np.float32)
+    tracemalloc.start()
+    try:
+        y, peak = jaxonnx.load(parse(text))(maps, [True, False]), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (y.shape, y[0, 0, 0], peak < 8 * maps.nbytes) == ((1, 512, 512), 1 / 512, True)
 
 
 def test_gradients_pass_outside_jit():
