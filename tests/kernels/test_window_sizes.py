@@ -1,6 +1,7 @@
 """Large kernels and pads give short programs with the right values, and impossible ones a quick error."""
 
 import functools
+import re
 import subprocess
 import sys
 
@@ -48,7 +49,10 @@ def test_programs_do_not_grow_with_the_taps(name):
     def length(taps):
         function, *shapes = OF_TAPS[name](taps)
         everything = jax.jit(lambda *inputs: jax.vjp(function, *inputs)[1](function(*inputs)))
-        return everything.lower(*(jax.ShapeDtypeStruct(s, np.float32) for s in shapes)).as_text().count("%")
+        text = everything.lower(*(jax.ShapeDtypeStruct(s, np.float32) for s in shapes)).as_text()
+        # Each operation and its operands. Later JAX passes large constants down as further arguments.
+        operations = re.findall(r"%\S+ = (?!stablehlo\.constant).*", text)
+        return sum(1 if "call @" in line else line.count("%") for line in operations)
 
     assert length(720) < 1.1 * length(72)
 
