@@ -73,30 +73,8 @@ def refusing_label_maps(given: dict[str, Any]) -> None:
             require(largest <= 1, f"{name} with integers up to {largest}", expected)
 
 
-def checked_sampling(function: Callable[P, R]) -> Callable[P, R]:
-    @functools.wraps(function)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        y = function(*args, **kwargs)
-        given = dict(zip(("x", "points", "fill_value"), args)) | kwargs
-        x, fill = given["x"], given.get("fill_value")
-        if "mode" not in given and hasattr(x, "dtype") and _has_invented_labels(x, y, fill):
-            warnings.warn('x looks like labels. Pass mode="nearest", or "linear"', ModelWarning, stacklevel=2)
-        return y
-
-    return _checked_arguments(cast(Callable[P, R], checked))
-
-
-def _has_invented_labels(x: Any, y: Any, fill_value: Any) -> bool:
-    """Narrower integers are usually pictures, and are not read back from the device."""
-    if not is_integer(x.dtype) or x.dtype.itemsize < 4 or not is_readable((x, y, fill_value)):
-        return False
-    labels = np.unique(known(x, "x"))
-    outside = known(0 if fill_value is None else fill_value, "fill_value").ravel()
-    return 1 < len(labels) <= x.size // 4 and not np.isin(known(y, "y"), np.r_[labels, outside]).all()
-
-
 @_checking
-def _checked_arguments(given: dict[str, Any]) -> None:
+def checked_sampling(given: dict[str, Any]) -> None:
     x = given.get("x")
     if isinstance(x, list | tuple):
         with contextlib.suppress(*OPERAND_ERRORS):
@@ -105,6 +83,8 @@ def _checked_arguments(given: dict[str, Any]) -> None:
         return  # the call itself reports this
     if given.get("fill_value") is not None:
         _check_fill(canonical(x.dtype), given["fill_value"])
+    if given.get("mode", DEFAULT_MODE) is DEFAULT_MODE:
+        require_no_labels(x.dtype, 'mode="nearest" for labels, or mode="linear" for intensities')
     sizes = x.shape[1:-1] if given.get("channels_last") else x.shape[2:]
     lacks_batch = len(sizes) > 1 and getattr(given.get("points"), "shape", None) == (*sizes, len(sizes))
     if lacks_batch and x.shape[0] == 1 and sizes[0] != 1:

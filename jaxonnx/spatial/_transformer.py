@@ -32,10 +32,11 @@ from jaxonnx.spatial._coordinates import (
     with_exact_quarter_turns,
 )
 from jaxonnx.spatial._flows import integrate_velocity, resize_flow
-from jaxonnx.spatial._grids import bspline_grid, perspective_grid, thin_plate_grid
+from jaxonnx.spatial._grids import perspective_grid
 from jaxonnx.spatial._matrices import affine_matrix, homogeneous
 from jaxonnx.spatial._mistakes import DEFAULT_MODE, require_no_labels, require_spacing
 from jaxonnx.spatial._sampling import paddings_of, sample
+from jaxonnx.spatial._splines import bspline_grid, thin_plate_grid
 
 Transform = Literal[
     "rigid", "similarity", "affine", "perspective", "thin_plate", "bspline", "flow", "velocity"

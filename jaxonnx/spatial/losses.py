@@ -38,8 +38,8 @@ from jaxonnx.spatial._coordinates import (
     require_field,
 )
 from jaxonnx.spatial._correlation import squared_correlations
-from jaxonnx.spatial._grids import cubic_bspline
 from jaxonnx.spatial._mistakes import refusing_bad_spacing, refusing_label_maps
+from jaxonnx.spatial._splines import cubic_bspline
 
 __all__ = ["bending_energy", "dice", "local_correlation", "mutual_information", "smoothness"]
 

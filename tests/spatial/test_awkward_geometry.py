@@ -81,6 +81,29 @@ def test_map_coordinates_keep_their_digits_on_either_side(kind):
     assert_close(matrices[0, :2, 2], [430_000.0, 6_100_000.0], 1e-7, 0)
 
 
+def by_a_layer(x, **options):
+    return jaxonnx.equinox.SpatialTransformer(lambda x: x[0, 0] * 0, 3, **options)(x[0])
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, **options: spatial.sample(x, points=np.zeros((1, 5, 2)), **options),
+        lambda x, **options: spatial.warp(x, np.zeros((1, 2, 3, 2)), **options),
+        lambda x, **options: spatial.crop_and_resize(x=x, boxes=[[[0, 0, 1, 1]]], shape=(2, 2), **options),
+        by_a_layer,
+    ],
+    ids=["sample", "warp", "crop_and_resize", "layer"],
+)
+def test_wide_integers_need_a_mode(call, dtype):
+    labels = np.zeros((1, 1, 2, 3), dtype)
+    for run in (call, jax.jit(call)) if call is not by_a_layer else [jax.jit(call)]:
+        with pytest.raises(jaxonnx.InvalidError, match='mode="nearest"'):
+            run(labels)
+    assert jax.eval_shape(lambda x: call(x, mode="linear"), labels).dtype.kind in "iu"
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(np.float16, marks=pytest.mark.sweep)])
 def test_positions_are_float32_whatever_comes_in(dtype):
     @jax.jit

@@ -14,7 +14,7 @@ import jaxonnx
 import jaxonnx.equinox
 from jaxonnx import spatial
 from jaxonnx._core import plain
-from jaxonnx.spatial import _grids
+from jaxonnx.spatial import _splines
 from tests.support import assert_close, normal, run_onnxruntime
 
 
@@ -98,7 +98,7 @@ def test_a_velocity_layer_and_the_splines_export_with_a_free_batch():
 
 @pytest.mark.parametrize(("rank", "most"), [(2, 2**22), (3, 100)], ids=["2-D at once", "3-D in parts"])
 def test_landmarks_follow_a_thin_plate_spline(rank, most, monkeypatch):
-    monkeypatch.setattr(_grids, "_MOST_TERMS", most)
+    monkeypatch.setattr(_splines, "_MOST_TERMS", most)
     controls, points = normal(8, rank) * 9, normal(1, 11, rank) * 12
     targets, kernel = controls + normal(2, 8, rank), "thin_plate_spline" if rank == 2 else "linear"
     expected = [

@@ -140,7 +140,7 @@ def test_a_fill_that_the_type_cannot_hold_is_refused(dtype, fill):
     ("dtype", "fill"), [(np.uint8, 255.0), (np.int32, 2**31 - 3), (np.bool_, True), (jnp.bfloat16, 0.1)]
 )
 def test_a_fill_that_the_type_holds_comes_back(dtype, fill):
-    y = spatial.sample(np.zeros((1, 1, 4), dtype), [[[9.5]]], fill, padding_mode="constant")
+    y = spatial.sample(np.zeros((1, 1, 4), dtype), [[[9.5]]], fill, mode="linear", padding_mode="constant")
     assert y.item() == np.array(fill).astype(dtype).item()
 
 

@@ -64,7 +64,7 @@ def test_a_whole_shift_is_a_roll_in_every_type(dtype):
         .astype(dtype)
     )
     flow = np.broadcast_to(np.array([2, -1], jnp.bfloat16), (1, 3, 600, 2))
-    y = np.asarray(spatial.warp(x, flow, padding_mode="wrap"))
+    y = np.asarray(spatial.warp(x, flow, mode="linear", padding_mode="wrap"))
     assert y.dtype == dtype
     assert y.tobytes() == np.roll(x, (1, -2), (2, 3)).tobytes()
 

@@ -103,11 +103,10 @@ def test_paddings_that_do_not_fit(paddings, fill):
         spatial.sample(normal(1, 1, 2, 2), normal(1, 3, 2), fill, padding_mode=paddings)
 
 
-def test_hints_for_labels_and_for_a_grid_without_its_batch_axis():
-    labels, grid = np.tile([0, 0, 4], (1, 1, 4, 1)), spatial.identity_grid((4, 3))
-    with pytest.warns(jaxonnx.ModelWarning, match='mode="nearest"'):
-        spatial.warp(labels, grid * 0 + 0.5)
+def test_a_hint_for_a_grid_without_its_batch_axis():
     with pytest.warns(jaxonnx.ModelWarning, match=r"points\[None\]"):
-        spatial.sample(np.float32(labels), grid[0])
-    assert spatial.sample(labels, grid + 0.5, mode="linear")[0, 0, 0].tolist() == [0, 2, 2]
-    assert_close(spatial.sample(labels, grid), labels)
+        spatial.sample(normal(1, 1, 4, 3), spatial.identity_grid((4, 3))[0])
+
+
+def test_wide_integers_are_blended_if_the_mode_says_so():
+    assert spatial.sample(np.array([[[0, 4]]]), [[[0.5], [1.0]]], mode="linear").tolist() == [[[2, 4]]]

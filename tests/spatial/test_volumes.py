@@ -8,7 +8,7 @@ import pytest
 
 from jaxonnx import spatial
 from jaxonnx._core import plain
-from jaxonnx.spatial import _flows, _grids
+from jaxonnx.spatial import _flows, _splines
 from tests.support import assert_close, derivatives, normal
 
 BRAIN = (160, 192, 224)
@@ -34,7 +34,7 @@ def test_a_gradient_needs_under_a_gigabyte(function, shapes):
 def test_a_thin_plate_in_rows(monkeypatch):
     inputs = normal(6, 3) * 3, normal(2, 6, 3) * 3
     whole = derivatives(functools.partial(plain(spatial.thin_plate_grid), shape=(3, 5, 4)), *inputs)
-    monkeypatch.setattr(_grids, "_MOST_TERMS", 100)
+    monkeypatch.setattr(_splines, "_MOST_TERMS", 100)
     parts = derivatives(functools.partial(plain(spatial.thin_plate_grid), shape=(3, 5, 4)), *inputs)
     assert_close(parts, whole, 1e-4, 1e-3)
 
