@@ -39,20 +39,23 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU would multiply in TF32
 
 
+def _reason_to_skip(error):
+    if isinstance(error, ModuleNotFoundError) and error.name in OPTIONAL:
+        return f"needs {error.name}"
+    frames = traceback.extract_tb(error.__traceback__)
+    # Flax imports JAX's private names, so it can trail a JAX release.
+    if isinstance(error, ImportError) and frames and "flax" in Path(frames[-1].filename).parts:
+        return f"Flax does not import on JAX {jax.__version__}: {error}"
+    return error.__cause__ and _reason_to_skip(error.__cause__)
+
+
 @contextlib.contextmanager
 def _skipped_without_optional_packages():
     try:
         yield
     except Exception as error:
-        cause = error
-        while cause and not isinstance(cause, ModuleNotFoundError):
-            cause = cause.__cause__
-        if cause and cause.name in OPTIONAL:
-            pytest.skip(f"needs {cause.name}", allow_module_level=True)
-        # Flax imports JAX's private names, so it can trail a JAX release.
-        raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-        if isinstance(error, ImportError) and "flax" in raised_in.parts:
-            pytest.skip(f"Flax does not import on JAX {jax.__version__}: {error}", allow_module_level=True)
+        if reason := _reason_to_skip(error):
+            pytest.skip(reason, allow_module_level=True)
         raise
 
 
