@@ -1,7 +1,7 @@
 """Random operators.
 
-Each draws from the JAX `key` that it is given. Without one it uses a fixed key, so every call gives
-the same numbers. A `seed` is folded into the key. The numbers are not those of any other runtime.
+Each draws from the JAX `key` that it is given. A `seed` is folded into the key, or stands for it. With
+neither, an operator that must draw raises an error. The numbers are not those of any other runtime.
 """
 
 from typing import Any, cast
@@ -16,6 +16,7 @@ from jaxonnx._core import (
     ArrayLike,
     ElementType,
     Ints,
+    InvalidError,
     Tensor,
     canonical,
     element_type,
@@ -37,6 +38,11 @@ from jaxonnx._core import (
 
 
 def _seeded_key(key: Array | None, seed: float | None) -> Array:
+    if key is None and seed is None:
+        raise InvalidError(
+            "random numbers are needed here, but the call has no key. Pass key=jax.random.key(...), "
+            "and a new one for each draw or training step"
+        )
     key = jax.random.key(0) if key is None else key
     for word in () if seed is None else np.array([seed], "<f8").view("<u4"):
         key = jax.random.fold_in(key, word)
@@ -72,8 +78,8 @@ def random_normal(
 ) -> Array:
     """Normal draws of the given `shape`, with the `mean` and the standard deviation `scale`.
 
-    `dtype` is a float type, by default float32. The draws come from `key`, with any `seed` folded in.
-    Without a key, every call gives the same ones.
+    `dtype` is a float type, by default float32. The draws come from `key` and `seed`, of which one is
+    needed.
 
     >>> random_normal(shape=[2, 3], key=jax.random.key(1)).shape
     (2, 3)
@@ -93,8 +99,7 @@ def random_normal_like(
 ) -> Array:
     """`random_normal` in the shape, and by default the type, of `x`.
 
-    The values of `x` are not read. The draws come from `key`, with any `seed` folded in. Without a key,
-    every call gives the same ones.
+    The values of `x` are not read. The draws come from `key` and `seed`, of which one is needed.
 
     >>> random_normal_like(np.zeros((2, 3)), key=jax.random.key(1)).shape
     (2, 3)
@@ -114,8 +119,8 @@ def random_uniform(
 ) -> Array:
     """Uniform draws of the given `shape` from `[low, high)`.
 
-    `dtype` is a float type, by default float32. The draws come from `key`, with any `seed` folded in.
-    Without a key, every call gives the same ones.
+    `dtype` is a float type, by default float32. The draws come from `key` and `seed`, of which one is
+    needed.
 
     >>> jnp.floor(random_uniform(shape=[3], low=4.0, high=5.0, key=jax.random.key(1))).tolist()
     [4.0, 4.0, 4.0]
@@ -135,8 +140,7 @@ def random_uniform_like(
 ) -> Array:
     """`random_uniform` in the shape, and by default the type, of `x`.
 
-    The values of `x` are not read. The draws come from `key`, with any `seed` folded in. Without a key,
-    every call gives the same ones.
+    The values of `x` are not read. The draws come from `key` and `seed`, of which one is needed.
 
     >>> random_uniform_like(np.zeros((2, 3)), key=jax.random.key(1)).shape
     (2, 3)
@@ -150,8 +154,7 @@ def bernoulli(
 ) -> Array:
     """1 with the probability `x`, and otherwise 0; by default in the type of `x`.
 
-    The result has the shape of `x`. The draws come from `key`, with any `seed` folded in. Without a key,
-    every call gives the same ones.
+    The result has the shape of `x`. The draws come from `key` and `seed`, of which one is needed.
 
     >>> bernoulli(np.array([0.0, 1.0]), key=jax.random.key(1)).tolist()
     [0.0, 1.0]
@@ -171,8 +174,8 @@ def multinomial(
 ) -> Array:
     """Draw classes, with replacement, from unnormalised log probabilities: (N, C) -> (N, sample_size).
 
-    Row n is drawn from `softmax(x[n])`. `dtype` is int32, the default, or int64. The draws come from `key`,
-    with any `seed` folded in. Without a key, every call gives the same ones.
+    Row n is drawn from `softmax(x[n])`. `dtype` is int32, the default, or int64. The draws come from `key`
+    and `seed`, of which one is needed.
 
     >>> multinomial(np.array([[-np.inf, 0.0]]), sample_size=3, key=jax.random.key(1)).tolist()
     [[1, 1, 1]]
@@ -194,7 +197,14 @@ def _check_ratio(data: Tensor, ratio: Any = None, training_mode: Any = None, **_
         require(valid, f"ratio={ratio}", "0 to 1")
 
 
-@operator("Dropout", since=10, check=_check_ratio, fixed=("ratio",))
+def _is_known_zero(value: Any) -> bool:
+    return value is not None and not isinstance(value, jax.Array) and not np.any(value)
+
+
+_DROPOUT = {"check": _check_ratio, "fixed": ("ratio",), "best_known": ("ratio", "training_mode")}
+
+
+@operator("Dropout", since=10, **_DROPOUT)
 def dropout(
     data: Tensor,
     ratio: ArrayLike | None = None,
@@ -206,8 +216,8 @@ def dropout(
     """In `training_mode`, zero each element with the probability `ratio`, by default 0.5.
 
     The others are divided by `1 - ratio`. Outside training, the result is `data` itself. `ratio` and
-    `training_mode` are one element each, and may be traced. The draws come from `key`, with any `seed`
-    folded in. Without a key, every call gives the same ones.
+    `training_mode` are one element each, and may be traced. The draws come from `key` and `seed`, of which
+    one is needed.
 
     >>> sorted(set(dropout(np.ones(100), 0.5, True, key=jax.random.key(1)).tolist()))
     [0.0, 2.0]
@@ -218,7 +228,7 @@ def dropout(
 revision_of(dropout, since=7, check=None)(plain(dropout))
 
 
-@operator("Dropout", since=10, outputs=2, check=_check_ratio, fixed=("ratio",))
+@operator("Dropout", since=10, outputs=2, **_DROPOUT)
 def dropout_with_mask(
     data: Tensor,
     ratio: ArrayLike | None = None,
@@ -230,23 +240,23 @@ def dropout_with_mask(
     """`dropout`, and which elements it kept.
 
     Both have the shape of `data`. The mask is bool, and all true outside training. The draws come from
-    `key`, with any `seed` folded in. Without a key, every call gives the same ones.
+    `key` and `seed`, of which one is needed.
 
     >>> y, mask = dropout_with_mask(np.ones(100), 0.5, True, key=jax.random.key(1))
     >>> y.tolist() == jnp.where(mask, 2.0, 0.0).tolist()
     True
     """
     everything = jnp.ones(data.shape, bool)
-    if training_mode is None:
+    if training_mode is None or _is_known_zero(training_mode) or _is_known_zero(ratio):
         return cast(Array, data), everything
-    wide = widened(data)
+    key, wide = _seeded_key(key, seed), widened(data)
     share = jnp.asarray(0.5 if ratio is None else one_element(ratio, "ratio")).astype(wide.dtype)
     data, wide, share, is_training = varying_like(
-        (data, wide, share, one_element(training_mode, "training_mode")), key
+        (data, wide, share, jnp.asarray(one_element(training_mode, "training_mode"))), key
     )
 
     def drop() -> tuple[Array, Array]:
-        mask = jax.random.uniform(_seeded_key(key, seed), data.shape, np.float32) >= share.astype(np.float32)
+        mask = jax.random.uniform(key, data.shape, np.float32) >= share.astype(np.float32)
         return jnp.where(mask, wide / jnp.where(share == 1, 1, 1 - share), 0).astype(data.dtype), mask
 
     return lax.cond(

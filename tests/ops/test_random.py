@@ -11,27 +11,28 @@ from jaxonnx import ops
 from tests.support import assert_close, normal, parse
 
 COUNT = 20000
+KEY = jax.random.key(0)
 
 
 def test_draws_follow_their_distributions():
-    gaussian = ops.random_normal(shape=[COUNT], mean=3.0, scale=2.0)
+    gaussian = ops.random_normal(shape=[COUNT], mean=3.0, scale=2.0, key=KEY)
     assert scipy.stats.kstest(np.asarray(gaussian), scipy.stats.norm(3, 2).cdf).pvalue > 0.01
-    flat = ops.random_uniform_like(np.zeros(COUNT, int), dtype=1, low=-1.0, high=3.0)
+    flat = ops.random_uniform_like(np.zeros(COUNT, int), dtype=1, low=-1.0, high=3.0, key=KEY)
     assert scipy.stats.kstest(np.asarray(flat), scipy.stats.uniform(-1, 4).cdf).pvalue > 0.01
-    coins = ops.bernoulli(np.tile(np.float32([0, 0.2, 1]), (COUNT, 1)))
+    coins = ops.bernoulli(np.tile(np.float32([0, 0.2, 1]), (COUNT, 1)), key=KEY)
     assert_close(coins.mean(0), np.array([0, 0.2, 1]), atol=0.01)
 
 
 def test_multinomial_never_draws_an_impossible_class():
     logits = np.float32([[-np.inf, 100, -np.inf, 100 + np.log(3), -np.inf]])
-    shares = np.bincount(ops.multinomial(logits, sample_size=COUNT)[0], minlength=5) / COUNT
+    shares = np.bincount(ops.multinomial(logits, sample_size=COUNT, key=KEY)[0], minlength=5) / COUNT
     assert not shares[::2].any()
     assert_close(shares[1::2], np.array([0.25, 0.75]), atol=0.01)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_narrow_uniform_draws_stay_below_the_upper_bound(dtype):
-    assert 0.99 < float(ops.random_uniform(shape=[COUNT], dtype=dtype).max()) < 1
+    assert 0.99 < float(ops.random_uniform(shape=[COUNT], dtype=dtype, key=KEY).max()) < 1
 
 
 def test_the_key_and_the_seed_decide_the_draws():
@@ -39,7 +40,7 @@ def test_the_key_and_the_seed_decide_the_draws():
         return tuple(ops.random_normal(shape=[3], **options).tolist())
 
     key = jax.random.key(7)
-    choices = [{}, {"seed": 1.0}, {"seed": 1.5}, {"key": key}, {"key": key, "seed": 1.0}]
+    choices = [{"seed": 1.0}, {"seed": 1.5}, {"key": key}, {"key": key, "seed": 1.0}]
     assert [draw(**choice) for choice in choices] == [draw(**choice) for choice in choices]
     assert len({draw(**choice) for choice in choices}) == len(choices)
 
@@ -51,7 +52,7 @@ def test_two_nodes_draw_different_numbers():
 
 
 def test_dropout_with_a_traced_ratio_and_mode():
-    x, drop = normal(COUNT), jax.jit(ops.dropout_with_mask)
+    x, drop = normal(COUNT), jax.jit(lambda *inputs: ops.dropout_with_mask(*inputs, key=KEY))
     y, mask = drop(x, 0.25, True)
     assert abs(np.mean(np.asarray(mask)) - 0.75) < 0.01
     assert_close(y, np.where(mask, x / 0.75, 0))
