@@ -17,8 +17,10 @@ from jaxonnx._core import (
     is_symbolic,
     one_of,
     operator,
+    plain,
     require,
     require_rank,
+    revision_of,
     working_type,
 )
 from jaxonnx._kernels.sampler import Mode, Sampling, interpolate, require_countable
@@ -89,14 +91,13 @@ def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
     scale from -1 to 1.
 
     Args:
-        theta: (N, 2, 3) or (N, 3, 4), mapping output positions to input positions. Pass it as float32
-            for pixel accuracy, whatever the image's type: a bfloat16 grid tells only 256 positions
-            apart in the outer half of an axis.
+        theta: (N, 2, 3) or (N, 3, 4), mapping output positions to input positions.
         size: The output image's shape, (N, C, H, W) or (N, C, D, H, W). Static; its sizes may be symbolic.
         align_corners: As for `grid_sample`; give both the same. Static.
 
     Returns:
-        (N, H, W, 2) or (N, D, H, W, 3), in the type of `theta`.
+        (N, H, W, 2) or (N, D, H, W, 3), in float32, or in float64 if `theta` is. Half precision could not
+        tell the pixels of a large image apart.
 
     >>> affine_grid(np.eye(2, 3)[None], [1, 1, 1, 2]).tolist()
     [[[[-0.5, 0.0], [0.5, 0.0]]]]
@@ -120,7 +121,13 @@ def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
             centres = _centres(count, aligned, c.dtype).reshape(count, *[1] * (rank - 1 - axis))
             c = c + row[..., rank - 1 - axis] * centres
         coordinates.append(c)
-    return jnp.stack(coordinates, -1).astype(theta.dtype)
+    return jnp.stack(coordinates, -1)
+
+
+@revision_of(affine_grid, since=20)
+def affine_grid_in_model(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Array:
+    """A node gives the type that the file declares. On the way to a sampler, `theta` arrives in float32."""
+    return plain(affine_grid)(theta, size, align_corners=align_corners).astype(theta.dtype)
 
 
 def _centres(count: int, aligned: bool, dtype: np.dtype) -> Tensor:

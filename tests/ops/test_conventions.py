@@ -11,25 +11,25 @@ import pytest
 
 import jaxonnx
 from jaxonnx import ops
-from tests.support import assert_close, node_model, normal, run_reference
+from tests.support import assert_close, node_model, normal, run_ours, run_reference
 
 LINE = np.array([[[0.0, 1.0, 4.0, 9.0, 16.0]]], np.float32)
 
 
-def slope(position, **options):
-    """The slope along LINE per pixel, at a position in pixels."""
+def derivative(position, **options):
+    """The derivative along LINE per pixel, at a position in pixels."""
     return jax.grad(
         lambda p: ops.grid_sample(LINE, p.reshape(1, 1, 1) / 2 - 1, align_corners=True, **options).sum()
     )(position)
 
 
-def test_the_slope_on_a_pixel_is_that_to_the_next():
-    assert [slope(p) for p in (0.0, 2.0, 4.0)] == [1, 5, -16]
+def test_the_derivative_on_a_pixel_is_that_to_the_next():
+    assert [derivative(p) for p in (0.0, 2.0, 4.0)] == [1, 5, -16]
 
 
 @pytest.mark.parametrize("padding", ["border", "reflection"])
-def test_the_slope_on_the_edge_is_zero(padding):
-    assert [slope(p, padding_mode=padding) for p in (0.0, 4.0)] == [0, 0]
+def test_the_derivative_on_the_edge_is_zero(padding):
+    assert [derivative(p, padding_mode=padding) for p in (0.0, 4.0)] == [0, 0]
 
 
 @pytest.mark.sweep_except(1)
@@ -44,8 +44,8 @@ def test_a_point_past_a_corner_reads_that_pixel_alone():
     x = np.full((1, 1, 3, 3), np.inf, np.float32)
     x[..., ::2, ::2] = [[4, 8], [12, 16]]
     grid = np.array([[[[-1.5, -1.5], [1.5, -1.5]], [[-1.5, 1.5], [1.5, 1.5]]]], np.float32)
-    y, pull_back = jax.vjp(functools.partial(ops.grid_sample, align_corners=True), x, grid)
-    to_image, to_grid = pull_back(np.array([[[[np.inf, 4], [4, 4]]]], np.float32))
+    y, vjp = jax.vjp(functools.partial(ops.grid_sample, align_corners=True), x, grid)
+    to_image, to_grid = vjp(np.array([[[[np.inf, 4], [4, 4]]]], np.float32))
     assert y[0, 0].tolist() == [[1, 2], [3, 4]]
     assert to_image[0, 0].tolist() == [[np.inf, 0, 1], [0, 0, 0], [1, 0, 1]]
     assert to_grid[0, 1].tolist() == [[24, -24], [-32, -32]]
@@ -77,12 +77,14 @@ def test_ranks_and_modes_that_pytorch_lacks(rank, mode, padding):
         def loss(inputs):
             return jnp.sin(ops.grid_sample(*inputs, **options)).sum()
 
-        def value_and_slope(t):
+        def value_and_derivative(t):
             value, gradients = jax.value_and_grad(loss)([a + t * d for a, d in zip(inputs, directions)])
             return jnp.stack([value, sum(map(jnp.vdot, gradients, directions))])
 
         # Forward over reverse, in one program: both orders of derivative, against finite differences.
-        both = jax.jit(lambda t: jax.jvp(value_and_slope, (t,), (1.0,)) if rank < 3 else [value_and_slope(t)])
+        both = jax.jit(
+            lambda t: jax.jvp(value_and_derivative, (t,), (1.0,)) if rank < 3 else [value_and_derivative(t)]
+        )
         before, here, after = (np.array(both(t)) for t in (-1e-6, 0.0, 1e-6))
     differences = (after[0] - before[0]) / 2e-6
     assert_close(here[0, 1], differences[0])
@@ -99,10 +101,12 @@ def test_half_precision_images_keep_float32_coordinates(dtype):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-def test_half_precision_affine_grids_round_once(dtype):
-    theta = normal(1, 2, 3).astype(dtype)
-    expected = ops.affine_grid(theta.astype(np.float32), [1, 1, 3, 1024]).astype(dtype)
-    chex.assert_trees_all_equal(ops.affine_grid(theta, [1, 1, 3, 1024]), expected, strict=True)
+def test_a_half_precision_theta_gives_a_float32_grid_but_a_node_keeps_its_type(dtype):
+    theta, size = normal(1, 2, 3).astype(dtype), [1, 1, 3, 1024]
+    expected = ops.affine_grid(theta.astype(np.float32), size)
+    chex.assert_trees_all_equal(ops.affine_grid(theta, size), expected, strict=True)
+    (in_model,) = run_ours(*node_model("AffineGrid", [theta, size], stored=[1]))
+    chex.assert_trees_all_equal(in_model, expected.astype(dtype), strict=True)
 
 
 def test_affine_grid_uses_no_matmul():
@@ -140,7 +144,7 @@ def test_one_element_takes_a_window_s_index_and_gradient(row, winner, kernel):
     )
 
 
-def test_relu_has_slope_zero_at_zero():
+def test_relu_has_derivative_zero_at_zero():
     assert jax.grad(ops.relu)(0.0) == 0
 
 
