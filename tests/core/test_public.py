@@ -31,7 +31,7 @@ ELEMENTWISE_FILES = ("_arithmetic", "_activations", "_elementary", "_logic")
         (lambda: spatial.sample(X, X[..., :2], padding_mode="circular"), "Did you mean 'wrap'"),
     ],
 )
-def test_other_spellings_get_a_hint(call, hint):
+def test_other_names_get_a_hint(call, hint):
     with pytest.raises(jaxonnx.InvalidError, match=hint):
         call()
 

@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 import jaxonnx
-from tests.ops.cases.quantized import codes, f32, scales
+from tests.ops.cases.quantized import f32, random_integers, scales
 from tests.support import assert_close, node_model, normal, run_onnxruntime, run_ours
 
 microsoft_model = partial(node_model, domain="com.microsoft", opset=1)
@@ -21,7 +21,7 @@ def compare(op_type, inputs, tolerance=1e-5, **options):
 
 
 def quantized(*shape, dtype, scale):
-    return [codes(*shape, dtype=dtype), f32(scale), dtype(3 if dtype == np.int8 else 131)]
+    return [random_integers(*shape, dtype=dtype), f32(scale), dtype(3 if dtype == np.int8 else 131)]
 
 
 @pytest.mark.parametrize(
@@ -35,9 +35,17 @@ def quantized(*shape, dtype, scale):
 )
 def test_matmul_n_bits(bits, zero_points, grouped, dtype):
     k = 48 if grouped else 40
-    zeros = {None: None, "packed": codes(5, -(-3 * bits // 8)), "float": normal(5, 3) + 8}[zero_points]
+    zeros = {None: None, "packed": random_integers(5, -(-3 * bits // 8)), "float": normal(5, 3) + 8}[
+        zero_points
+    ]
     g_idx = (np.arange(k, dtype=np.int32) % 3) if grouped else None
-    weights = [codes(5, 3, 2 * bits), scales(5, 3, dtype=dtype), zeros, g_idx, normal(5, dtype=dtype)]
+    weights = [
+        random_integers(5, 3, 2 * bits),
+        scales(5, 3, dtype=dtype),
+        zeros,
+        g_idx,
+        normal(5, dtype=dtype),
+    ]
     options = {"K": k, "N": 5, "bits": bits, "block_size": 16, "stored": range(1, 6)}
     compare(
         "MatMulNBits",
@@ -48,7 +56,7 @@ def test_matmul_n_bits(bits, zero_points, grouped, dtype):
 
 
 def test_matmul_n_bits_differentiates():
-    inputs = [np.eye(16, dtype=np.float32), codes(3, 1, 8), scales(3, 1)]
+    inputs = [np.eye(16, dtype=np.float32), random_integers(3, 1, 8), scales(3, 1)]
     proto, feeds = microsoft_model("MatMulNBits", inputs, K=16, N=3, block_size=16, stored=(1, 2))
     model = jaxonnx.load(proto)
     assert_close(jax.grad(lambda a: model(a).sum())(inputs[0])[0], run_onnxruntime(proto, feeds)[0].sum(1))
@@ -57,25 +65,28 @@ def test_matmul_n_bits_differentiates():
 @pytest.mark.parametrize("with_zeros", [False, True])
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_gather_from_packed_bytes(bits, with_zeros):
-    zeros = codes(7, -(-3 * bits // 8)) if with_zeros else None
-    inputs = [codes(7, 6 * bits), np.array([[0, -1], [3, 3]]), scales(7, 3), zeros]
+    zeros = random_integers(7, -(-3 * bits // 8)) if with_zeros else None
+    inputs = [random_integers(7, 6 * bits), np.array([[0, -1], [3, 3]]), scales(7, 3), zeros]
     compare("GatherBlockQuantized", inputs, bits=bits, block_size=16, stored=(0, 2, 3))
 
 
 @pytest.mark.parametrize("gather_axis", [0, 1, 2])
 def test_gather_from_int4(gather_axis):
-    data, zeros = codes(3, 40, 4, dtype=ml_dtypes.int4), codes(3, 3, 4, dtype=ml_dtypes.int4)
+    data, zeros = (
+        random_integers(3, 40, 4, dtype=ml_dtypes.int4),
+        random_integers(3, 3, 4, dtype=ml_dtypes.int4),
+    )
     inputs = [data, np.array([2, -1, 0]), scales(3, 3, 4, dtype=np.float16), zeros]
     compare("GatherBlockQuantized", inputs, 1e-3, block_size=16, gather_axis=gather_axis, stored=(0, 2, 3))
 
 
 def test_gather_out_of_range_gives_zeros():
-    inputs = [codes(2, 8), np.array([2, -3]), scales(2, 1)]
+    inputs = [random_integers(2, 8), np.array([2, -3]), scales(2, 1)]
     assert not run_ours(*microsoft_model("GatherBlockQuantized", inputs, block_size=16))[0].any()
 
 
 def test_products_with_float_results():
-    a, b, zero = codes(2, 3, 300), codes(300, 4), codes(4)
+    a, b, zero = random_integers(2, 3, 300), random_integers(300, 4), random_integers(4)
     compare("MatMulIntegerToFloat", [a, b, scales(), scales(4), np.uint8(9), zero, normal(4)])
     compare("MatMulIntegerToFloat", [a, b, scales(4), scales()])
     compare("DynamicQuantizeMatMul", [normal(2, 3, 300), b, scales(4), zero, normal(4)])
@@ -83,8 +94,11 @@ def test_products_with_float_results():
 
 @pytest.mark.parametrize("result", [[], [f32(0.3), np.uint8(100)]])
 def test_qgemm(result):
-    a, b = quantized(50, 3, dtype=np.uint8, scale=0.02), [codes(4, 50), scales(4), codes(4) // 8 + 112]
-    bias = codes(4, dtype=np.int16).astype(np.int32)
+    a, b = (
+        quantized(50, 3, dtype=np.uint8, scale=0.02),
+        [random_integers(4, 50), scales(4), random_integers(4) // 8 + 112],
+    )
+    bias = random_integers(4, dtype=np.int16).astype(np.int32)
     compare("QGemm", [*a, *b, bias, *result], alpha=0.7, transA=1, transB=1)
 
 
@@ -109,9 +123,9 @@ def test_groups_choose_zero_points_too():
 
 
 def test_quantize_and_dequantize():
-    layout = [scales(3), codes(3, dtype=np.int16)]
+    layout = [scales(3), random_integers(3, dtype=np.int16)]
     compare("QuantizeLinear", [normal(2, 3), *layout], axis=1)
-    compare("DequantizeLinear", [codes(2, 3, dtype=np.int16), *layout], axis=1)
+    compare("DequantizeLinear", [random_integers(2, 3, dtype=np.int16), *layout], axis=1)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
@@ -153,15 +167,21 @@ def test_functions_of_several_tensors(dtype):
     "window", [{"pads": [1, 0, 1, 1], "strides": [2, 2], "ceil_mode": 1}, {"auto_pad": "SAME_LOWER"}]
 )
 def test_max_pool_with_channels_last(dtype, window):
-    compare("NhwcMaxPool", [codes(2, 6, 5, 3, dtype=dtype)], kernel_shape=[3, 2], **window)
+    compare("NhwcMaxPool", [random_integers(2, 6, 5, 3, dtype=dtype)], kernel_shape=[3, 2], **window)
 
 
 @pytest.mark.parametrize("per_column", [False, True])
 @pytest.mark.parametrize("cached", [False, True])
 def test_quantized_attention(per_column, cached):
     columns = (48,) * per_column
-    inputs = [codes(2, 3, 16), codes(16, 48), normal(48), f32(0.01), scales(*columns) / 50]
-    inputs += [np.int32([3, 2]), np.uint8(120), codes(*columns), *[normal(2, 2, 2, 2, 8)] * cached]
+    inputs = [
+        random_integers(2, 3, 16),
+        random_integers(16, 48),
+        normal(48),
+        f32(0.01),
+        scales(*columns) / 50,
+    ]
+    inputs += [np.int32([3, 2]), np.uint8(120), random_integers(*columns), *[normal(2, 2, 2, 2, 8)] * cached]
     model, feeds = microsoft_model(
         "QAttention", inputs, num_heads=2, unidirectional=cached, outputs=1 + cached
     )
@@ -173,7 +193,13 @@ def lstm_model(direction, per_column, optional, **options):
     shape = (sides, 16) if per_column else (sides,)
     ranges = [(1 + normal(*shape, seed=seed) ** 2) / 500 for seed in (0, 1)]
     zero = np.full(shape, 128, np.uint8)
-    inputs = [normal(5, 2, 3), codes(sides, 3, 16), codes(sides, 4, 16), normal(sides, 32), *optional]
+    inputs = [
+        normal(5, 2, 3),
+        random_integers(sides, 3, 16),
+        random_integers(sides, 4, 16),
+        normal(sides, 32),
+        *optional,
+    ]
     inputs += [ranges[0], zero, ranges[1], zero]
     options |= {"hidden_size": 4, "direction": direction, "outputs": 3, "stored": range(1, 12)}
     return microsoft_model("DynamicQuantizeLSTM", inputs, **options)

@@ -57,14 +57,14 @@ CASES = {
         "fours, last": ((2, 8, 9), (4, 4, 3), (1,), (1,), (1, 1)),
         "a blur": ((2, 2, 9, 8), (4, 2, 7, 5), (1, 2), (1, 1), (3, 0, 2, 1)),
     },
-    "along_lines": {
+    "along_planes": {
         "the most products": ((2, 16, 6, 7), (6, 8, 3, 3), (1, 1), (1, 2), (1, 3, 0, 0)),
         "depthwise on short rows": ((2, 2, 3, 32), (2, 1, 2, 5), (1, 1), (2, 1), (0, 1, 1, 3)),
         "narrow groups in 3-D": ((2, 4, 5, 4, 7), (6, 2, 2, 2, 3), (2, 1, 3), (2, 1, 1), (0, 3, 1, 3, 0, 0)),
         "narrow groups, last": ((2, 10, 9), (4, 5, 3), (1,), (2,), (5, 0)),
         "strided fours, last": ((2, 8, 9), (4, 4, 3), (2,), (1,), (1, 1)),
     },
-    "along_lines by_shifts": {
+    "along_planes by_shifts": {
         "one narrow group": ((2, 2, 5, 6), (3, 2, 3, 3), (1, 1), (1, 1), (0, 2, 1, 0)),
         "five filters on long rows": ((1, 1, 2, 33), (5, 1, 2, 2), (1, 1), (1, 1), (0, 1, 0, 0)),
     },
@@ -183,8 +183,8 @@ def test_a_bad_value_reaches_what_it_does_in_the_definition(name):
 
     @functools.partial(jax.jit, static_argnums=0)
     def with_filter_gradient(conv, x, w):
-        y, pull_back = jax.vjp(lambda w: conv(name, x, w), w)
-        return [y, *pull_back(normal(*y.shape))]
+        y, vjp = jax.vjp(lambda w: conv(name, x, w), w)
+        return [y, *vjp(normal(*y.shape))]
 
     for inputs in [(bad_x, w), (x, bad_w)]:
         assert_close(
@@ -222,8 +222,8 @@ def test_a_convolution_gives_per_example_gradients_and_second_derivatives(kind):
 
 
 def with_gradients(function, *inputs):
-    y, pull_back = jax.vjp(function, *inputs)
-    return [y, *pull_back(lax.sin(y))]
+    y, vjp = jax.vjp(function, *inputs)
+    return [y, *vjp(lax.sin(y))]
 
 
 def exported(function, spec, x, *weights):

@@ -1,4 +1,4 @@
-"""A NaN or infinity reaches only the pixels of its stamp, in ConvTranspose and in Conv's image gradient."""
+"""A NaN or infinity reaches only its footprint, in ConvTranspose and in Conv's image gradient."""
 
 import functools
 
@@ -25,13 +25,13 @@ STAMPS = {
 }
 
 
-def stamped_by_hand(x, w, group, strides, dilations):
+def scattered_by_hand(x, w, group, strides, dilations):
     spans = (np.array(w.shape[2:]) - 1) * dilations + 1
     y = np.zeros((len(x), group, w.shape[1], *((np.array(x.shape[2:]) - 1) * strides + spans)))
     for n, channel, *pixel in np.ndindex(x.shape):
-        stamp = (slice(i * s, i * s + k, d) for i, s, k, d in zip(pixel, strides, spans, dilations))
+        footprint = (slice(i * s, i * s + k, d) for i, s, k, d in zip(pixel, strides, spans, dilations))
         with np.errstate(invalid="ignore"):
-            y[(n, channel * group // len(w), ..., *stamp)] += x[(n, channel, *pixel)] * w[channel]
+            y[(n, channel * group // len(w), ..., *footprint)] += x[(n, channel, *pixel)] * w[channel]
     return y.reshape(len(x), -1, *y.shape[3:])
 
 
@@ -43,7 +43,7 @@ def spoiled(values, bad):
 
 @pytest.mark.sweep_except(4)
 @pytest.mark.parametrize("kind", STAMPS)
-def test_bad_values_stay_within_their_stamps(kind):
+def test_bad_values_stay_within_their_footprints(kind):
     image, filters, group, strides, dilations = STAMPS[kind]
     x, w, rank = normal(*image), normal(*filters), len(strides)
     options = {"group": group, "strides": strides, "dilations": dilations, "pads": [1] * rank + [0] * rank}
@@ -55,7 +55,9 @@ def test_bad_values_stay_within_their_stamps(kind):
 
     for bad in (1, np.nan, np.inf):
         for operands in [(spoiled(x, bad), w), (x, spoiled(w, bad))]:
-            expected = stamped_by_hand(*operands, group, strides, dilations)[(..., *[slice(1, None)] * rank)]
+            expected = scattered_by_hand(*operands, group, strides, dilations)[
+                (..., *[slice(1, None)] * rank)
+            ]
             assert_close(both(*operands), [expected] * 2, 1e-4, 1e-4)
 
 
@@ -63,4 +65,4 @@ def test_one_bad_filter_of_a_vmap_leaves_the_others_alone():
     image, filters, *geometry = STAMPS["uneven tiles"]
     x, many = normal(*image), spoiled(normal(3, *filters), np.inf)
     y = jax.vmap(functools.partial(ops.conv_transpose, x, strides=geometry[1]))(many)
-    assert_close(y, [stamped_by_hand(x, w, *geometry) for w in many], 1e-4, 1e-4)
+    assert_close(y, [scattered_by_hand(x, w, *geometry) for w in many], 1e-4, 1e-4)

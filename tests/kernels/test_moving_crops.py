@@ -82,14 +82,14 @@ def test_a_crop_between_convolutions():
         y = Conv(b, w) }"""
     proto, roi = parse(text, w=normal(3, 3, 1, 1), size=np.array([2, 3, 4, 5])), of_all_axes(BOXES[2])
     model = jaxonnx.load(proto)
-    y, slope = jax.jit(lambda roi: jax.jvp(lambda r: model(IMAGE, r), (roi,), (np.eye(8, dtype="f")[2],)))(
-        roi
-    )
+    y, derivative = jax.jit(
+        lambda roi: jax.jvp(lambda r: model(IMAGE, r), (roi,), (np.eye(8, dtype="f")[2],))
+    )(roi)
     here, further = (
         run_onnxruntime(proto, {"x": IMAGE, "roi": roi + np.eye(8, dtype="f")[2] * h})[0] for h in (0, 2**-10)
     )
     assert_close(y, here, 1e-4, 1e-4)
-    assert_close(slope, (further - here) * 2**10, 1e-2, 5e-2)
+    assert_close(derivative, (further - here) * 2**10, 1e-2, 5e-2)
 
 
 @pytest.mark.sweep
@@ -112,7 +112,7 @@ def test_derivatives_match_differences_of_known_crops(options):
         assert_close(change @ step, (after - 2 * here + before) / h**2, 1e-4, 1e-4)
 
 
-def test_on_a_pixel_the_slope_is_towards_the_next():
+def test_on_a_pixel_the_derivative_is_towards_the_next():
     def first_pixel(x, box):
         return ops.resize(x, box, sizes=[3], mode="linear", **CROP)[0]
 

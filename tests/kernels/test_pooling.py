@@ -40,7 +40,7 @@ MAXIMA = {
 
 
 def awkward(*shape):
-    """Many ties, some NaNs, and stretches of -inf, which equals the padding."""
+    """Many ties, some NaNs, and runs of -inf, which equals the padding."""
     x = np.round(normal(*shape))
     return np.where(normal(*shape, seed=5) > 1.7, np.nan, np.where(x < 1, -np.inf, x))
 

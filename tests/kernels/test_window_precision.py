@@ -62,8 +62,8 @@ def test_half_precision_gives_float32s_values_and_gradients(name):
     function, *shapes = LONG_SUMS[name]
 
     def derivatives(dy, *inputs):
-        y, pull_back = jax.vjp(function, *inputs)
-        return y, *pull_back(dy)
+        y, vjp = jax.vjp(function, *inputs)
+        return y, *vjp(dy)
 
     def positive(shape):  # and exact in every type
         return (np.abs(np.round(normal(*shape) * 4)).clip(0, 7) + 4) / np.float32(8)

@@ -19,8 +19,8 @@ with np.load(Path(__file__).parents[1] / "fixtures/pytorch_operators.npz") as ar
 def assert_as_recorded(key, function, *inputs):
     @jax.jit
     def value_and_gradients(*inputs):
-        y, pull_back = jax.vjp(function, *inputs)
-        return y, *pull_back(cotangent(y.shape))
+        y, vjp = jax.vjp(function, *inputs)
+        return y, *vjp(cotangent(y.shape))
 
     assert_close(
         np.concatenate([np.ravel(x) for x in value_and_gradients(*inputs)]), RECORDED[key], 1e-4, 5e-5

@@ -32,6 +32,6 @@ def test_the_first_tie_takes_the_gradient():
 
 
 @pytest.mark.parametrize("p", [1, 2, 3])
-def test_lp_slope_at_zero(p):
+def test_lp_derivative_at_zero(p):
     x = np.float32([[[0, 0, 0, -2]]])
     assert_close(jax.grad(lambda x: ops.lp_pool(x, kernel_shape=[2], p=p).sum())(x), [[[0.0, 0, 0, -1]]])

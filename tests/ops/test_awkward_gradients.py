@@ -18,7 +18,7 @@ def gradient(function, x):
 
 
 @pytest.mark.parametrize(
-    ("function", "points", "slopes"),
+    ("function", "points", "derivatives"),
     [
         (ops.relu, [0], [0]),
         (ops.abs, [0, -1], [0, -1]),
@@ -46,8 +46,8 @@ def gradient(function, x):
         (partial(ops.lp_normalization, p=1), [0, 0], [0, 0]),
     ],
 )
-def test_slopes_at_kinks_and_zeros(function, points, slopes):
-    assert_close(gradient(function, points), np.array(slopes, float))
+def test_derivatives_at_kinks_and_zeros(function, points, derivatives):
+    assert_close(gradient(function, points), np.array(derivatives, float))
 
 
 @pytest.mark.parametrize(
@@ -66,18 +66,18 @@ def test_saturated_activations_have_finite_gradients(function):
     "function", [ops.sqrt, ops.log, lambda x: ops.log1p(x - 1), lambda x: ops.pow(x, 0.5)]
 )
 def test_a_masked_root_or_logarithm_has_gradient_zero(function):
-    slopes = gradient(lambda x: ops.where(x > 0, function(x), 0.0), [-1, 0, 1])
-    assert slopes[:2].tolist() == [0, 0]
-    assert slopes[2] in (0.5, 1)
+    derivatives = gradient(lambda x: ops.where(x > 0, function(x), 0.0), [-1, 0, 1])
+    assert derivatives[:2].tolist() == [0, 0]
+    assert derivatives[2] in (0.5, 1)
 
 
 @pytest.mark.parametrize("function", [ops.softmax, ops.log_softmax])
 def test_a_fully_masked_row_is_nan_with_gradient_zero(function):
     mask = np.array([[-INF, -INF, -INF], [0, 0, -INF]], np.float32)
     assert np.isnan(function(mask)).tolist() == [[True] * 3, [False] * 3]
-    slopes = gradient(lambda x: jnp.nan_to_num(function(x + mask))[:, 0], np.zeros((2, 3)))
-    slope = 0.25 if function is ops.softmax else 0.5
-    assert_close(slopes, np.array([[0, 0, 0], [slope, -slope, 0]]))
+    derivatives = gradient(lambda x: jnp.nan_to_num(function(x + mask))[:, 0], np.zeros((2, 3)))
+    derivative = 0.25 if function is ops.softmax else 0.5
+    assert_close(derivatives, np.array([[0, 0, 0], [derivative, -derivative, 0]]))
 
 
 @pytest.mark.parametrize(

@@ -19,13 +19,13 @@ def float_results(results):
 
 def gradients_in(dtype, function, inputs, seed):
     """Every row has the same cotangent, so a sum over them grows steadily, and a narrow one stalls."""
-    results, pull_back = jax.vjp(lambda *xs: float_results(function(*xs)), *(x.astype(dtype) for x in inputs))
+    results, vjp = jax.vjp(lambda *xs: float_results(function(*xs)), *(x.astype(dtype) for x in inputs))
     weights = [1 + np.arange(y.shape[-1] if y.ndim > 1 else 1, dtype=np.float32) % 3 for y in results]
     cotangents = [
         jnp.broadcast_to(seed * w[0 if y.ndim < 2 else ...], y.shape).astype(y.dtype)
         for y, w in zip(results, weights)
     ]
-    return [gradient.astype(np.float32) for gradient in pull_back(cotangents)]
+    return [gradient.astype(np.float32) for gradient in vjp(cotangents)]
 
 
 def assert_half_gradients_match(function, in_float32, inputs, factor=1):

@@ -94,8 +94,10 @@ def test_gradients_match_finite_differences(case):
 
         step = 1e-6
         _, forward, reverse, second = derivatives(0.0)
-        slopes = (np.array(derivatives(step)) - np.array(derivatives(-step))) / (2 * step)
-        assert_close([forward, reverse, second], [slopes[0], slopes[0], slopes[2]], rtol=1e-5, atol=1e-6)
+        differences = (np.array(derivatives(step)) - np.array(derivatives(-step))) / (2 * step)
+        assert_close(
+            [forward, reverse, second], [differences[0], differences[0], differences[2]], rtol=1e-5, atol=1e-6
+        )
 
 
 @pytest.mark.sweep_except(3)

@@ -90,9 +90,8 @@ class Bucketed:
                 return self._model(*given, key=key)
         if not self._check:
             return self._run_padded(inputs, key, exact, padded)
-        if not is_readable(
-            (inputs, key)
-        ):  # these cannot be compared, and a `jit` compiles for each shape anyway
+        # Traced values cannot be compared, and the caller's `jit` compiles for each shape anyway.
+        if not is_readable((inputs, key)):
             return self._model(*given, key=key)
         values = [known(x, "an input") if isinstance(x, jax.Array) else x for x in inputs]
         reach = reach_of(values)

@@ -49,7 +49,7 @@ def _for_cpu(x: Array, w: Array, window: Window, group: int, channel_axis: int) 
         # With the channels last, it must save more than two transposes cost.
         repays = channel_axis == 1 or channels > dense.FEW_CHANNELS or max(window.strides) > 1
         if group > 1 and channels > 1 and products <= narrow.MOST_PRODUCTS and repays:
-            y = narrow.along_lines(jnp.moveaxis(x, channel_axis, 1), w, window, group)
+            y = narrow.along_planes(jnp.moveaxis(x, channel_axis, 1), w, window, group)
             return jnp.moveaxis(y, 1, channel_axis)
         if channel_axis == 1 and (formulation := _with_channels_first(x, w, window, group)):
             return formulation(x, w, window, group)
@@ -67,7 +67,7 @@ def _with_channels_first(x: Array, w: Array, window: Window, group: int) -> Call
     if products <= MOST_UNROLLED_TAPS:
         is_short = window.size[-1] <= _SHORT_ROW
         gains = is_short or len(w) > dense.FEW_CHANNELS if group == 1 else is_short and len(w) == group
-        return narrow.along_lines if keeps_rows and gains else None
+        return narrow.along_planes if keeps_rows and gains else None
     is_narrow = (
         channels <= dense.FEW_CHANNELS
         if group == 1

@@ -17,7 +17,7 @@ MOST_PRODUCTS = 72  # eight channels under 3x3
 _SUMS_AT_ONCE = 9
 
 
-def along_lines(x: Array, w: Array, window: Window, group: int) -> Array:
+def along_planes(x: Array, w: Array, window: Window, group: int) -> Array:
     """1.5 to 3 times faster than the same sum row by row, or than the library."""
     forward = functools.partial(_sum, window=window, group=group)
     if group == 1:

@@ -18,7 +18,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import jaxonnx
 from tests.copies import COPIES
-from tests.ops.cases.quantized import codes, f32, scales
+from tests.ops.cases.quantized import f32, random_integers, scales
 from tests.support import assert_close, node_model, normal, parse, run_onnxruntime
 
 
@@ -227,7 +227,12 @@ def dequantiser(stored, scale, zero_point=None, **attributes):
 
 
 def in_blocks(bits, zero_points=None, steps=None):
-    inputs = [normal(2, 40), codes(5, 3, 2 * bits), scales(5, 3) if steps is None else steps, zero_points]
+    inputs = [
+        normal(2, 40),
+        random_integers(5, 3, 2 * bits),
+        scales(5, 3) if steps is None else steps,
+        zero_points,
+    ]
     options = {"K": 40, "N": 5, "bits": bits, "block_size": 16, "domain": "com.microsoft", "opset": 1}
     proto, _ = node_model("MatMulNBits", inputs, stored=(1, 2, 3), **options)
     proto.graph.input[0].name = proto.graph.node[0].input[0] = "x"
@@ -237,15 +242,17 @@ def in_blocks(bits, zero_points=None, steps=None):
 @pytest.mark.parametrize(
     "proto",
     [
-        dequantiser(codes(40, 5, dtype=ml_dtypes.uint4), scales(40, 2), block_size=3),
-        dequantiser(codes(40, 5, dtype=np.int16), scales(40), codes(40, dtype=np.int16), axis=0),
+        dequantiser(random_integers(40, 5, dtype=ml_dtypes.uint4), scales(40, 2), block_size=3),
+        dequantiser(
+            random_integers(40, 5, dtype=np.int16), scales(40), random_integers(40, dtype=np.int16), axis=0
+        ),
         dequantiser((normal(40, 5) * 9).astype(ml_dtypes.float8_e4m3fn), f32(0.1)),
         dequantiser(np.int32(normal(40, 5) * 2**28) | 1, f32(2**-28)),
-        dequantiser(codes(40, 5), f32([0, 1, -0.1, 0.01, 0])),
-        in_blocks(2, codes(5, 1)),
+        dequantiser(random_integers(40, 5), f32([0, 1, -0.1, 0.01, 0])),
+        in_blocks(2, random_integers(5, 1)),
         in_blocks(4, normal(5, 3) * 9 + 8),
-        in_blocks(8, codes(5, 3)),
-        in_blocks(4, codes(5, 2), scales(5, 3) * f32([0, 1, -1])),
+        in_blocks(8, random_integers(5, 3)),
+        in_blocks(4, random_integers(5, 2), scales(5, 3) * f32([0, 1, -1])),
     ],
     ids=["ragged", "int16", "float8", "int32", "scales of 0", "2 bits", "float zeros", "8 bits", "signs"],
 )
@@ -374,7 +381,12 @@ def test_a_pair_that_lies_apart_passes_gradients(nodes):
 
 def test_a_fused_attention_has_the_gradients_of_its_float_form():
     options = {"domain": "com.microsoft", "opset": 1, "num_heads": 2}
-    x, w, bias, step = codes(2, 3, 8, dtype=np.int8), codes(8, 24, dtype=np.int8), normal(24), f32(2**-7)
+    x, w, bias, step = (
+        random_integers(2, 3, 8, dtype=np.int8),
+        random_integers(8, 24, dtype=np.int8),
+        normal(24),
+        f32(2**-7),
+    )
     proto, _ = node_model("QAttention", [x, w, bias, step, step], stored=range(1, 5), **options)
     source, _ = node_model("Attention", [x * step, w * step, bias], stored=(1, 2), **options)
     ours = gradients(jaxonnx.load(proto, dequantize=True), x)
@@ -382,7 +394,7 @@ def test_a_fused_attention_has_the_gradients_of_its_float_form():
 
 
 def test_float16_blocks_train_in_float32():
-    inputs = [normal(2, 32, dtype=np.float16), codes(5, 2, 8), scales(5, 2, dtype=np.float16)]
+    inputs = [normal(2, 32, dtype=np.float16), random_integers(5, 2, 8), scales(5, 2, dtype=np.float16)]
     options = {"K": 32, "N": 5, "block_size": 16, "domain": "com.microsoft", "opset": 1}
     proto, feeds = node_model("MatMulNBits", inputs, stored=(1, 2), **options)
     model = jaxonnx.load(proto, dequantize=True)

@@ -1,17 +1,17 @@
 import numpy as np
 
 from tests.ops.cases import Case
-from tests.ops.cases.quantized import codes, scales
+from tests.ops.cases.quantized import random_integers, scales
 from tests.support import normal
 
 X, SKIP, GAMMA, BETA = normal(2, 3, 4), normal(1, 3, 4), normal(4), normal(4, seed=1)
 IMAGE, IDS = normal(1, 2, 3, 3), np.int32([[0, 2, 1], [1, 1, 2]])
 COS, SIN, HEADS = np.cos(normal(4, 1)), np.sin(normal(4, 1)), {"num_heads": 2}
 STEP, ZERO = np.float32([0.02]), np.uint8([3])
-ROWS, WEIGHTS = codes(2, 3, 4) % 8, codes(4, 12) % 8
+ROWS, WEIGHTS = random_integers(2, 3, 4) % 8, random_integers(4, 12) % 8
 RANGE = (STEP, ZERO)
-CODES = (codes(1, 2, 3, 3), *RANGE)
-MATRICES = (codes(2, 4), *RANGE, codes(4, 2), *RANGE)
+QUANTISED = (random_integers(1, 2, 3, 3), *RANGE)
+MATRICES = (random_integers(2, 4), *RANGE, random_integers(4, 2), *RANGE)
 
 
 def case(op_type, *inputs, fixed=(), **attributes):
@@ -42,9 +42,9 @@ CASES = [
         kv_num_heads=1,
         do_rotary=1,
     ),
-    case("DequantizeLinear", ROWS, scales(3), codes(3) % 8),
-    case("MatMulNBits", X, codes(4, 1, 4), scales(4, 1), None, None, BETA, k=4, n=4, block_size=8),
-    case("GatherBlockQuantized", codes(3, 8), IDS, scales(3, 1), block_size=16),
+    case("DequantizeLinear", ROWS, scales(3), random_integers(3) % 8),
+    case("MatMulNBits", X, random_integers(4, 1, 4), scales(4, 1), None, None, BETA, k=4, n=4, block_size=8),
+    case("GatherBlockQuantized", random_integers(3, 8), IDS, scales(3, 1), block_size=16),
     case("MatMulIntegerToFloat", ROWS, WEIGHTS, STEP, scales(12), ZERO, None, normal(12)),
     case("QAttention", ROWS, WEIGHTS, normal(12), STEP, 1 + scales(12), None, ZERO, ZERO, **HEADS),
     # No gradient passes what is quantised as the operator runs: the input, and each `h` but the last.
@@ -57,12 +57,12 @@ CASES = [
     ),
     case("QuantizeLinear", X, *RANGE),
     case("QGemm", *MATRICES, None, *RANGE),
-    case("QLinearConv", *CODES, codes(2, 3, 1, 1), *RANGE, 100 * STEP, ZERO, channels_last=1),
-    *(case(name, *CODES, *CODES, 4 * STEP, ZERO) for name in ("QLinearAdd", "QLinearMul")),
-    *(case(f"QLinear{name}", *CODES, *RANGE) for name in ("Sigmoid", "LeakyRelu", "GlobalAveragePool")),
-    case("QLinearSoftmax", *CODES, *RANGE, opset=13),
-    case("QLinearAveragePool", *CODES, *RANGE, kernel_shape=(2, 2)),
-    case("QLinearConcat", *RANGE, *CODES, *CODES, axis=1),
-    case("QLinearWhere", IMAGE > 0, *CODES, CODES[0] // 2, *RANGE, *RANGE),
-    case("NhwcMaxPool", CODES[0], kernel_shape=(2, 2)),
+    case("QLinearConv", *QUANTISED, random_integers(2, 3, 1, 1), *RANGE, 100 * STEP, ZERO, channels_last=1),
+    *(case(name, *QUANTISED, *QUANTISED, 4 * STEP, ZERO) for name in ("QLinearAdd", "QLinearMul")),
+    *(case(f"QLinear{name}", *QUANTISED, *RANGE) for name in ("Sigmoid", "LeakyRelu", "GlobalAveragePool")),
+    case("QLinearSoftmax", *QUANTISED, *RANGE, opset=13),
+    case("QLinearAveragePool", *QUANTISED, *RANGE, kernel_shape=(2, 2)),
+    case("QLinearConcat", *RANGE, *QUANTISED, *QUANTISED, axis=1),
+    case("QLinearWhere", IMAGE > 0, *QUANTISED, QUANTISED[0] // 2, *RANGE, *RANGE),
+    case("NhwcMaxPool", QUANTISED[0], kernel_shape=(2, 2)),
 ]
