@@ -99,7 +99,7 @@ def file_graph(
 ) -> tuple[Graph, Settings]:
     """The part of the file that computes `outputs` from `fed`, and what the passes need to rewrite it."""
     contents = program.contents
-    require_values(program, (*fed, *outputs))
+    require_values(program, (*map(in_file, fed), *outputs))  # a pass may read an input of its own
     graph = contents.graph.between(fed, outputs)
     constants: dict[str, Any] = {name: x for name, x in contents.constants.items() if name not in fed}
     absent = [name for name in graph.captures if name not in constants and name not in contents.weight_types]
