@@ -92,7 +92,7 @@ def test_a_plain_call_keeps_the_batch_split_without_a_current_mesh(mesh):
     assert_close(y, model(x))
 
 
-@pytest.mark.sweep_except(3)
+@pytest.mark.sweep_except(2)
 @pytest.mark.parametrize(
     "layer",
     [
@@ -273,6 +273,7 @@ def run_python(*arguments, **variables):
     return result.stdout
 
 
+@pytest.mark.sweep
 def test_two_processes_train_to_the_same_weights():
     lines = run_python(ROOT / "examples/train_distributed.py", "--steps", "30").splitlines()
     reports = [line.split() for line in lines if line.startswith("process")]
@@ -281,6 +282,7 @@ def test_two_processes_train_to_the_same_weights():
     assert float(reports[0][5]) < float(reports[0][3])
 
 
+@pytest.mark.sweep
 def test_a_second_process_hits_the_persistent_cache(tmp_path):
     script = f"""
 import jax, jaxonnx, numpy
