@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SAMPLES = {page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M) for page in PAGES}
 
 
-@pytest.mark.sweep_except("README", "tour")
+@pytest.mark.sweep_except("README", "api", "control-flow", "shapes")
 @pytest.mark.parametrize("page", [name for name, samples in SAMPLES.items() if samples])
 def test_the_samples_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
