@@ -6,7 +6,9 @@ BIN := $(VENV)/bin
 # Arguments for pytest, the demo or the benchmarks, such as ARGS="-k minilm".
 ARGS ?=
 
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q -rfEs
+# This test needs the plugin that `make gpu-programs` installs, so that target runs it.
+CUDA_TEST := tests/core/test_gpu_arithmetic.py::test_the_compiler_keeps_the_steps
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q -rfEs --deselect $(CUDA_TEST)
 
 .PHONY: test test-all lint demo notebooks test-models fine-tune bench gpu-programs test-gpu docs
 
@@ -39,7 +41,8 @@ bench: $(VENV)/.peers $(VENV)/.packaged-models
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The plugin stays out of the environment, where JAX would look for a card at every start.
-gpu-programs: $(VENV)/.peers $(VENV)/.cuda-plugin
+gpu-programs: $(VENV)/.test $(VENV)/.peers $(VENV)/.cuda-plugin
+	PYTHONPATH=$(VENV)/cuda-plugin JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q $(CUDA_TEST)
 	PYTHONPATH=$(VENV)/cuda-plugin $(BIN)/python -m benchmarks.gpu_programs $(ARGS)
 
 # An accelerator's JAX is the user's to install, so this takes $(PYTHON) if that has JAX, and installs nothing.
