@@ -1,4 +1,4 @@
-"""From a JAX function to ONNX. `exporting` reads top down: trace, translate, fuse, write.
+"""From a JAX function to ONNX. `exporting` reads top down: trace, translate, fuse, check types, write.
 
 Operators and models record themselves while it traces. All else goes through the `rules` for `lax`.
 """

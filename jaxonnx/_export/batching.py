@@ -9,23 +9,19 @@ import numpy as np
 from jax import lax
 
 from jaxonnx._core import Array, Known, Operator
+from jaxonnx._export.graph import words
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-ELEMENTWISE = _names("""
+ELEMENTWISE = words("""
     Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast
     Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Expm1 Floor Gelu Greater GreaterOrEqual HardSigmoid
     HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual Log Log1p Max Mean Min Mish Mod Mul Neg Not Or Pow
     PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan
     Tanh ThresholdedRelu Where Xor
 """)
-_ALONG_AN_AXIS = _names("Softmax LogSoftmax Hardmax LayerNormalization RMSNormalization LpNormalization TopK")
+_ALONG_AN_AXIS = words("Softmax LogSoftmax Hardmax LayerNormalization RMSNormalization LpNormalization TopK")
 # How many of the first inputs have a batch axis, for operators that treat each item by itself.
 _ITEM_INPUTS = {"GridSample": 2} | dict.fromkeys(
-    _names("""
+    words("""
         AffineGrid AveragePool BatchNormalization Conv ConvInteger ConvTranspose DepthToSpace
         GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization InstanceNormalization LpPool LRN
         MaxPool QLinearConv SpaceToDepth
@@ -36,7 +32,7 @@ _PLAIN_IN_JAX = ("Reduce", "Arg", "Gemm", "MatMul", "Einsum", "Pad", "Clip", "PR
 
 
 class Invocation(NamedTuple):
-    """A call of an operator. Its data stand at `places` among its inputs, where `static` has None."""
+    """A call of an operator. `static` has its known inputs, and None at the `places` of the traced ones."""
 
     operator: Operator
     static: Sequence[Known | None]
@@ -90,7 +86,7 @@ def batched(
 
 
 def _resized(call: Invocation, again: Callable[..., Any], operands: Sequence[Array]) -> list[Array] | None:
-    """Runtimes resize few ranks, so the new axis joins the first, if that keeps its size."""
+    """Runtimes resize only some ranks, so the mapped axis joins the first, unless that is resized."""
     (x, *others), shape = call.inputs(operands), call.types[0].shape
     roi, scales, sizes = (
         None if v is None else getattr(v, "array", v) for v in [*others, None, None, None][:3]

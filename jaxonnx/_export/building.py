@@ -1,4 +1,4 @@
-"""Adding nodes to the graph: each once, constants folded, and in types that runtimes have kernels for."""
+"""Adding nodes to the graph: each only once, and none that changes nothing or only rearranges a constant."""
 
 import contextlib
 import hashlib
@@ -10,26 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from onnx import helper
 
-from jaxonnx._core import is_float, is_symbolic, surely
+from jaxonnx._core import is_symbolic, surely
 from jaxonnx._export.graph import Node, Scope, Shape, Tensor
 from jaxonnx._export.opsets import at_opset
 from jaxonnx._export.sizes import Sizes
-
-# ONNX, or ONNX Runtime, lacks these for booleans and for some narrow or unsigned integers.
-_FOR_WIDE_INTEGERS = {"Max", "Min", "MatMul", "ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "CumSum", "TopK"}
-_FOR_WIDE_INTEGERS |= {"Where", "Pad", "ScatterElements"}
-_FOR_NUMBERS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
-
-
-def kernel_type(op_type: str, dtype: np.dtype) -> np.dtype:
-    """The type in which an operator gives the same results as in `dtype`, and runs everywhere."""
-    if is_float(dtype):
-        return dtype if dtype in (np.float16, np.float64) else np.dtype(np.float32)
-    if op_type in ("ReduceSum", "ReduceProd") and dtype.itemsize < 8:
-        return np.dtype(np.int64)  # ONNX Runtime's saturate, where JAX's wrap
-    if op_type in _FOR_WIDE_INTEGERS or (op_type in _FOR_NUMBERS and dtype == np.bool_):
-        return np.dtype(np.int32 if dtype.itemsize < 4 else np.int64 if dtype == np.uint32 else dtype)
-    return dtype
 
 
 class Builder:
@@ -39,8 +23,9 @@ class Builder:
         self.opset = opset
         self.domains: dict[str, int] = {}  # the other opsets that imported models need
         self.scopes = [Scope(list(inputs))]
-        self.sizes = Sizes(self, inputs)
+        self.origin: Sequence[Any] = ()  # the jaxpr equations being translated, outermost first
         self._constants: dict[Any, Tensor] = {}
+        self.sizes = Sizes(self, inputs)
 
     @contextlib.contextmanager
     def inside(self, scope: Scope) -> Iterator[Scope]:
@@ -58,7 +43,7 @@ class Builder:
 
     def add(self, node: Node) -> None:
         """Place a node as it is."""
-        node.scope = node.scope or self.scopes[-1]
+        node.scope, node.origin = node.scope or self.scopes[-1], self.origin
         for tensor in filter(None, node.outputs):
             tensor.node = node
 
@@ -69,7 +54,7 @@ class Builder:
         types: Sequence[tuple[Any, Shape]],
         **attributes: Any,
     ) -> list[Tensor]:
-        """A node in the newest opset's spelling, with outputs of these types and shapes."""
+        """A node, given as the newest opset has it, with outputs of these types and shapes."""
         key = (op_type, *inputs, len(types), repr(sorted(attributes.items())))
         is_plain = not any(isinstance(value, Scope | np.ndarray) for value in attributes.values())
         if is_plain and (found := next((s.made[key] for s in self.scopes if key in s.made), None)):
@@ -77,7 +62,7 @@ class Builder:
         is_fixed = is_plain and all(tensor.is_fixed for tensor in filter(None, inputs))
         scope = self.scopes[0 if is_fixed else -1]  # work on weights stays out of loops
         outputs = [Tensor(np.dtype(dtype), tuple(shape), is_fixed=is_fixed) for dtype, shape in types]
-        self.add(at_opset(Node(op_type, inputs, attributes, outputs, scope), self))
+        self.add(at_opset(Node(op_type, inputs, attributes, outputs, scope), self.opset, self.constant))
         if is_plain:
             scope.made[key] = outputs
         return outputs
@@ -91,11 +76,7 @@ class Builder:
         self, op_type: str, x: Tensor, *others: Tensor | None, shape: Any = None, **given: Any
     ) -> Tensor:
         """A node whose result has the type of its first input and, by default, its shape."""
-        dtype = kernel_type(op_type, x.dtype) if op_type in _FOR_WIDE_INTEGERS else x.dtype
-        inputs = [self.cast(x, dtype), *others]
-        return self.cast(
-            self.node(op_type, inputs, dtype, x.shape if shape is None else shape, **given), x.dtype
-        )
+        return self.node(op_type, [x, *others], x.dtype, x.shape if shape is None else shape, **given)
 
     def cast(self, x: Tensor, dtype: Any) -> Tensor:
         dtype = np.dtype(dtype)
@@ -106,7 +87,7 @@ class Builder:
                 return self.constant(x.constant.astype(dtype))
         if (source := _source(x, "Cast")) and _loses_nothing(source, x.dtype):
             return self.cast(source, dtype)
-        return self.node("Cast", [x], dtype, x.shape, to=helper.np_dtype_to_tensor_dtype(dtype))
+        return self.node("Cast", [x], dtype, x.shape, **cast_attributes(dtype))
 
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
         if list(order) == sorted(order):
@@ -139,8 +120,21 @@ class Builder:
         if x.constant is not None and not is_symbolic(shape) and np.prod(shape) <= 1024:
             return self.constant(np.broadcast_to(x.constant, shape))
         counts = [1 if size == old else size for size, old in zip(shape, x.shape)]
-        wide = self.cast(x, kernel_type("Expand", x.dtype))
-        return self.cast(self.like("Expand", wide, self.sizes.vector(counts), shape=shape), x.dtype)
+        return self.like("Expand", x, self.sizes.vector(counts), shape=shape)
+
+    def concatenate(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        node, whole = parts[0].node, _source(parts[0], "Split")
+        if node and whole and node.attributes.get("axis") == axis and list(node.outputs) == list(parts):
+            return whole
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        return self.like("Concat", *parts, shape=shape, axis=axis)
+
+
+def cast_attributes(dtype: np.dtype) -> dict[str, Any]:
+    """As in JAX, a number too large for a float8 type becomes infinite or NaN."""
+    overflow = {"saturate": 0} if dtype.name.startswith("float8") else {}
+    return {"to": helper.np_dtype_to_tensor_dtype(dtype), **overflow}
 
 
 def _source(x: Tensor, op_type: str) -> Tensor | None:
@@ -155,7 +149,6 @@ def _loses_nothing(x: Tensor, target: np.dtype) -> bool:
     if source is None:
         return False
     if source.kind in "iu" and jax.dtypes.canonicalize_dtype(source) == target:
-        # In JAX's 32-bit mode the narrow type stands for the wide one, but sums must wrap.
-        return not (_source(x, "ReduceSum") or _source(x, "ReduceProd"))
+        return True  # in JAX's 32-bit mode the narrow type stands for the wide one
     is_wider = source.kind == target.kind != "V" and np.can_cast(source, target)
     return is_wider or source == np.bool_ or (source, target) == (jnp.bfloat16, np.float32)

@@ -1,6 +1,5 @@
 """`jaxonnx.export`: trace the function, translate its jaxpr, fuse, and write the file's graph."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,24 +7,27 @@ import jax
 import numpy as np
 
 import jaxonnx._export.rules  # noqa: F401
-from jaxonnx._core import (
-    UnsupportedError,
-    canonical,
-    describe,
-    printable,
-    require,
-)
+from jaxonnx._core import UnsupportedError, describe, printable, require
 from jaxonnx._export.building import Builder
+from jaxonnx._export.dtypes import widen
 from jaxonnx._export.fusions import fuse
-from jaxonnx._export.graph import Node, Tensor, running_order
+from jaxonnx._export.graph import Tensor, running_order, stored_type, words
 from jaxonnx._export.opsets import OPSETS
-from jaxonnx._export.signature import input_names_for, input_types, output_names_for
+from jaxonnx._export.pairs import from_tensor, to_tensor
+from jaxonnx._export.signature import input_names_for, input_types, narrowed, output_names_for
+from jaxonnx._export.source import users_line
 from jaxonnx._export.tracing import trace
-from jaxonnx._export.translating import RANDOM, Translator
-from jaxonnx._export.views import dense, view
-from jaxonnx._export.weights import TRAINING_REMEDY, Weights
-from jaxonnx._export.writing import write
+from jaxonnx._export.translating import Translator
+from jaxonnx._export.weights import Weights, with_separate_arrays
+from jaxonnx._export.writing import give_outputs_their_own_nodes, write
 from jaxonnx.model import Model, load
+
+_DEFAULT_OPSET = 22
+# ONNX Runtime has kernels for these only up to opset 21.
+_UP_TO_21 = words("""
+    Bernoulli GlobalLpPool MaxRoiPool Multinomial RandomNormal RandomNormalLike RandomUniform
+    RandomUniformLike RoiAlign
+""")
 
 
 def export(
@@ -33,9 +35,9 @@ def export(
     *inputs: Any,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
-    opset: int = 22,
+    opset: int | None = None,
 ) -> Model:
-    """Turn a JAX function, a Flax NNX module or an Equinox module into a model that saves as standard ONNX.
+    """Turn a JAX function, or a module of Flax NNX, Equinox or Keras, into a model that saves as ONNX.
 
     A call of `jaxonnx.ops` becomes that node, and an imported model is inlined with its present weights.
     The float arrays that `function` holds become `params`, named by their paths. One `UnsupportedError`
@@ -48,41 +50,51 @@ def export(
             pytree of those. A name in a shape, as in `("batch", 3)`, is an axis that stays free.
         input_names, output_names: One for each array, in the order of `jax.tree.leaves`. By default they
             follow the function's parameters and the keys of dicts.
-        opset: The file's version of ai.onnx, from 17 on.
+        opset: The file's version of ai.onnx, from 17 on. By default 22, or 21 if ONNX Runtime needs that.
     """
     require(callable(function), describe(function), "a function or a module to export")
-    is_valid = isinstance(opset, int | np.integer) and opset in OPSETS
+    is_valid = opset is None or (isinstance(opset, int | np.integer) and opset in OPSETS)
     require(is_valid, f"opset={opset!r}", f"{OPSETS[0]} to {OPSETS[-1]}")
     types = input_types(inputs)
     names = input_names_for(function, types, input_names)
-    weights = Weights(function)
-    jaxpr, results = trace(function, types, weights)
+    function = with_separate_arrays(function)
+    with Weights(function) as weights:
+        types, jaxpr, results = trace(function, types, weights)
     require(bool(jaxpr.out_avals), "a function that gives no array", "at least one output")
     result_names = output_names_for(function, results, output_names, names)
 
-    tensors = [Tensor(t.dtype, t.shape, name) for t, name in zip(jax.tree.leaves(types), names)]
-    builder = Builder(int(opset), tensors)
-    views = Translator(builder, weights).jaxpr(
-        jaxpr, [view(builder.cast(x, canonical(x.dtype))) for x in tensors]
-    )
-    outputs = builder.scopes[0].outputs = [dense(builder, y) for y in views]
-    _require_complete(running_order(outputs))
-    fuse(builder, outputs)
-    used = weights.named([*outputs, *(x for node in running_order(outputs) for x in node.reads)])
+    named_types = dict(zip(names, jax.tree.leaves(types)))
+    builder = _translated(jaxpr, named_types, weights, int(opset or _DEFAULT_OPSET))
+    if not opset and any(node.op_type in _UP_TO_21 for node in running_order(builder.scopes[0].outputs)):
+        builder = _translated(jaxpr, named_types, weights, 21)
+    outputs = builder.scopes[0].outputs
+    used = weights.named([x for node in running_order(outputs) for x in node.reads])
     return load(write(builder, result_names, used))
 
 
-def _require_complete(nodes: Sequence[Node]) -> None:
-    reasons: dict[str, dict[str, None]] = defaultdict(dict)
-    for line, reason in filter(None, (node.refusal for node in nodes)):
-        reasons[line][reason] = None
-    if not reasons:
-        return
+def _translated(jaxpr: Any, types: dict[str, Any], weights: Weights, opset: int) -> Builder:
+    """The file's graph, as the first scope of a builder."""
+    inputs = [Tensor(*stored_type(type_), name) for name, type_ in types.items()]
+    builder = Builder(opset, inputs)
+    operands = [
+        from_tensor(builder, builder.cast(x, narrowed(x.dtype)), t.dtype)
+        for x, t in zip(inputs, types.values())
+    ]
+    results = [to_tensor(builder, y) for y in Translator(builder, weights).jaxpr(jaxpr, operands)]
+    fuse(builder, results)
+    main = builder.scopes[0]
+    main.outputs = builder.sizes.checked(results)
+    give_outputs_their_own_nodes(main)
+    widen(builder, main.outputs)
+    _require_complete(main.outputs)
+    return builder
+
+
+def _require_complete(outputs: Sequence[Tensor]) -> None:
     entries = []
-    for line, found in reasons.items():
-        # What turns random bits into numbers has no ONNX form either, but is not the cause.
-        for reason in (
-            [f"{RANDOM}. If a module is in training mode: {TRAINING_REMEDY}"] if RANDOM in found else found
-        ):
-            entries.append(f"\n- {reason}" + f"\n    {printable(line)}" * bool(line))
-    raise UnsupportedError("cannot export the function:" + "".join(entries))
+    for node in running_order(outputs):
+        if node.refusal:
+            line = users_line(node.origin)
+            entries.append(f"\n- {node.refusal}" + (f"\n    {printable(line)}" if line else ""))
+    if entries:
+        raise UnsupportedError("cannot export the function:" + "".join(dict.fromkeys(entries)))

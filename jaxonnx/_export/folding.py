@@ -10,9 +10,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxonnx._core import is_symbolic
-from jaxonnx._export.views import View
+from jaxonnx._export.pairs import Pair, Value, tensors_of
 
-_MOST_FOLDED = 2**16  # elements, unless an operand has as many
+_MOST_FOLDED = 2**16  # elements in a result, unless an operand has more
 # NumPy gives the same for these, and need not compile.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs},
@@ -22,30 +22,27 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
-def is_constant(equation: JaxprEqn, operands: Sequence[View]) -> bool:
+def is_constant(equation: JaxprEqn, operands: Sequence[Value]) -> bool:
     if equation.effects or "callback" in equation.primitive.name:
         return False
     shapes = [getattr(v.aval, "shape", ()) for v in (*equation.invars, *equation.outvars)]
-    are_known = bool(operands) and all(x.tensor.group == "constant" for x in operands)
+    are_known = bool(operands) and all(x.group == "constant" for x in tensors_of(*operands))
     return are_known and not is_symbolic(shapes, list(equation.params.values()))
 
 
-def is_small(equation: JaxprEqn, operands: Sequence[View]) -> bool:
-    """Whether folding would not make the file much larger, as a causal mask of a long sequence would."""
-    most = max(_MOST_FOLDED, *(x.tensor.stored.size for x in operands))
+def is_small(equation: JaxprEqn, operands: Sequence[Value]) -> bool:
+    """Whether the result is small enough to store. The causal mask of a long sequence is not."""
+    most = max(_MOST_FOLDED, *(x.stored.size for x in tensors_of(*operands)))
     return all(math.prod(getattr(v.aval, "shape", ())) <= most for v in (*equation.invars, *equation.outvars))
 
 
-def folded(equation: JaxprEqn, operands: Sequence[View]) -> list[np.ndarray]:
+def folded(equation: JaxprEqn, operands: Sequence[Value]) -> list[Any]:
     name, arrays = equation.primitive.name, [x.known() for x in operands]
     dtype = getattr(equation.outvars[0].aval, "dtype", np.dtype(bool))
-    if name == "convert_element_type" and (arrays[0].dtype == dtype or arrays[0].dtype.kind in "biu"):
-        return [arrays[0].astype(dtype)]
-    if name in _IN_NUMPY and dtype in (arrays[-1].dtype, np.bool_):
-        with np.errstate(all="ignore"):
-            return [np.asarray(_IN_NUMPY[name](*arrays), dtype)]
-    return list(
-        map(
-            np.asarray, jax.tree.leaves(equation.primitive.bind(*map(jnp.asarray, arrays), **equation.params))
-        )
-    )
+    if not any(isinstance(x, Pair) for x in operands):
+        if name == "convert_element_type" and (arrays[0].dtype == dtype or arrays[0].dtype.kind in "biu"):
+            return [arrays[0].astype(dtype)]
+        if name in _IN_NUMPY and dtype in (arrays[-1].dtype, np.bool_):
+            with np.errstate(all="ignore"):
+                return [_IN_NUMPY[name](*arrays)]
+    return jax.tree.leaves(equation.primitive.bind(*map(jnp.asarray, arrays), **equation.params))

@@ -1,4 +1,4 @@
-"""Replacing what JAX spells out by the operator that ONNX has for it, which runtimes run faster."""
+"""Replacing a pattern of simple nodes by the one operator that ONNX has for it, which runtimes run faster."""
 
 import math
 from collections import Counter
@@ -7,39 +7,55 @@ from typing import Any
 
 import numpy as np
 
+from jaxonnx._core import Pattern, is_float, matches
 from jaxonnx._export.building import Builder
+from jaxonnx._export.dtypes import can_run
 from jaxonnx._export.graph import Node, Tensor, running_order
-from jaxonnx._export.patterns import matches, number, unshaped
 
 # Each gets the builder, the result and what its pattern binds, and may give a tensor to replace the result.
-_FUSIONS: list[tuple[Any, Callable[..., Tensor | None]]] = []
+_FUSIONS: list[tuple[Pattern, Callable[..., Tensor | None]]] = []
+
+
+def number(x: Tensor) -> float | None:
+    """The value of a constant with one element."""
+    return float(x.constant.item()) if x.constant is not None and x.constant.size == 1 else None
+
+
+class _Graph:
+    """The graph as the matcher sees it."""
+
+    number = staticmethod(number)
+
+    def made_by(self, value: Tensor) -> tuple[str, Sequence[Any]] | None:
+        node = value.meaning or value.node
+        return (node.op_type, node.inputs) if node and not node.is_verbatim else None
+
+
+_GRAPH = _Graph()
 
 
 def fuse(builder: Builder, outputs: Sequence[Tensor]) -> None:
-    """Change nodes in place, so that all which reads them stays as it is.
+    """Change nodes in place, so that their readers need not change.
 
-    What a pattern binds as "costly" is only fused if nothing else reads it, or it would run twice.
+    What a pattern binds as "costly" is fused only if nothing else reads it, or it would run twice.
     """
     nodes = running_order(outputs)
     readers = Counter([*outputs, *(x for node in nodes for x in node.reads)])
     for node in nodes:
         y = node.outputs[0]
-        if node.is_verbatim or not node.scope or not y or y.dtype not in (np.float16, np.float32, np.float64):
+        if node.is_verbatim or node.refusal or not node.scope or not y or not is_float(y.dtype):
             continue
         with builder.inside(node.scope):
             candidates = (
                 fusion(builder, y, **found)
                 for pattern, fusion in _FUSIONS
-                for found in matches(pattern, y, {})
+                for found in matches(pattern, y, _GRAPH)
                 if "costly" not in found or readers[found["costly"]] == 1
             )
-            if (new := next(filter(None, candidates), None)) and new.node and new.shape == y.shape:
-                node.op_type, node.inputs, node.attributes = (
-                    new.node.op_type,
-                    new.node.inputs,
-                    new.node.attributes,
-                )
-                y.meaning = new.meaning
+            new = next(filter(None, candidates), None)
+        if new and (made := new.node) and new.shape == y.shape and can_run(made, builder.opset):
+            node.op_type, node.inputs, node.attributes = made.op_type, made.inputs, made.attributes
+            y.meaning = new.meaning
 
 
 def _fusion(*alternatives: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -78,7 +94,7 @@ def _convolution(
 def _dense(builder: Builder, y: Tensor, costly: Tensor, x: Tensor, w: Tensor, b: Tensor) -> Tensor | None:
     if len(costly.shape) != 2 or not _is_along(b, costly, 1, 2):
         return None
-    turned = next(matches(("Transpose", "w"), w, {}), None)
+    turned = next(matches(("Transpose", "w"), w, _GRAPH), None)
     how = {"transB": 1} if turned else {}
     return builder.like("Gemm", x, turned["w"] if turned else w, b, shape=costly.shape, **how)
 
@@ -96,9 +112,12 @@ def _mean(builder: Builder, y: Tensor, total: Tensor, x: Tensor, count: Tensor) 
     return mean
 
 
-@_fusion(("Div", ("Mul", ("AveragePool@mean", "x"), "count"), "count"))
-def _average(builder: Builder, y: Tensor, mean: Tensor, x: Tensor, count: Tensor) -> Tensor | None:
-    return mean if number(count) == math.prod(_attributes(mean)["kernel_shape"]) else None
+@_fusion(("Div", ("WindowSum@total", "x"), "count"))
+def _average(builder: Builder, y: Tensor, total: Tensor, x: Tensor, count: Tensor) -> Tensor | None:
+    window = _attributes(total)
+    if number(count) != math.prod(window["kernel_shape"]) or max(window["dilations"]) > 1:
+        return None
+    return builder.like("AveragePool", x, shape=total.shape, count_include_pad=1, **window)
 
 
 # Activations
@@ -109,6 +128,11 @@ def _relu(builder: Builder, y: Tensor, x: Tensor) -> Tensor:
     return builder.like("Relu", x)
 
 
+@_fusion(("Mul", "x", ("Logistic", "x")))
+def _silu(builder: Builder, y: Tensor, x: Tensor) -> Tensor:
+    return builder.like("Mul", x, builder.like("Sigmoid", x))
+
+
 @_fusion(("Min", ("Relu", "x"), "high"))
 def _clip(builder: Builder, y: Tensor, x: Tensor, high: Tensor) -> Tensor | None:
     if (limit := number(high)) is None or not limit > 0:
@@ -117,7 +141,9 @@ def _clip(builder: Builder, y: Tensor, x: Tensor, high: Tensor) -> Tensor | None
 
 
 @_fusion(("Mul", ("Mul", 0.5, "x"), ("Erfc", ("Mul", ("Neg", "x"), math.sqrt(0.5)))))
-def _gelu(builder: Builder, y: Tensor, x: Tensor) -> Tensor:
+def _gelu(builder: Builder, y: Tensor, x: Tensor) -> Tensor | None:
+    if x.dtype == np.float64:  # for which ONNX Runtime has neither Gelu nor Erf
+        return None
     if builder.opset >= 20:
         return builder.like("Gelu", x)
     root, one, half = (builder.constant(n, x.dtype) for n in (math.sqrt(2), 1, 0.5))
@@ -133,7 +159,8 @@ def _gelu_by_tanh(builder: Builder, y: Tensor, x: Tensor) -> Tensor | None:
     return builder.like("Gelu", x, approximate="tanh") if builder.opset >= 20 else None
 
 
-_SHIFTED = ("Sub", "x", ("ReduceMax@largest", "x"))
+# Stopping the gradient of the maximum, which is an Identity here, does not change a softmax's gradient.
+_SHIFTED = ("Sub", "x", [("ReduceMax@largest", "x"), ("Identity", ("ReduceMax@largest", "x"))])
 _TOTAL = ("ReduceSum@total", ("Exp", _SHIFTED))
 
 
@@ -153,15 +180,19 @@ _fusion(("Div", ("Exp", _SHIFTED), _TOTAL))(_softmax("Softmax"))
 _fusion(("Sub", _SHIFTED, ("Log", _TOTAL)))(_softmax("LogSoftmax"))
 
 
-# Normalisation, as Flax and Equinox spell it
+# Normalisation, as Flax, Equinox and Keras compute it
 
 
-def _normalised(mean: Any, variance: Any, reshaped: str = "") -> list[Any]:
-    centred, root = ("Sub", "x", mean), (f"{reshaped}Sqrt", ("Add", variance, "epsilon"))
-    inverse = (f"{reshaped}Reciprocal", root)
-    standard = [("Mul", centred, inverse), ("Div", centred, root)]
+def _normalised(mean: Any, variance: Any, may_reshape: bool = False) -> Pattern:
+    def shaped(pattern: Pattern) -> Pattern:
+        return [pattern, ("Reshape", pattern, ...)] if may_reshape else pattern
+
+    centred, root = ("Sub", "x", mean), shaped(("Sqrt", ("Add", variance, "epsilon")))
+    inverse = shaped(("Reciprocal", root))
+    standard, gain = [("Mul", centred, inverse), ("Div", centred, root)], shaped(("Mul", inverse, "scale"))
     return [
-        ("Add", [("Mul", centred, (f"{reshaped}Mul", inverse, "scale")), ("Mul", standard, "scale")], "bias")
+        ("Add", [("Mul", centred, gain), ("Mul", standard, "scale")], "bias"),
+        ("Add", ("Mul", "x", gain), shaped(("Add", ("Mul", ("Neg", mean), gain), "bias"))),
     ]
 
 
@@ -172,7 +203,7 @@ _VARIANCES = [
 ]
 
 
-@_fusion(*_normalised(_MEAN, [*_VARIANCES, ("Relu", _VARIANCES)]))
+@_fusion(_normalised(_MEAN, [*_VARIANCES, ("Relu", _VARIANCES)]))
 def _layer_normalization(builder: Builder, y: Tensor, x: Tensor, **found: Tensor) -> Tensor | None:
     axes, rank, epsilon = _attributes(found["mean"])["axes"], len(x.shape), number(found["epsilon"])
     affine = [found["scale"], found["bias"]]
@@ -184,21 +215,19 @@ def _layer_normalization(builder: Builder, y: Tensor, x: Tensor, **found: Tensor
     return builder.like("LayerNormalization", x, scale, bias, axis=axes[0] - rank, epsilon=epsilon)
 
 
-@_fusion(*_normalised("mean", "variance", reshaped="~"))
+@_fusion(_normalised("mean", "variance", may_reshape=True))
 def _batch_normalization(builder: Builder, y: Tensor, x: Tensor, **found: Tensor) -> Tensor | None:
-    parameters, epsilon = (
-        [found[name] for name in ("scale", "bias", "mean", "variance")],
-        number(found["epsilon"]),
-    )
-    if (
-        len(x.shape) < 2
-        or epsilon is None
-        or not all(unshaped(p).group in ("param", "buffer") for p in parameters)
-    ):
+    parameters = [found[name] for name in ("scale", "bias", "mean", "variance")]
+    stored = [next(matches([("Reshape", "w", ...), "w"], p, _GRAPH))["w"] for p in parameters]
+    epsilon, channels = number(found["epsilon"]), x.shape[1:2]
+    if not channels or epsilon is None or not all(w.group in ("param", "buffer") for w in stored):
         return None
-    channels = x.shape[1:2]
     if any(math.prod(p.shape) != channels[0] for p in parameters) or not _is_by_channel(y, x):
         return None
+    if any(w.is_declared and w.group == "param" for w in stored[2:]):  # they train, so they are no statistics
+        return None
+    for statistic in stored[2:]:
+        statistic.group = "buffer"
     return builder.like(
         "BatchNormalization", x, *(builder.reshape(p, channels) for p in parameters), epsilon=epsilon
     )

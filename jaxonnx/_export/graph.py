@@ -4,10 +4,28 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 from onnx import TypeProto
 
 Shape: TypeAlias = tuple[Any, ...]  # integers and symbolic sizes
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def part_type(dtype: Any) -> np.dtype | None:
+    """The type of the two numbers that stand for a complex number or a Threefry key. None for other types."""
+    if str(dtype) == "key<fry>":
+        return np.dtype(np.uint32)
+    return jnp.finfo(dtype).dtype if jnp.issubdtype(dtype, jnp.complexfloating) else None
+
+
+def stored_type(array: Any) -> tuple[Any, Shape]:
+    """The type and shape of the tensor that holds an array."""
+    part = part_type(array.dtype)
+    return (array.dtype, tuple(array.shape)) if part is None else (part, (*array.shape, 2))
 
 
 @dataclass(eq=False, repr=False)
@@ -18,8 +36,9 @@ class Tensor:
         name: Empty unless users know it by a name.
         stored: The data of a constant or weight.
         group: "constant", "param" or "buffer", if it is stored.
+        is_declared: A framework gave its group, which is otherwise a guess.
         is_fixed: It follows from stored tensors and sizes alone.
-        meaning: What several nodes compute together, as one that need not exist. Fusions match on it.
+        meaning: If several nodes compute it, one node that says what they do. Only fusions read it.
     """
 
     dtype: Any = None
@@ -28,6 +47,7 @@ class Tensor:
     node: "Node | None" = None
     stored: Any = None
     group: str = ""
+    is_declared: bool = False
     is_fixed: bool = False
     meaning: "Node | None" = None
 
@@ -52,7 +72,14 @@ class Scope:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One operator. `refusal` marks work that has no ONNX form, as (source line, reason)."""
+    """One operator.
+
+    Attributes:
+        is_verbatim: The user chose this operator, so no fusion replaces it.
+        is_imported: It comes from an imported model.
+        origin: The nested jaxpr equations that it was made for, which lead to the user's line.
+        refusal: Why it has no ONNX form. That is an error only if an output needs the node.
+    """
 
     op_type: str
     inputs: Sequence[Tensor | None]
@@ -61,8 +88,11 @@ class Node:
     scope: Scope | None = None
     domain: str = ""
     name: str = ""
-    is_verbatim: bool = False  # an operator that the user chose, which no fusion replaces
-    refusal: tuple[str, str] | None = None
+    metadata: dict[str, str] = field(default_factory=dict)
+    is_verbatim: bool = False
+    is_imported: bool = False
+    origin: Sequence[Any] = ()
+    refusal: str = ""
 
     @property
     def reads(self) -> Iterator[Tensor]:

@@ -29,6 +29,7 @@ from jaxonnx._core import (
     printable,
     require,
 )
+from jaxonnx._export.building import Builder
 from jaxonnx._export.graph import Node, Scope, Tensor
 from jaxonnx._export.recorded import Call
 from jaxonnx._export.revisions import carry
@@ -50,7 +51,7 @@ def record_model(
             f"a model cannot be exported with your own functions for {names}. Load it without"
         )
     weights = {name: as_data(w, repr(name)) for name, w in program.weights(params, model.buffers).items()}
-    # What is known stays so, since it may decide a shape.
+    # Inputs that are not traced become constants, since they may decide a shape.
     known = {name: np.asarray(x) for name, x in feeds.items() if not _is_data(x) and x is not None}
     traced = {name: as_data(x, f"input {name!r}") for name, x in feeds.items() if _is_data(x)}
 
@@ -71,7 +72,7 @@ def record_model(
         tensors = [dense(translator.builder, x) for x in operands]
         fed = {name: translator.builder.constant(x) for name, x in known.items()}
         fed |= zip(traced, tensors[len(weights) :])
-        return _Inliner(translator, program, dict(zip(weights, tensors))).results(fed, outputs, types)
+        return _Inliner(translator.builder, program, dict(zip(weights, tensors))).results(fed, outputs, types)
 
     for name in feeds:
         if program.contents.input_types.get(name, ValueType()).containers and feeds[name] is not None:
@@ -86,9 +87,10 @@ def record_model(
 def _declared_types(
     model: Model, feeds: Mapping[str, Any], outputs: Sequence[str], function: Any, operands: Sequence[Any]
 ) -> list[Any]:
-    """The results of a model of tokens as its file declares them, if a trace at small sizes agrees.
+    """The output types that a language model's file declares, if a trace at small sizes agrees with them.
 
-    Such a model has a table of positions, so JAX could only follow a free length that has an upper bound.
+    Such a model slices a table of positions, which JAX can trace for a free length only if that has an
+    upper bound. Taking the declared types spares the user that constraint.
     """
     free = list(dict.fromkeys(size for x in feeds.values() for size in x.shape if is_symbolic(size)))
     has_tokens = any(is_integer(x.dtype) and is_symbolic(x.shape[1:]) for x in feeds.values())
@@ -116,18 +118,18 @@ def _is_data(x: Any) -> bool:
 
 
 class _Inliner:
-    def __init__(self, translator: Translator, program: Program, weights: dict[str, Tensor]) -> None:
-        self._translator, self._builder, self._program = translator, translator.builder, program
+    def __init__(self, builder: Builder, program: Program, weights: dict[str, Tensor]) -> None:
+        self._builder, self._program = builder, program
         proto, built = program.rebuild()
         self._in_file = {name: original for original, name in program.renamed}
-        if quantised := program.contents.quantised.values():  # they go back to codes, as `save` writes them
+        if quantised := program.contents.quantised.values():  # quantise them again, as `save` does
             require(
                 all(w.group for w in weights.values()), "dequantised weights that are computed", "stored ones"
             )
             proto = to_proto(program, {name: w.stored for name, w in weights.items()})
             built = build(proto, {}, dict(program.renamed))
-            codes = {name for q in quantised for name in (q.values, q.scale, q.zero_point)}
-            weights = {name: w for name, w in weights.items() if name not in codes}
+            integers = {name for q in quantised for name in (q.values, q.scale, q.zero_point)}
+            weights = {name: w for name, w in weights.items() if name not in integers}
         for name in weights.keys() & built.tensors.keys():
             built.tensors[name].doc_string = _WEIGHT + name
         types = program.contents.weight_types
@@ -207,6 +209,7 @@ class _Inliner:
         inputs = [values.get(name) or Tensor() if name else None for name in proto.input]
         named = [y if y.name else None for y in outputs]
         node = Node(proto.op_type, inputs, {}, named, domain=domain, name=str(proto.name), is_verbatim=True)
+        node.is_imported, node.metadata = True, {entry.key: entry.value for entry in proto.metadata_props}
         old, new = (schema_of(domain, proto.op_type, opset) for opset in (source, builder.opset))
         is_same = (
             bool(domain) or not old or (new and new.since_version == old.since_version and not new.deprecated)
@@ -222,7 +225,7 @@ class _Inliner:
             builder.add(node) if is_same else carry(builder, node, source)
         except UnsupportedError as error:
             reason = f"in the imported model, {printable(str(error))}"
-            builder.add(Node("", inputs, {}, outputs, refusal=(self._translator.source_line(), reason)))
+            builder.add(Node("", inputs, {}, outputs, refusal=reason))
 
     def _subgraph(self, graph: GraphProto, outer: MutableMapping[str, Tensor]) -> Scope:
         stored = {tensor.name for tensor in graph.initializer}  # which old files list as inputs too

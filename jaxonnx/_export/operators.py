@@ -10,14 +10,24 @@ import numpy as np
 from onnx import AttributeProto, TensorProto, defs, helper
 
 from jaxonnx._convert.graph import REVIEWED, schema_of, snake_case
-from jaxonnx._core import RECORDER, Known, Operator, UnsupportedError, canonical, is_float, is_symbolic
+from jaxonnx._core import (
+    RECORDER,
+    Known,
+    Operator,
+    UnsupportedError,
+    canonical,
+    is_float,
+    is_symbolic,
+    surely,
+)
 from jaxonnx._export.batching import ELEMENTWISE, Invocation, batched
 from jaxonnx._export.building import Builder
+from jaxonnx._export.dtypes import can_run, formal_at, onnx_name
 from jaxonnx._export.graph import Node, Tensor
 from jaxonnx._export.opsets import obstacle
 from jaxonnx._export.recorded import Call
 from jaxonnx._export.revisions import carry, keeps_meaning
-from jaxonnx._export.translating import RANDOM, Translator
+from jaxonnx._export.translating import SAME_DRAW, Translator
 from jaxonnx._export.views import View, dense, in_layout, view
 
 # Operators take a number or a list of one for these inputs, and ONNX only one of the two.
@@ -60,7 +70,7 @@ def _emit(invocation: Invocation, plain: Call, translator: Translator, *operands
     given = dict(zip(invocation.places, operands))
     is_training = op_type == "Dropout" and 2 in given and not given[2].tensor.holds(False)
     if "key" in invocation.operator.keywords and (is_training or op_type != "Dropout"):
-        raise UnsupportedError(RANDOM)
+        raise UnsupportedError(SAME_DRAW)
     schema = schema_of("", op_type, builder.opset)
     if schema and keeps_meaning(op_type, REVIEWED[""], builder.opset, len(types)):
         keeps_layout = op_type in ELEMENTWISE and operands[0].shape and not any(x.shape for x in operands[1:])
@@ -88,8 +98,8 @@ def _node(
     op_type, types = invocation.operator.op_type, invocation.types
     newest = schema_of("", op_type, REVIEWED[""]) or schema
     given = [_static(builder, x.array) if x else data.get(i) for i, x in enumerate(invocation.static)]
-    formals = [_formal((schema if i < schema.max_input else newest).inputs, i) for i in range(len(given))]
-    results = [_formal(schema.outputs, i) for i in range(len(types))]
+    formals = [formal_at((schema if i < schema.max_input else newest).inputs, i) for i in range(len(given))]
+    results = [formal_at(schema.outputs, i) for i in range(len(types))]
     # Python numbers take the type of the other operands, or of the result.
     shared = {
         formals[i].type_str: data[i].dtype for i in sorted(data, key=lambda i: i not in invocation.weak)
@@ -99,31 +109,29 @@ def _node(
     for formal, x in zip(formals, given):
         if x:
             is_variable = not formal.type_str.startswith("tensor(")
-            if (
-                dtype := _allowed(formal, shared.get(formal.type_str, x.dtype) if is_variable else x.dtype)
-            ) is None:
-                return None
+            dtype = _in_schema(formal, shared.get(formal.type_str, x.dtype) if is_variable else x.dtype)
             if formal.name in _LISTS | _NUMBERS and x.shape in ((), (1,)):
                 x = builder.reshape(x, (1,) * (formal.name in _LISTS))
             x = builder.cast(x, np.int64 if (op_type, formal.name) == ("OneHot", "indices") else dtype)
         inputs.append(x)
-    outputs = [Tensor(_allowed(formal, np.dtype(type_.dtype))) for formal, type_ in zip(results, types)]
+    outputs = [Tensor(_in_schema(formal, np.dtype(type_.dtype))) for formal, type_ in zip(results, types)]
     node = Node(op_type, inputs, _attributes(invocation, newest, data), outputs, is_verbatim=True)
-    is_typed = all(y.dtype is not None for y in outputs)
-    return (
-        node if is_typed and _completed(builder, node, types) and not obstacle(node, builder.opset) else None
-    )
+    exists = _completed(builder, node, types) and not obstacle(node, builder.opset)
+    return node if exists and can_run(node, builder.opset) else None
 
 
-def _allowed(formal: Any, dtype: np.dtype) -> np.dtype | None:
-    """The type in which ONNX takes such values. Its int64 is JAX's int32, unless 64-bit types are on."""
-    options = [dtype, *map(np.dtype, [np.int64, np.int32] if dtype.kind in "iu" else [])]
-    options += [np.dtype(np.float32)] * (formal.type_str == "tensor(float)")
-    return next((option for option in options if _type_name(option) in formal.types), None)
+def _in_schema(formal: Any, dtype: np.dtype) -> np.dtype:
+    """The type that ONNX declares where JAX has `dtype`. Its int64 is JAX's int32 in 32-bit mode."""
+    options = [dtype]
+    if "tensor(float)" not in formal.types:
+        options += map(np.dtype, [np.int64, np.int32] if dtype.kind in "iu" else [])
+    elif formal.type_str == "tensor(float)":
+        options += [np.dtype(np.float32)]
+    return next((option for option in options if onnx_name(option) in formal.types), dtype)
 
 
 def _completed(builder: Builder, node: Node, types: Sequence[Any]) -> bool:
-    """Add what ONNX or its tools need beyond our arguments. False for what only our functions allow."""
+    """Add what ONNX needs beyond our arguments. False for a call that the node cannot serve."""
     attributes = node.attributes
     match node.op_type:
         case "BatchNormalization" if attributes.get("training_mode"):
@@ -134,6 +142,10 @@ def _completed(builder: Builder, node: Node, types: Sequence[Any]) -> bool:
             return len(types) == 1 or attributes.get("stash_type") != TensorProto.DOUBLE
         case "MeanVarianceNormalization":
             attributes.setdefault("axes", (0, 2, 3))
+        case "LRN":  # ONNX Runtime takes no others
+            return attributes["size"] % 2 == 1 and len(types[0].shape) == 4
+        case "Pad" if attributes.get("mode") == "reflect":  # which ONNX Runtime does only once
+            return not _reflects_twice(*node.inputs)
         case "Mod":
             return bool(attributes.get("fmod")) or not is_float(types[0].dtype)
         case "Split" if not any(node.inputs[1:]):
@@ -145,12 +157,12 @@ def _completed(builder: Builder, node: Node, types: Sequence[Any]) -> bool:
     return True
 
 
-def _formal(formals: Sequence[Any], position: int) -> Any:
-    return formals[min(position, len(formals) - 1)]
-
-
-def _type_name(dtype: np.dtype) -> str:
-    return f"tensor({TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(dtype)).lower()})"
+def _reflects_twice(x: Any, pads: Any, _value: Any = None, axes: Any = None) -> bool:
+    if pads.constant is None:
+        return False
+    sizes = [x.shape[axis] for axis in axes.constant] if axes else x.shape
+    sides = zip(*pads.constant.reshape(2, -1).tolist(), sizes)  # a negative one crops before the other pads
+    return not surely(lambda: all(max(a, b) < size + min(a, b, 0) for a, b, size in sides if max(a, b) > 0))
 
 
 def _static(builder: Builder, array: np.ndarray) -> Tensor:
@@ -173,6 +185,6 @@ def _attributes(invocation: Invocation, schema: defs.OpSchema, data: dict[int, T
         elif name in names and schema.attributes[names[name]].type == AttributeProto.TENSOR:
             value = np.reshape(value.array if isinstance(value, Known) else value, 1).astype(result)
         attributes[names.get(name, name)] = value
-    if "hidden_size" in names:  # optional in ONNX's text, but not in its runtime
+    if "hidden_size" in names:  # optional in the specification, but ONNX Runtime needs it
         attributes["hidden_size"] = data[2].shape[-1]
     return attributes

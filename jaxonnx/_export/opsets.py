@@ -1,7 +1,8 @@
-"""Spelling a node for the opset of the file."""
+"""Writing a node as the file's opset has it: some inputs were once attributes, and some values are new."""
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, defs
@@ -9,14 +10,11 @@ from onnx import AttributeProto, defs
 from jaxonnx._convert.files import decode_attribute
 from jaxonnx._convert.graph import REVIEWED, schema_of
 from jaxonnx._core import UnsupportedError
-from jaxonnx._export.graph import Node
-
-if TYPE_CHECKING:
-    from jaxonnx._export.building import Builder
+from jaxonnx._export.graph import Node, Tensor
 
 OPSETS = range(17, min(REVIEWED[""], defs.onnx_opset_version()) + 1)
 
-# Values of attributes that are younger than their operator.
+# Values of attributes that came in a later opset than their operator.
 _SINCE = {
     ("Pad", "mode", "wrap"): 19,
     ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
@@ -26,13 +24,16 @@ _SINCE = {
 _INPUT_TYPES = {"min": np.float32, "max": np.float32, "ratio": np.float32}  # the rest are int64
 
 
-def at_opset(node: Node, builder: "Builder") -> Node:
-    """The node with its attributes and inputs where the file's opset has them, or an error."""
-    opset = builder.opset
+def later_opset(opset: int, works: Callable[[int], bool]) -> str:
+    """The end of an error that names the first later opset that works, if one does."""
+    return next((f". Export with opset={n}" for n in OPSETS if n > opset and works(n)), "")
+
+
+def at_opset(node: Node, opset: int, constant: Callable[[Any, Any], Tensor]) -> Node:
+    """The node with its attributes and inputs where the opset has them, or an error."""
     if reason := obstacle(node, opset):
-        later = next((n for n in OPSETS if n > opset and not obstacle(node, n)), None)
         raise UnsupportedError(
-            f"{reason} at opset {opset}" + (f". Export with opset={later}" if later else "")
+            f"{reason} at opset {opset}{later_opset(opset, lambda n: not obstacle(node, n))}"
         )
     schema = schema_of("", node.op_type, opset)
     assert schema
@@ -42,7 +43,7 @@ def at_opset(node: Node, builder: "Builder") -> Node:
     for name in [name for name in attributes if name not in schema.attributes]:
         value, names = attributes.pop(name), [formal.name for formal in schema.inputs]
         if name in names:
-            inputs[names.index(name)] = builder.constant(value, _INPUT_TYPES.get(name, np.int64))
+            inputs[names.index(name)] = constant(value, _INPUT_TYPES.get(name, np.int64))
     if node.op_type == "GridSample" and attributes.get("mode", "nearest") != "nearest":
         attributes["mode"] = "bi" * (opset < 20) + attributes["mode"].removeprefix("bi")
     count = max((position + 1 for position, tensor in inputs.items() if tensor), default=0)
@@ -52,7 +53,7 @@ def at_opset(node: Node, builder: "Builder") -> Node:
 
 
 def obstacle(node: Node, opset: int) -> str:
-    """Why the node cannot be spelled for an opset, if it cannot."""
+    """Why the node cannot be written for an opset, if it cannot."""
     op_type, schema = node.op_type, schema_of("", node.op_type, opset)
     if schema is None or schema.deprecated:
         return f"there is no {op_type}"
@@ -89,7 +90,7 @@ def _inputs_that_are_attributes(node: Node, opset: int) -> dict[int, str]:
 
 
 def _is_default(node: Node, name: str) -> bool:
-    """Whether an attribute says nothing, so that an opset which lacks it means the same."""
+    """Whether an attribute has its default, so that an opset which lacks it means the same."""
     value = node.attributes[name]
     if name == "dilations":
         return all(step == 1 for step in value)

@@ -1,4 +1,4 @@
-"""The primitive that stands in a jaxpr for nodes of our choosing, through vmap, scan and remat."""
+"""A JAX primitive that carries its own ONNX form, and keeps it through vmap, scan and remat."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -59,9 +59,8 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> t
     def of_moving(*some: Array) -> list[Array]:
         return call.run(*(dict(enumerate(operands)) | dict(zip(moving, some))).values())
 
-    return call(*operands), jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])[
-        1
-    ]
+    _, results = jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])
+    return call(*operands), results
 
 
 def _run(*operands: Array, call: Call) -> list[Array]:

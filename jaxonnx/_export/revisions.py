@@ -13,7 +13,7 @@ from jaxonnx._export.opsets import OPSETS, at_opset
 
 
 def keeps_meaning(op_type: str, source: int, target: int, output_count: int) -> bool:
-    """Whether `carry` can. If one function runs an operator at two opsets, it means the same at both."""
+    """Whether `carry` can convert the operator: by an adapter, or because one function serves both opsets."""
     old, new = (builtin("", op_type, opset, output_count) for opset in (source, target))
     return op_type in _ADAPTERS or not old or not new or old.function is new.function
 
@@ -25,7 +25,7 @@ def carry(builder: Builder, node: Node, source: int) -> None:
         raise _changed(node, source, builder)
     if node.op_type in _ADAPTERS:
         _ADAPTERS[node.op_type](builder, node, source)
-    builder.add(at_opset(node, builder))
+    builder.add(at_opset(node, builder.opset, builder.constant))
 
 
 def _changed(node: Node, source: int, builder: Builder) -> UnsupportedError:

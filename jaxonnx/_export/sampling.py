@@ -10,7 +10,7 @@ from jaxonnx import ops
 from jaxonnx._core import Array
 from jaxonnx._kernels.sampler import Mode, Sampling, extended, fold_point, interpolate
 
-_MARGIN = 5  # no tap of a folded position is further outside
+_MARGIN = 5  # pixels. Once a position is folded into the image, it reads none further outside
 
 
 def read_by_grid_sample(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
@@ -41,7 +41,7 @@ def read_by_grid_sample(x: Array, coordinates: Sequence[Array], how: Sampling) -
 
 
 def points_by_affine_grid(offsets: Array, source: Sequence[Any], shape: Sequence[Any]) -> Array:
-    """Where a transformer reads an image of size `source`. Its offsets are in AffineGrid's own units."""
+    """Where an affine transformer reads an image of size `source`. Its offsets are in AffineGrid's units."""
     rank = len(shape)
     theta = offsets.reshape(-1, rank, rank + 1) + np.eye(rank, rank + 1, dtype=offsets.dtype)[None]
     grid = ops.affine_grid(theta, [theta.shape[0], 1, *shape])

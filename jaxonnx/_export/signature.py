@@ -17,6 +17,8 @@ from jaxonnx._core import (
     listing,
     require,
 )
+from jaxonnx._export.graph import part_type
+from jaxonnx._export.sizes import constraints_of
 
 _EXPECTED = "an array, a jax.ShapeDtypeStruct, or a shape such as ('batch', 3)"
 
@@ -27,7 +29,7 @@ def _is_shape(x: Any) -> bool:
 
 
 def input_types(inputs: tuple[Any, ...]) -> Any:
-    """The same pytrees, of `ShapeDtypeStruct`s whose named axes are symbolic sizes. int64 stays so."""
+    """The same pytrees, of `ShapeDtypeStruct`s whose named axes are symbolic sizes. int64 is not narrowed."""
     leaves, structure = jax.tree.flatten(dict(enumerate(inputs)), is_leaf=_is_shape)
     given = list(map(_shape_and_type, leaves))
     scopes = [size.scope for shape, _ in given for size in shape if is_symbolic(size)]
@@ -36,14 +38,30 @@ def input_types(inputs: tuple[Any, ...]) -> Any:
     return tuple(jax.tree.unflatten(structure, types).values())
 
 
+def constrained(types: Any, constraints: Sequence[str]) -> Any:
+    """The same types, whose symbolic sizes have these constraints too."""
+    scopes = [size.scope for type_ in jax.tree.leaves(types) for size in type_.shape if is_symbolic(size)]
+    scope = jax.export.SymbolicScope([*constraints_of(scopes[0]), *constraints])
+    return jax.tree.map(
+        lambda t: jax.ShapeDtypeStruct([_size(str(n), t.shape, scope) for n in t.shape], t.dtype), types
+    )
+
+
+def narrowed(dtype: Any) -> Any:
+    """The type in which JAX's current mode holds an input."""
+    return canonical(dtype) if isinstance(dtype, np.dtype) else dtype
+
+
 def _shape_and_type(x: Any) -> tuple[Sequence[Any], np.dtype]:
     if _is_shape(x):
         return x, np.dtype(np.float32)
-    x = np.asarray(x, canonical(type(x))) if type(x) in (bool, int, float) else x
-    require(hasattr(x, "shape") and hasattr(x, "dtype"), f"{describe(x)} among the inputs", _EXPECTED)
-    is_real = isinstance(x.dtype, np.dtype) and (is_float(x.dtype) or is_integer(x.dtype) or x.dtype == bool)
-    require(is_real, f"an input of type {x.dtype}", "real numbers or booleans")
-    return x.shape, canonical(x.dtype) if is_float(x.dtype) else x.dtype
+    x = np.asarray(x, canonical(type(x))) if type(x) in (bool, int, float, complex) else x
+    if not (hasattr(x, "shape") and hasattr(x, "dtype")):
+        raise InvalidError(f"found {describe(x)} among the inputs, expected {_EXPECTED}")
+    is_real = is_float(x.dtype) or is_integer(x.dtype) or x.dtype == bool
+    expected = "numbers, booleans or a Threefry key"
+    require(is_real or part_type(x.dtype) is not None, f"an input of type {x.dtype}", expected)
+    return x.shape, x.dtype if is_integer(x.dtype) else narrowed(x.dtype)
 
 
 def _size(size: Any, shape: Sequence[Any], scope: Any) -> Any:
@@ -75,7 +93,9 @@ def input_names_for(function: Callable[..., Any], types: tuple[Any, ...], given:
 
 
 def output_names_for(function: Callable[..., Any], results: Any, given: Any, inputs: list[str]) -> list[str]:
-    own = [(name, name) for name in getattr(function, "output_names", ())]
+    own = (
+        [] if isinstance(results, dict) else [(name, name) for name in getattr(function, "output_names", ())]
+    )
     return _chosen(given, own or _by_path("output", results), "output", inputs)
 
 

@@ -2,50 +2,60 @@
 
 import contextlib
 import functools
-import linecache
-import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
+from onnx import helper
 
 from jaxonnx._core import OPERAND_ERRORS, UnsupportedError, is_symbolic
 from jaxonnx._export.building import Builder
-from jaxonnx._export.closures import LIBRARIES
 from jaxonnx._export.folding import folded, is_constant, is_small
-from jaxonnx._export.graph import Node, Tensor
-from jaxonnx._export.views import View, constant_view, view
-from jaxonnx._export.weights import Weights
+from jaxonnx._export.graph import Node, Tensor, part_type, stored_type
+from jaxonnx._export.pairs import Pair, Value, constant_value, from_tensor, tensors_of
+from jaxonnx._export.source import is_called_from
+from jaxonnx._export.views import view
+from jaxonnx._export.weights import TRAINING_REMEDY, Weights
 
 # By a primitive's name. A rule gets the translator, the operands and the parameters, and `out`: the type of
-# the result, or a list of them. It gives a view, or a list of them.
+# the result, or a list of them. It gives a value, or a list of them.
 RULES: dict[str, Callable[..., Any]] = {}
+PAIR_RULES: dict[str, Callable[..., Any]] = {}  # for equations with complex numbers or random keys
+_TABLES = {"real": [RULES], "pairs": [PAIR_RULES], "both": [RULES, PAIR_RULES]}
 _NEVER_FOLDED: set[str] = set()
 _HINTS = ("accuracy", "sharding", "out_sharding")  # parameters that change no result
-RANDOM = "random numbers, which no other runtime would draw alike"
+_WIDE = ("int64", "uint64", "float64", "complex128")
+_DROPOUT_LAYERS = r"(flax|equinox|keras)/.*(dropout|stochastic|attention)"
+SAME_DRAW = (
+    "random numbers that would be the same in every run of the file. Pass the key as an input. "
+    f"If a module is in training mode: {TRAINING_REMEDY}"
+)
+
+Operands = Literal["real", "pairs", "both"]
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def rule(*names: str, folds: bool = True) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def rule(*names: str, folds: bool = True, on: Operands = "real") -> Decorator:
     """Register a rule. If it `folds`, JAX itself computes the result of constant operands."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(names, function))
+        for table in _TABLES[on]:
+            table.update(dict.fromkeys(names, function))
         _NEVER_FOLDED.update(() if folds else names)
         return function
 
     return decorate
 
 
-def rewrite(*names: str, known: Sequence[int] = ()) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def rewrite(*names: str, known: Sequence[int] = (), on: Operands = "real") -> Decorator:
     """Register a rule that is JAX code, in simpler primitives. Constants at `known` arrive in NumPy."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        def apply(translator: Translator, *operands: View, out: Any, **params: Any) -> Any:
+        def apply(translator: Translator, *operands: Any, out: Any, **params: Any) -> Any:
             given = [
                 x.known() if i in known and x.tensor.group == "constant" and not is_symbolic(x.shape) else x
                 for i, x in enumerate(operands)
@@ -53,7 +63,7 @@ def rewrite(*names: str, known: Sequence[int] = ()) -> Callable[[Callable[..., A
             results = translator.call(functools.partial(function, out=out, **params), *given)
             return results if isinstance(out, list) else results[0]
 
-        rule(*names)(apply)
+        rule(*names, on=on)(apply)
         return function
 
     return decorate
@@ -65,30 +75,29 @@ class Translator:
     def __init__(self, builder: Builder, weights: Weights) -> None:
         self.builder = builder
         self._weights = weights
-        self._open: list[JaxprEqn] = []  # the equations being translated, outermost first
         self._in_rules = 0
         self._context = ""
 
-    def jaxpr(self, closed: Any, operands: Sequence[View]) -> list[View]:
+    def jaxpr(self, closed: Any, operands: Sequence[Value]) -> list[Any]:
         jaxpr = getattr(closed, "jaxpr", closed)
         values = {v: self._stored(c, v.aval) for v, c in zip(jaxpr.constvars, getattr(closed, "consts", ()))}
         values.update(zip(jaxpr.invars, operands))
 
-        def read(atom: Any) -> View:
-            return self._stored(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+        def read(atom: Any) -> Value:
+            return self._stored(atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
 
         live = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
         for equation in live.eqns:
             values.update(zip(equation.outvars, self._equation(equation, list(map(read, equation.invars)))))
         return list(map(read, live.outvars))
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> list[View]:
-        """Translate a function of our own. The arguments that are views are traced."""
-        operands = [x for x in arguments if isinstance(x, View)]
+    def call(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Translate a function of our own. The arguments that are views or pairs are traced."""
+        operands = [x for x in arguments if isinstance(x, Value)]
 
         def of_operands(*arrays: Any) -> Any:
             traced = iter(arrays)
-            return function(*(next(traced) if isinstance(x, View) else x for x in arguments))
+            return function(*(next(traced) if isinstance(x, Value) else x for x in arguments))
 
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             jaxpr = jax.make_jaxpr(of_operands)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands))
@@ -107,72 +116,84 @@ class Translator:
         finally:
             self._context = ""
 
-    def _stored(self, value: Any, type_: Any) -> View:
-        if not _is_array(type_):
-            return self.refused(_reason_against(type_), [], [type_])[0]
-        weight = None if self._in_rules else self._weights.tensor(value)
-        return view(weight) if weight else constant_view(self.builder, np.asarray(value, type_.dtype))
+    def _stored(self, value: Any, type_: Any) -> Value:
+        if reason := _reason_against(type_) or (SAME_DRAW if self._weights.is_stream_key(value) else ""):
+            return self.refused(reason, [], [type_])[0]
+        if not self._in_rules and (weight := self._weights.tensor(value)):
+            return from_tensor(self.builder, weight, type_.dtype)
+        return constant_value(self.builder, value, type_.dtype)
 
-    def _equation(self, equation: JaxprEqn, operands: list[View]) -> Sequence[View]:
-        types = [variable.aval for variable in equation.outvars]
+    def _equation(self, equation: core.JaxprEqn, operands: list[Value]) -> Sequence[Value]:
+        types, outer = [variable.aval for variable in equation.outvars], self.builder.origin
         if not types:
             return []  # such as a print
-        self._open.append(equation)
+        self.builder.origin = (*outer, equation)
+        # A function may turn 64-bit types on for a while, and rules must then trace and fold in them too.
+        is_wide = any(
+            str(getattr(v.aval, "dtype", "")) in _WIDE for v in (*equation.invars, *equation.outvars)
+        )
         try:
-            return self._results(equation, operands, types)
-        except OPERAND_ERRORS as error:  # the others are still wanted, for one error that lists them all
+            with jax.enable_x64() if is_wide else contextlib.nullcontext():
+                return self._results(equation, operands, types)
+        except OPERAND_ERRORS as error:  # go on, so that one error can list all that is refused
             is_ours = isinstance(error, UnsupportedError)
             return self.refused(str(error) if is_ours else f"{equation.primitive}: {error}", operands, types)
         finally:
-            self._open.pop()
+            self.builder.origin = outer
 
-    def _results(self, equation: JaxprEqn, operands: list[View], types: list[Any]) -> Sequence[View]:
-        primitive, name = equation.primitive, equation.primitive.name
-        if name.startswith(("random_", "rng_", "threefry")):
-            raise UnsupportedError(RANDOM)
+    def _results(self, equation: core.JaxprEqn, operands: list[Value], types: list[Any]) -> Sequence[Value]:
+        primitive, name, builder = equation.primitive, equation.primitive.name, self.builder
+        all_types = [*(v.aval for v in equation.invars), *types]
+        pair_types = [t.dtype for t in all_types if not _reason_against(t) and part_type(t.dtype) is not None]
+        rules = PAIR_RULES if pair_types else RULES
+        is_fixed_draw = name == "random_bits" and all(x.is_fixed for x in tensors_of(*operands))
+        if is_fixed_draw and is_called_from(builder.origin, _DROPOUT_LAYERS):
+            raise UnsupportedError(SAME_DRAW)
         if name not in _NEVER_FOLDED:
-            if odd := [t for t in (*(v.aval for v in equation.invars), *types) if not _is_array(t)]:
-                raise UnsupportedError(_reason_against(odd[0]))
-            if is_constant(equation, operands) and (name not in RULES or is_small(equation, operands)):
-                return [constant_view(self.builder, y) for y in folded(equation, operands)]
-        if name not in RULES:
-            raise UnsupportedError(f"the primitive {name!r} has no ONNX form")
+            if reason := next(filter(None, map(_reason_against, all_types)), None):
+                raise UnsupportedError(reason)
+            if all(0 in t.shape for t in types):
+                return [self.zeros(t) for t in types]
+            if is_constant(equation, operands) and (name not in rules or is_small(equation, operands)):
+                return [
+                    constant_value(builder, y, t.dtype) for y, t in zip(folded(equation, operands), types)
+                ]
+        if name not in rules and name.startswith("jaxonnx_"):  # our own primitives are defined in JAX
+            return self.call(functools.partial(primitive.impl, **equation.params), *operands)
+        if name not in rules:
+            kind = f" for {pair_types[0]}" if pair_types and name in RULES else ""
+            raise UnsupportedError(
+                f"the primitive {name!r} has no ONNX form{kind}. Compute it outside, and pass the result in"
+            )
         params = {key: value for key, value in equation.params.items() if key not in _HINTS}
         if primitive.multiple_results:
-            return RULES[name](self, *operands, out=types, **params)
-        return [RULES[name](self, *operands, out=types[0], **params)]
+            return rules[name](self, *operands, out=types, **params)
+        return [rules[name](self, *operands, out=types[0], **params)]
 
-    def refused(self, reason: str, operands: Sequence[View], types: Sequence[Any]) -> list[View]:
-        """Stand-ins for results. They only make an error if an output needs them."""
-        outputs = [
-            Tensor(t.dtype if _is_array(t) else np.dtype(np.uint32), getattr(t, "shape", ())) for t in types
+    def zeros(self, type_: Any) -> Value:
+        part = part_type(type_.dtype)
+        zeros = view(self.builder.constant(0, type_.dtype if part is None else part), [], type_.shape)
+        return zeros if part is None else Pair((zeros, zeros), type_.dtype)
+
+    def refused(self, reason: str, operands: Sequence[Value], types: Sequence[Any]) -> list[Any]:
+        """Stand-ins for results that have no ONNX form. They are an error only if an output needs them."""
+        types = [
+            Tensor(np.dtype(np.uint32), getattr(t, "shape", ())) if _reason_against(t) else t for t in types
         ]
-        refusal = (self.source_line(), self._context + reason)
-        self.builder.add(Node("", [x.tensor for x in operands], {}, outputs, refusal=refusal))
-        return list(map(view, outputs))
-
-    def source_line(self) -> str:
-        """The innermost line of the user's own code that led to the present equation."""
-        modules = filter(None, map(sys.modules.get, LIBRARIES))
-        folders = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in modules)
-        for equation in reversed(self._open):
-            for frame in getattr(equation.source_info.traceback, "frames", ()):
-                if frame.file_name.startswith(os.path.dirname(__file__)) and frame.function_name == "call":
-                    break  # a rule's own trace, whose callers lead to `export` and not to the user's line
-                if not frame.file_name.startswith(folders) and not frame.file_name.endswith("contextlib.py"):
-                    text = linecache.getline(frame.file_name, frame.line_num).strip()
-                    return f"{frame.file_name}:{frame.line_num}: {text}".removesuffix(": ")
-        return ""
+        outputs = [Tensor(*stored_type(t)) for t in types]
+        self.builder.add(Node("", tensors_of(*operands), {}, outputs, refusal=self._context + reason))
+        return [from_tensor(self.builder, y, t.dtype) for y, t in zip(outputs, types)]
 
 
-def _is_array(type_: Any) -> bool:
-    return (
-        isinstance(type_, jax.core.ShapedArray)
-        and isinstance(type_.dtype, np.dtype)
-        and type_.dtype.kind != "c"
-    )
+_ONNX_TYPES = {helper.tensor_dtype_to_np_dtype(number) for number in helper.get_all_tensor_dtypes()}
 
 
 def _reason_against(type_: Any) -> str:
-    is_key = jnp.issubdtype(getattr(type_, "dtype", bool), jax.dtypes.prng_key)
-    return RANDOM if is_key else f"a value of type {type_.str_short()} has no ONNX form"
+    """Why no tensor can hold a value of this type, if none can."""
+    if not isinstance(type_, jax.core.ShapedArray):
+        return f"a value of type {type_.str_short()} has no ONNX form. Use plain arrays"
+    if type_.dtype in _ONNX_TYPES or part_type(type_.dtype) is not None:
+        return ""
+    if jnp.issubdtype(type_.dtype, jax.dtypes.prng_key):
+        return f"a key of type {type_.dtype} has no ONNX form. Make it with impl='threefry2x32'"
+    return f"ONNX has no type {type_.dtype}. Cast to a wider one before exporting"

@@ -17,7 +17,7 @@ Layout: TypeAlias = Sequence[int | None]  # for each axis of a tensor, the array
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """An array of `shape`. Its axis i is `axes[i]` of the tensor, repeated if that is None or has size 1."""
+    """An array of `shape`. Its axis i is the tensor's `axes[i]`, broadcast if that is None or has size 1."""
 
     tensor: Tensor
     axes: tuple[int | None, ...]
@@ -38,7 +38,7 @@ class View:
 
     @property
     def varying(self) -> list[int]:
-        """The axes along which nothing is merely repeated, in the tensor's order."""
+        """The array's axes that are not broadcast, in the tensor's order."""
         return [axis for axis, size in zip(self.layout, self.tensor.shape) if axis is not None and size != 1]
 
     def with_axes(self, sources: Sequence[int | None], shape: Sequence[Any]) -> "View":

@@ -46,10 +46,6 @@ class _Writer:
         self._taken: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._node_names: set[str] = set()
-        _own_outputs(self._main)
-        for scope in [a for node in running_order(self._main.outputs) for a in node.attributes.values()]:
-            if isinstance(scope, Scope):
-                _own_outputs(scope)
         for tensor, name in zip(self._main.outputs, output_names):
             tensor.name = name
         for tensor in (*self._main.inputs, *self._main.outputs, *weights):
@@ -86,6 +82,7 @@ class _Writer:
             proto = graph.node.add(
                 op_type=node.op_type, domain=node.domain, name=name, input=inputs, output=outputs
             )
+            helper.set_metadata_props(proto, node.metadata)
             for key, value in node.attributes.items():
                 self._add_attribute(proto, key, value)
 
@@ -109,12 +106,14 @@ class _Writer:
             )
 
 
-def _own_outputs(scope: Scope) -> None:
-    """ONNX wants each output of a graph to come from a node in it, and to be no other output."""
-    for position, y in enumerate(scope.outputs):
-        if not y.node or y.node.scope is not scope or y in scope.outputs[:position]:
-            scope.outputs[position] = copy = Tensor(y.dtype, y.shape)
-            copy.node = Node("Identity", [y], {}, [copy], scope)
+def give_outputs_their_own_nodes(main: Scope) -> None:
+    """ONNX wants each output of a graph to come from a node in that graph, and to be no other output."""
+    attributes = [value for node in running_order(main.outputs) for value in node.attributes.values()]
+    for scope in (main, *(value for value in attributes if isinstance(value, Scope))):
+        for position, y in enumerate(scope.outputs):
+            if not y.node or y.node.scope is not scope or y in scope.outputs[:position]:
+                scope.outputs[position] = copy = Tensor(y.dtype, y.shape)
+                copy.node = Node("Identity", [y], {}, [copy], scope)
 
 
 def _type(tensor: Tensor, names_axes: bool) -> TypeProto:

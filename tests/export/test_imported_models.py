@@ -74,7 +74,8 @@ def test_other_weights_intermediates_and_transformations():
         )
 
     model = assert_exports(function, ("batch", 3))
-    assert len(model.params) == 3 and len(model.buffers) == 2
+    assert len(model.params) == 2 * 3  # the layer trains apart from the model that it was made from
+    assert {name.rpartition(".")[2] for name in model.buffers} == {"mean", "variance"}
 
 
 def test_int64_functions_and_subgraphs():

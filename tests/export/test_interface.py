@@ -96,21 +96,25 @@ def test_a_linen_module_s_variables():
 def test_one_error_lists_everything_with_its_line():
     @jax.jit
     def inner(x):
-        return jax.lax.lgamma(x)
+        return jax.lax.linalg.schur(x)[0]
 
     def function(x):
-        jax.lax.digamma(x)  # no output needs it
-        y = jnp.linalg.inv(x)
+        jax.lax.linalg.hessenberg(x)  # no output needs it
+        y = jnp.linalg.eigvals(x).real[None] + x
         z = jax.lax.cond(x[0, 0] > 0, inner, jnp.sin, y)
-        return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(z.shape, z.dtype), z), jnp.fft.fft(x).real
+        return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(z.shape, z.dtype), z), jnp.arcsin(
+            jnp.fft.fft(x)
+        )
 
-    jnp.linalg.inv(normal(3, 3))  # JAX keeps this trace, with the line that made it
+    with pytest.raises(jaxonnx.UnsupportedError):  # JAX keeps this trace, with the line that made it
+        jaxonnx.export(lambda x: jnp.linalg.eigvals(x), (3, 3))
     with pytest.raises(jaxonnx.UnsupportedError) as caught:
         jaxonnx.export(function, (3, 3))
     text, first = str(caught.value), function.__code__.co_firstlineno
-    assert f"'lgamma' has no ONNX form\n    {__file__}:{first - 2}: return jax.lax.lgamma(x)" in text
-    assert f"{__file__}:{first + 2}: y = jnp.linalg.inv(x)" in text
-    assert "'pure_callback'" in text and "complex64" in text and "digamma" not in text
+    assert f"pass the result in\n    {__file__}:{first - 2}: return jax.lax.linalg.schur(x)[0]" in text
+    assert f"{__file__}:{first + 2}: y = jnp.linalg.eigvals(x)" in text
+    assert "'pure_callback'" in text and "'asin' has no ONNX form for complex64" in text
+    assert "hessenberg" not in text
 
 
 def assert_training_mode_is_refused(*functions):
@@ -148,7 +152,7 @@ def test_flax_s_training_mode_is_refused_unless_the_call_overrides_it():
         (jnp.sin, [(None, 2)], {}, "a name such as 'batch'"),
         (jnp.sin, [(-1, 2)], {}, "not negative"),
         (jnp.sin, [("batch size", 2)], {}, "a name such as"),
-        (jnp.sin, [np.ones(2, np.complex64)], {}, "real numbers"),
+        (jnp.sin, [np.array(["text"])], {}, "numbers, booleans or a Threefry key"),
         (jnp.sin, [(2,)], {"input_names": ["a", "b"]}, "expected 1"),
         (jnp.sin, [(2,)], {"input_names": ["a"], "output_names": ["a"]}, "a name of its own"),
         (lambda x: None, [(2,)], {}, "at least one output"),
@@ -156,7 +160,7 @@ def test_flax_s_training_mode_is_refused_unless_the_call_overrides_it():
         (lambda x: x.reshape(len(x), -1), [("n", 2)], {}, r"x.shape\[0\]"),
         (lambda x: x if x[0] > 0 else -x, [(2,)], {}, "boolean conversion"),
         (ops.non_zero, [(2,)], {}, "being traced"),
-        (lambda x: x + jax.random.normal(jax.random.key(0), (2,)), [(2,)], {}, "random numbers"),
+        (lambda x: x + jax.random.normal(jax.random.key(0, impl="rbg"), (2,)), [(2,)], {}, "threefry2x32"),
         (lambda x: x.at[x.argmax()].max(1.0), [(2,)], {"opset": 17}, "Export with opset=18"),
     ],
 )

@@ -20,9 +20,11 @@ CASES = [case for case in CASES if "key" not in case.attributes and "key" not in
 LATER = {"bit_cast": 26, "pack": 29, "unpack": 29, "dequantize_packed": 29}
 LATER |= {f"bitwise_{name}": 18 for name in ("and", "or", "xor", "not")}
 LATER |= {"scatter_elements-max": 18, "scatter_nd-min": 18}
-NOT_IN_ONNXRUNTIME = {"pad-reflect", "lrn", "global_lp_pool", "roi_align", "roi_align-max", "max_roi_pool"}
+NOT_IN_ONNXRUNTIME = {"global_lp_pool", "roi_align", "roi_align-max", "max_roi_pool"}
 BY_DEFINITION = {
     "mod",
+    "lrn",
+    "pad-reflect",
     "bit_shift",
     "upsample",
     "scatter_elements-mean",
@@ -58,7 +60,9 @@ def test_a_spatial_transformer_is_two_nodes_and_its_batch_size():
         )
 
     model = assert_exports(function, ("n", 2, 5, 6), ("n", 2, 3))
-    assert op_types(model) == ["Shape", "Concat", "AffineGrid", "GridSample"]
+    # The rest checks that the two inputs have one batch size.
+    assert op_types(model)[:5] == ["Shape", "Concat", "AffineGrid", "GridSample", "Unsqueeze"]
+    assert op_types(model)[5:] == ["Shape", "Sub", "Abs", "ReduceSum", "Gather"]
     early = op_types(jaxonnx.export(function, ("n", 2, 5, 6), ("n", 2, 3), opset=17))
     assert "GridSample" in early and "AffineGrid" not in early
 
@@ -156,6 +160,6 @@ def test_sampling_in_other_ranks_layouts_and_types():
 
 
 def test_a_warp_is_little_more_than_grid_sample():
-    model = assert_exports(spatial.warp, ("n", 2, 4, 5), ("n", 4, 5, 2))
+    model = assert_exports(spatial.warp, (3, 2, 4, 5), (3, 4, 5, 2))
     assert op_types(model).count("GridSample") == 1 and len(model.nodes) <= 4
     assert_exports(spatial.warp, ("n", 2, "height", "w"), ("n", "height", "w", 2))

@@ -5,51 +5,21 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxonnx._core import Array, is_float
-from jaxonnx._export.building import Builder, kernel_type
+from jaxonnx._export.building import Builder
+from jaxonnx._export.graph import words
 from jaxonnx._export.rules.nodes import emitted
 from jaxonnx._export.translating import Translator, rule
 from jaxonnx._export.views import View, arranged, leader, view
 
 _SAME = {
-    name.lower(): name
-    for name in [
-        "Add",
-        "Sub",
-        "Mul",
-        "Max",
-        "Min",
-        "Abs",
-        "Sign",
-        "Floor",
-        "Ceil",
-        "Sqrt",
-        "Exp",
-        "Log",
-        "Erf",
-    ]
+    name.lower(): name for name in words("Add Sub Mul Max Min Abs Sign Floor Ceil Sqrt Exp Log Sin Cos Tanh")
 }
-_SAME |= {
-    name.lower(): name
-    for name in [
-        "Sin",
-        "Cos",
-        "Tan",
-        "Asin",
-        "Acos",
-        "Atan",
-        "Sinh",
-        "Cosh",
-        "Tanh",
-        "Asinh",
-        "Acosh",
-        "Atanh",
-    ]
-}
-_SAME |= {"add_any": "Add", "logistic": "Sigmoid", "jaxonnx_division": "Div", "eq": "Equal", "lt": "Less"}
-_SAME |= {"le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+_SAME |= {"add_any": "Add", "jaxonnx_division": "Div", "eq": "Equal", "lt": "Less", "le": "LessOrEqual"}
+_SAME |= {"gt": "Greater", "ge": "GreaterOrEqual"}
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN"}
 # The operand that changes nothing, on the right or, if the operator commutes, on either side.
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Max": -np.inf, "Min": np.inf, "And": True, "Or": False}
@@ -64,18 +34,14 @@ def elementwise(builder: Builder, op_type: str, *operands: View, **attributes: A
         return dataclasses.replace(only, shape=shape)
     lead, varying = leader(operands), {axis for x in operands for axis in x.varying}
     layout: Sequence[int | None] = lead.layout if varying <= set(lead.layout) else range(rank)
-    dtype = operands[-1].dtype
-    wide = kernel_type(op_type, dtype)
     inputs = [arranged(builder, x, layout, any_rank=x is not lead) for x in operands]
-    inputs = [x if op_type == "Where" and i == 0 else builder.cast(x, wide) for i, x in enumerate(inputs)]
     sizes = tuple(shape[axis] if axis is not None and axis in varying else 1 for axis in layout)
-    if op_type in _COMPARISONS:
-        return view(builder.node(op_type, inputs, np.bool_, sizes), layout, shape)
-    return view(builder.cast(builder.node(op_type, inputs, wide, sizes, **attributes), dtype), layout, shape)
+    dtype = np.bool_ if op_type in _COMPARISONS else operands[-1].dtype
+    return view(builder.node(op_type, inputs, dtype, sizes, **attributes), layout, shape)
 
 
 def _only_operand(op_type: str, operands: Sequence[View]) -> View | None:
-    """The operand that is the result already, if one is."""
+    """The operand that the node would give unchanged, as in `x * 1`, if there is one."""
     first, last = operands[0], operands[-1]
     if op_type == "Where":
         return operands[1] if first.tensor.holds(True) else last if first.tensor.holds(False) else None
@@ -86,12 +52,14 @@ def _only_operand(op_type: str, operands: Sequence[View]) -> View | None:
 
 
 def each(op_type: str, *operands: Any, **attributes: Any) -> Array:
-    """`elementwise` as a JAX function, of operands that have one shape or none."""
+    """`elementwise` as a JAX function, of operands that broadcast."""
+    shape = jnp.broadcast_shapes(*(x.shape for x in operands))
+    operands = tuple(jnp.broadcast_to(x, shape) if x.shape else x for x in operands)
 
     def emit(translator: Translator, *views: View) -> View:
         return elementwise(translator.builder, op_type, *views, **attributes)
 
-    return emitted(emit, *operands, shape=max((x.shape for x in operands), key=len), dtype=operands[-1].dtype)
+    return emitted(emit, *operands, shape=shape, dtype=operands[-1].dtype)
 
 
 def cast(builder: Builder, x: View, dtype: Any) -> View:

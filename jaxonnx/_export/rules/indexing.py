@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, Tensor, UnsupportedError, index_type, on_host, surely
-from jaxonnx._export.building import kernel_type
-from jaxonnx._export.rules.nodes import emitted
+from jaxonnx._core import Array, Tensor, UnsupportedError, index_type, is_float, on_host, surely
+from jaxonnx._export.rules.nodes import emitted, merged, node
 from jaxonnx._export.translating import Translator, rewrite
 from jaxonnx._export.views import View, dense, view
 
@@ -48,7 +47,7 @@ def take_along(x: Array, positions: Array, axis: int) -> Array:
 
 
 def _clamped(start: Tensor, last: Any) -> tuple[Array, Any]:
-    """`start` moved into 0..last, and where it was there already: just True, if that is known."""
+    """`start` clamped to 0..last, and whether it was in that range: plain True if it is known to be."""
     if on_host(start) and surely(lambda: start.min(initial=0) >= 0 and int(start.max(initial=0)) <= last):
         return jnp.asarray(start, index_type()), True
     if start.dtype.kind == "u" and start.dtype.itemsize >= 4:
@@ -63,7 +62,7 @@ class _Windows:
 
     Attributes:
         axes: Those of `x` along which a position must be given. The windows span the others whole.
-        flat: Each position in those axes, merged into one, as (*indices, *window along those axes).
+        flat: The positions in those axes merged into one, as (*indices, *window along those axes).
         is_inside: Whether each window was in range, as (*indices), or just True.
     """
 
@@ -92,7 +91,7 @@ class _Windows:
 
     def rows(self, x: Array) -> Array:
         """`x` with the axes that `flat` counts merged, and first."""
-        return lax.collapse(x.transpose(self.axes + self.others), 0, len(self.axes))
+        return merged(x.transpose(self.axes + self.others), 0, len(self.axes))
 
 
 @rewrite("gather", known=[1])
@@ -167,7 +166,7 @@ def _scatter(
 ) -> Array:
     numbers, grid = dimension_numbers, indices.shape[:-1]
     if reduction == "none" and given.get("update_jaxpr") is not None:
-        raise UnsupportedError("`at[...].apply` has no ONNX form. Read, apply and set")
+        raise UnsupportedError("`at[...].apply` has no ONNX form. Write `x.at[i].set(f(x[i]))`")
     if any(size == 0 for size in (*updates.shape, *x.shape)):
         return x
     if reduction == "sub":
@@ -182,28 +181,22 @@ def _scatter(
     updates = updates.reshape((*grid, *sizes)).transpose([*range(len(grid)), *(len(grid) + a for a in order)])
     rows, flat = windows.rows(x), windows.flat
     count = rows.shape[0]
-    if (
-        mode != lax.GatherScatterMode.CLIP and windows.is_inside is not True
-    ):  # a spare row takes those outside
-        rows = jnp.pad(rows, [(0, 1)] + [(0, 0)] * (rows.ndim - 1))
+    if mode != lax.GatherScatterMode.CLIP and windows.is_inside is not True:
+        rows = jnp.pad(rows, [(0, 1)] + [(0, 0)] * (rows.ndim - 1))  # a spare row takes what is dropped
         flat = jnp.where(lax.broadcast_in_dim(windows.is_inside, flat.shape, range(len(grid))), flat, count)
-    updates = lax.collapse(updates, 0, flat.ndim)
+    updates = merged(updates, 0, flat.ndim)
     rows = _scattered(rows, lax.broadcast_in_dim(flat.ravel(), updates.shape, [0]), updates, reduction)
     rows = lax.slice_in_dim(rows, 0, count).reshape([x.shape[axis] for axis in order])
     return rows.transpose(np.argsort(order).tolist())
 
 
 def _scattered(x: Array, positions: Array, updates: Array, reduction: str) -> Array:
-    """Not ScatterND, whose rows a runtime may share among threads, although several add to one place."""
-    wide = kernel_type("ScatterElements", np.dtype(np.float32) if x.dtype == np.float16 else x.dtype)
-
-    def emit(translator: Translator, *operands: View) -> View:
-        inputs = [dense(translator.builder, operand) for operand in operands]
-        return view(translator.builder.like("ScatterElements", *inputs, reduction=reduction))
-
-    return emitted(emit, x.astype(wide), positions, updates.astype(wide), shape=x.shape, dtype=wide).astype(
-        x.dtype
-    )
+    """Not ScatterND, whose updates a runtime may share among threads even if several go to one place."""
+    y = node("ScatterElements", x, positions, updates, shape=x.shape, reduction=reduction)
+    if reduction in ("max", "min") and is_float(x.dtype):  # a runtime may drop NaN there, but not in a sum
+        x, updates = (jnp.where(jnp.isnan(v), v, 0) for v in (x, updates))
+        y = jnp.where(jnp.isnan(_scattered(x, positions, updates, "add")), np.nan, y)
+    return y
 
 
 for _name, _reduction in _REDUCTIONS.items():

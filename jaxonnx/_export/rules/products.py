@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 
 from jaxonnx._core import Array, UnsupportedError, is_float, is_symbolic
-from jaxonnx._export.building import kernel_type
+from jaxonnx._export.dtypes import has_kernel
 from jaxonnx._export.rules.elementwise import cast
-from jaxonnx._export.rules.nodes import node
+from jaxonnx._export.rules.nodes import merged, node
+from jaxonnx._export.rules.windows import Window, windows_along
 from jaxonnx._export.translating import Translator, rewrite, rule
 from jaxonnx._export.views import View, dense, view
 
@@ -43,7 +44,7 @@ def _product(translator: Translator, a: View, b: View, *, out: Any, dimension_nu
     """One MatMul, with the operands on the sides where they need the fewest transposes."""
     builder, (summed, batch) = translator.builder, dimension_numbers
     widest = max(out.dtype, a.dtype, b.dtype, key=lambda dtype: (is_float(dtype), dtype.itemsize))
-    a, b = (cast(builder, x, kernel_type("MatMul", widest)) for x in (a, b))
+    a, b = (cast(builder, x, widest) for x in (a, b))
     factors = [
         _factor(a, batch[0], summed[0], len(batch[0])),
         _factor(b, batch[1], summed[1], len(a.shape) - len(summed[0])),
@@ -86,14 +87,20 @@ def _convolution(
     batch_group_count: int,
     **_: Any,
 ) -> Array:
-    if not is_float(out.dtype) or x.ndim < 3 or is_symbolic(feature_group_count, w.shape):
-        raise UnsupportedError("a convolution needs floats, a spatial axis, and filters of a fixed shape")
     x = x.astype(out.dtype).transpose(dimension_numbers.lhs_spec)
     w = w.astype(out.dtype).transpose(dimension_numbers.rhs_spec)
     if batch_group_count > 1:  # each part of the batch has its own filters, as a group of channels would
         x = lax.collapse(jnp.moveaxis(x.reshape(batch_group_count, -1, *x.shape[1:]), 0, 1), 1, 3)
     shape = [out.shape[axis] for axis in dimension_numbers.out_spec]
-    how = {"group": int(feature_group_count * batch_group_count), "dilations": list(map(int, rhs_dilation))}
+    groups = feature_group_count * batch_group_count
+    is_fixed = x.ndim > 2 and not is_symbolic(groups, w.shape) and 0 not in (*x.shape, *w.shape)
+    if not is_fixed or not (has_kernel("Conv", out.dtype) or out.dtype == jnp.bfloat16):
+        x = lax.pad(
+            x, np.zeros((), x.dtype), [(0, 0, 0)] * 2 + [(*p, n - 1) for p, n in zip(padding, lhs_dilation)]
+        )
+        y = _by_products(x, w, list(map(Window, w.shape[2:], window_strides, rhs_dilation)), groups, shape)
+        return y.transpose(np.argsort(dimension_numbers.out_spec).tolist())
+    how = {"group": int(groups), "dilations": list(map(int, rhs_dilation))}
     how["kernel_shape"] = list(w.shape[2:])
     if any(step != 1 for step in lhs_dilation):
         y = _transposed(x, w, padding, lhs_dilation, how)
@@ -106,14 +113,27 @@ def _convolution(
     return y.transpose(np.argsort(dimension_numbers.out_spec).tolist())
 
 
+def _by_products(x: Array, w: Array, windows: Sequence[Window], groups: Any, shape: Sequence[Any]) -> Array:
+    """A convolution as a product with the image's patches, for the types and filters that Conv lacks."""
+    for axis, window in enumerate(windows, start=2):
+        x = windows_along(x, axis, window, shape[axis])
+    patches = x.reshape(x.shape[0], groups, w.shape[1], *x.shape[2:])
+    filters = w.reshape(groups, w.shape[0] // groups, *w.shape[1:])
+    summed = [2, *range(3 + len(windows), patches.ndim)], list(range(2, filters.ndim))
+    y = lax.dot_general(patches, filters, (summed, ([1], [0])))
+    return merged(jnp.moveaxis(y, (0, -1), (1, 2)), 1, 3)
+
+
 def _padded(x: Array, padding: Any) -> Array:
     return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), (0, 0, 0), *((a, b, 0) for a, b in padding)])
 
 
 def _transposed(x: Array, w: Array, padding: Any, strides: Sequence[int], how: dict[str, Any]) -> Array:
-    """A convolution over an input with gaps is a ConvTranspose with the filters turned round."""
+    """A convolution over a dilated input is a ConvTranspose with flipped filters."""
     if is_symbolic(padding):
-        raise UnsupportedError("a transposed convolution needs padding of a fixed size")
+        raise UnsupportedError(
+            "a transposed convolution needs padding of a fixed size. Crop its result instead"
+        )
     groups, kernel = how["group"], w.shape[2:]
     filters = lax.collapse(w.reshape(groups, -1, w.shape[1], *kernel).swapaxes(1, 2), 0, 2)
     reach = (np.array(kernel) - 1) * how["dilations"]

@@ -9,34 +9,64 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, is_symbolic, surely
-from jaxonnx._export.building import Builder, kernel_type
-from jaxonnx._export.graph import Tensor
+from jaxonnx._core import Array, is_float, is_symbolic, surely
+from jaxonnx._export.building import Builder
+from jaxonnx._export.graph import Tensor, words
+from jaxonnx._export.pairs import Value
+from jaxonnx._export.rules.nodes import emitted, merged
+from jaxonnx._export.rules.resizing import as_depth_to_space
+from jaxonnx._export.source import is_called_from
 from jaxonnx._export.translating import Translator, rewrite, rule
 from jaxonnx._export.views import View, arranged, constant_view, dense, in_layout, leader, view
 
 _LONGEST_TABLE = 2**12
 _BEFORE_THE_START = -(2**63)
+_JAX_FUNCTIONS = r"jax/\w+/(nn|numpy|ops|random|scipy|third_party)\b"
+STOP_GRADIENT = "jaxonnx.stop_gradient"
 
 
-@rule(
-    "copy",
-    "copy_p",
-    "stop_gradient",
-    "name",
-    "sharding_constraint",
-    "reshard",
-    "mesh_cast",
-    "jaxonnx_computed_once",
-    folds=False,
-)
-def _same(translator: Translator, x: View, **_: Any) -> View:
+@rule(*words("copy copy_p name pvary sharding_constraint reshard mesh_cast"), folds=False, on="both")
+@rule(*words("layout_constraint xla_metadata_value random_clone"), folds=False, on="both")
+def _same(translator: Translator, x: Value, **_: Any) -> Value:
     return x
 
 
-@rule("device_put", "optimization_barrier", folds=False)
-def _all_same(translator: Translator, *operands: View, **_: Any) -> Sequence[View]:
-    return operands
+@rule("device_put", "optimization_barrier", "nonbatchable", folds=False, on="both")
+def _all_same(translator: Translator, *operands: Value, out: Any, **_: Any) -> Any:
+    return operands if isinstance(out, list) else operands[0]
+
+
+@rule("stop_gradient", folds=False)
+def _stop_gradient(translator: Translator, x: View, *, out: Any) -> View:
+    """An Identity with a note that `load` honours, and other runtimes ignore.
+
+    JAX's own functions stop gradients only to save work, or because a custom rule takes over.
+    """
+    builder, tensor = translator.builder, x.tensor
+    if not is_float(x.dtype) or not _has_gradient(tensor) or is_called_from(builder.origin, _JAX_FUNCTIONS):
+        return x
+    stopped = builder.like("Identity", tensor)
+    assert stopped.node
+    stopped.node.metadata = {STOP_GRADIENT: "1"}
+    return dataclasses.replace(x, tensor=stopped)
+
+
+def _has_gradient(x: Tensor) -> bool:
+    """Whether it may depend on the values of an input or a parameter."""
+    pending, seen = [x], set()
+    while pending:
+        x = pending.pop()
+        if not x.node and x.group in ("", "param"):
+            return True
+        if (
+            x.node
+            and x.node not in seen
+            and x.node.op_type != "Shape"
+            and STOP_GRADIENT not in x.node.metadata
+        ):
+            seen.add(x.node)
+            pending += x.node.reads
+    return False
 
 
 @rule("transpose", folds=False)
@@ -64,7 +94,8 @@ def _reshape(translator: Translator, x: View, *, out: Any, dimensions: Any, **_:
         return x.with_axes([None] * out.ndim, out.shape)
     if [x.shape[axis] for axis in long] == [size for size in out.shape if size != 1]:
         return x.with_axes([None if size == 1 else long.pop(0) for size in out.shape], out.shape)
-    return view(translator.builder.reshape(dense(translator.builder, x), out.shape))
+    builder = translator.builder
+    return as_depth_to_space(builder, x, out.shape) or view(builder.reshape(dense(builder, x), out.shape))
 
 
 @rule("iota")
@@ -82,13 +113,13 @@ def _size(translator: Translator, *, out: Any, dim: Any) -> View:
     return view(translator.builder.cast(translator.builder.sizes.scalar(dim), out.dtype))
 
 
-@rule("empty", "empty2")
-def _empty(translator: Translator, *, out: Any, **_: Any) -> View:
-    return view(translator.builder.constant(0, out.dtype), [], out.shape)
+@rule("empty", "empty2", on="both")
+def _empty(translator: Translator, *, out: Any, **_: Any) -> Value:
+    return translator.zeros(out)
 
 
 def _sliced(builder: Builder, x: View, cuts: dict[int, tuple[Any, Any, int]], shape: Sequence[Any]) -> View:
-    """`x` cut to (start, end, step) along some axes. Those along which it repeats need no node."""
+    """`x` cut to (start, end, step) along some axes. Axes that are broadcast need no node."""
     if any(size == 0 for size in shape) and not is_symbolic(shape):
         return constant_view(builder, np.zeros(shape, x.dtype))
     cuts = {axis: cut for axis, cut in cuts.items() if axis in x.varying}
@@ -98,6 +129,14 @@ def _sliced(builder: Builder, x: View, cuts: dict[int, tuple[Any, Any, int]], sh
     bounds = map(builder.sizes.vector, (starts, ends, [x.axes[axis] for axis in cuts], steps))
     sizes = [shape[axis] if axis in cuts else size for axis, size in zip(x.layout, x.tensor.shape)]
     return View(builder.like("Slice", x.tensor, *bounds, shape=sizes), x.axes, tuple(shape))
+
+
+def leading_part(x: Array, shape: Sequence[Any]) -> Array:
+    """`x` cut to a shape, where JAX could not prove that the free sizes allow it."""
+    cuts = {axis: (0, size, 1) for axis, size in enumerate(shape) if size != x.shape[axis]}
+    return emitted(
+        lambda translator, x: _sliced(translator.builder, x, cuts, shape), x, shape=shape, dtype=x.dtype
+    )
 
 
 @rule("slice")
@@ -113,7 +152,7 @@ def _slice(
 
 
 def _from_the_end(position: Any, size: Any) -> Any:
-    """-2 for `size - 2`, which needs no node."""
+    """A position such as `size - 2` as -2, which is a constant."""
     return (
         position - size
         if is_symbolic(position) and not is_symbolic(position - size) and position != size
@@ -145,10 +184,7 @@ def _concatenate(translator: Translator, *parts: View, out: Any, dimension: int)
         return parts[0]
     layout = _joining_layout(leader(parts), dimension)
     tensors, axis = [dense(builder, part, layout) for part in parts], layout.index(dimension)
-    whole = _whole(tensors, axis) or builder.like(
-        "Concat", *tensors, shape=in_layout(out.shape, layout), axis=axis
-    )
-    return view(whole, layout, out.shape)
+    return view(builder.concatenate(tensors, axis), layout, out.shape)
 
 
 def _joining_layout(lead: View, dimension: int) -> list[int | None]:
@@ -158,21 +194,12 @@ def _joining_layout(lead: View, dimension: int) -> list[int | None]:
     return layout if set(layout) >= set(range(len(lead.shape))) else lead.full_layout
 
 
-def _whole(parts: Sequence[Tensor], axis: int) -> Tensor | None:
-    """What the parts were split from, if joining them gives it back."""
-    node = parts[0].node
-    is_split = (
-        node and node.op_type == "Split" and not node.is_verbatim and node.attributes.get("axis") == axis
-    )
-    return node.inputs[0] if node and is_split and list(node.outputs) == list(parts) else None
-
-
-@rewrite("stack")
+@rewrite("stack", on="both")
 def _stack(*parts: Array, out: Any, axis: int) -> Array:
     return lax.concatenate([lax.expand_dims(part, [axis]) for part in parts], axis)
 
 
-@rewrite("unstack")
+@rewrite("unstack", on="both")
 def _unstack(x: Array, *, out: Any, axis: int) -> list[Array]:
     return [lax.squeeze(part, [axis]) for part in lax.split(x, [1] * len(out), axis)]
 
@@ -181,9 +208,8 @@ def _unstack(x: Array, *, out: Any, axis: int) -> list[Array]:
 def _tile(translator: Translator, x: View, *, out: Any, reps: Sequence[Any]) -> View:
     builder, layout = translator.builder, x.full_layout
     counts = builder.sizes.vector(in_layout(reps, layout))
-    wide = builder.cast(dense(builder, x, layout), kernel_type("Tile", x.dtype))
-    tiled = builder.like("Tile", wide, counts, shape=in_layout(out.shape, layout))
-    return view(builder.cast(tiled, x.dtype), layout, out.shape)
+    tiled = builder.like("Tile", dense(builder, x, layout), counts, shape=in_layout(out.shape, layout))
+    return view(tiled, layout, out.shape)
 
 
 @rule("pad")
@@ -196,23 +222,16 @@ def _pad(translator: Translator, x: View, fill: View, *, out: Any, padding_confi
         return x
     if math.prod(x.shape) == 0:
         return fill.with_axes([None] * out.ndim, out.shape)
-    wide = kernel_type("Pad", x.dtype)
-    data, value = (
-        builder.cast(dense(builder, x, layout), wide),
-        builder.cast(arranged(builder, fill, []), wide),
-    )
-    padded = builder.like(
-        "Pad", data, builder.sizes.vector(widths), value, shape=in_layout(out.shape, layout)
-    )
-    return view(builder.cast(padded, x.dtype), layout, out.shape)
+    inputs = dense(builder, x, layout), builder.sizes.vector(widths), arranged(builder, fill, [])
+    return view(builder.like("Pad", *inputs, shape=in_layout(out.shape, layout)), layout, out.shape)
 
 
 def _pad_in_steps(x: Array, fill: Array, config: Sequence[tuple[Any, Any, int]]) -> Array:
-    """Gaps between the elements, then wider edges, then narrower ones."""
+    """Interior padding first, then positive padding at the edges, then negative."""
     for axis, (_, _, gap) in enumerate(config):
         if gap != 0 and (size := x.shape[axis]) != 0:
             widths = [(0, gap * (a == axis + 1), 0) for a in range(x.ndim + 1)]
-            spread = lax.collapse(lax.pad(jnp.expand_dims(x, axis + 1), fill, widths), axis, axis + 2)
+            spread = merged(lax.pad(jnp.expand_dims(x, axis + 1), fill, widths), axis, axis + 2)
             x = lax.slice_in_dim(spread, 0, size * (gap + 1) - gap, axis=axis)
     cuts = [[-n if surely(lambda: n < 0) else 0 for n in sides[:2]] for sides in config]  # noqa: B023
     x = lax.pad(x, fill, [(a + before, b + after, 0) for (a, b, _), (before, after) in zip(config, cuts)])
