@@ -150,6 +150,12 @@ class _Watcher(TorchFunctionMode):
             (self.trained_statistics if kwargs["training"] else self.frozen_statistics).add(mean)
             self._of_norms.update((mean, variance))
             kwargs = {**kwargs, "training": False}
+        if (
+            function is functional.instance_norm
+            and kwargs["running_mean"] is not None
+            and kwargs["use_input_stats"]
+        ):
+            kwargs = _with_statistics_recorded(args[0], **kwargs)
         result = function(*args, **kwargs)
         if torch.is_grad_enabled() or any(result is x for x in args):
             return result
@@ -187,6 +193,14 @@ class _Watcher(TorchFunctionMode):
         return outputs, [state[name].detach().clone() for name in self.updated]
 
 
+def _with_statistics_recorded(x: torch.Tensor, **options: Any) -> dict[str, Any]:
+    """The exporter does not see `instance_norm` update its running statistics, so they are updated here."""
+    rows = x.detach().flatten(2)
+    for name, statistic in (("running_mean", rows.mean(2)), ("running_var", rows.var(2))):
+        options[name].mul_(1 - options["momentum"]).add_(options["momentum"] * statistic.mean(0))
+    return options | {"running_mean": None, "running_var": None}
+
+
 def _detached(x: Any) -> Any:
     return x.detach() if torch.is_tensor(x) and x.is_floating_point() else x
 
@@ -208,4 +222,5 @@ def _custom_gradients(outputs: Any) -> list[str]:
         seen |= earlier
         steps += earlier
     custom = (step for step in steps if isinstance(step, torch.autograd.function.BackwardCFunction))
-    return sorted({type(step).__name__.removesuffix("Backward") for step in custom})
+    names = {type(step).__name__.removesuffix("Backward") for step in custom}
+    return sorted(name for name in names if not name.endswith("AutogradOp"))  # PyTorch's own control flow

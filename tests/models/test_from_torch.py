@@ -118,6 +118,12 @@ def test_a_module_that_computes_something_else_in_training():
         part.apply_training(part.params, part.buffers, X)
 
 
+def test_recurrent_layers_and_an_instance_norm_that_keeps_statistics():
+    parts = {"lstm": nn.LSTM(4, 4, batch_first=True), "norm": nn.InstanceNorm1d(3, track_running_stats=True)}
+    module, x = Net(lambda self, x: self.b(self.lstm(self.norm(self.a(x)))[0]), **parts), normal(5, 3, 4)
+    assert_trains_alike(module, jaxonnx.from_torch(module, x), [x])
+
+
 def test_free_axes_can_be_named():
     layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.1, batch_first=True)
     model = jaxonnx.from_torch(layer, normal(2, 3, 4), dynamic_shapes=({0: "batch", 1: "length"},))

@@ -27,6 +27,7 @@ from jaxonnx._convert.graph.records import (
     source_calls,
     source_module,
     source_variables,
+    was_training,
 )
 from jaxonnx._convert.graph.statics import find_statics, knowable, static_inputs
 from jaxonnx._convert.graph.variants import channels_last_variant, prepared_variants

@@ -89,6 +89,12 @@ def source_module(node: Node) -> str | None:
     return (scopes[-2] if len(scopes) > 1 else "") if scopes else None  # the last is the operator
 
 
+def was_training(norm: Node) -> bool:
+    """Whether a BatchNormalization was exported in training mode. Some exporters only record that."""
+    is_written_so = norm.attributes.get("training_mode") or any(norm.outputs[1:])
+    return bool(is_written_so) or "batch_norm_legit_functional" in norm.metadata.get(_CALL, "")
+
+
 def has_folded_norm(node: Node) -> bool:
     return "FuseBatchNorm" in node.metadata.get(_RULES, "")
 

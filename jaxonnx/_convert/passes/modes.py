@@ -1,6 +1,5 @@
 """Switching BatchNormalization and Dropout to training, whatever mode the file was exported in."""
 
-import fnmatch
 import math
 from collections.abc import Hashable
 from dataclasses import replace
@@ -10,13 +9,13 @@ import numpy as np
 from jax import lax
 
 from jaxonnx import ops
-from jaxonnx._convert.graph import Graph, Node, derived, newest
+from jaxonnx._convert.graph import Graph, Node, derived, newest, source_call, was_training
 from jaxonnx._convert.passes.rewriting import Settings, call, internal
+from jaxonnx._convert.program import best_matches
 from jaxonnx._core import (
     Array,
     InvalidError,
     UnsupportedError,
-    did_you_mean,
     plain,
     require,
     require_rank,
@@ -32,82 +31,50 @@ def training_mode(graph: Graph, settings: Settings) -> Graph:
     program, on_batches = settings.program, _norms_on_batches(graph, settings)
     latest: dict[str, str] = {}  # each buffer's newest value, for a layer that runs twice
 
-    def rewrite(node: Node) -> list[Node] | None:
-        if node.builtin_type == "Dropout":
-            on = derived(next(filter(None, node.outputs)), "training_mode")
-            dropping = replace(
-                node, operator=newest("Dropout", len(node.outputs)), inputs=(*(*node.inputs, "")[:2], on)
-            )
-            return [call(node, "jaxonnx::True", (), on), dropping]
-        if node.builtin_type != "BatchNormalization":
-            return None
+    def dropout(node: Node) -> list[Node]:
+        on = derived(next(filter(None, node.outputs)), "training_mode")
+        data, ratio = (*node.inputs, "")[:2]
+        dropping = replace(node, operator=newest("Dropout", len(node.outputs)), inputs=(data, ratio, on))
+        return [call(node, "jaxonnx::True", (), on), dropping]
+
+    def norm(node: Node) -> list[Node]:
         kept = {name: node.attributes[name] for name in ("epsilon", "momentum") if name in node.attributes}
         if node not in on_batches:
-            is_training = node.attributes.get("training_mode") or any(node.outputs[1:])
-            return (
-                [call(node, "BatchNormalization", node.inputs, *node.outputs[:3], **kept)]
-                if is_training
-                else None
-            )
-        buffers = [
-            graph.source_of(name, "Identity", "Cast", "jaxonnx::StopGradient") for name in node.inputs[3:5]
-        ]
-        inputs = [
-            *node.inputs[:3],
-            *(latest.get(buffer, name) for buffer, name in zip(buffers, node.inputs[3:5])),
-        ]
-        new = [
-            name or derived(node.outputs[0], "statistic", i)
-            for i, name in enumerate((*node.outputs, "", "")[1:3])
-        ]
-        latest.update((buffer, name) for buffer, name in zip(buffers, new) if buffer in program.buffer_names)
-        kept |= {"axis_name": settings.mode.axis_name, "unbiased": program.contents.is_from_pytorch}
-        return [call(node, "jaxonnx::TrainingBatchNormalization", inputs, node.outputs[0], *new, **kept)]
+            on_running = call(node, "BatchNormalization", node.inputs, *node.outputs[:3], **kept)
+            return [on_running if was_training(node) else node]
+        inputs, outputs = list(node.inputs), [*node.outputs, "", ""][:3]
+        for position in (1, 2):  # the mean and the variance
+            buffer = graph.source_of(inputs[position + 2], "Identity", "Cast", "jaxonnx::StopGradient")
+            inputs[position + 2] = latest.get(buffer, inputs[position + 2])
+            outputs[position] = outputs[position] or derived(outputs[0], "statistic", position)
+            if buffer in program.buffer_names:
+                latest[buffer] = outputs[position]
+        is_from_pytorch = program.contents.is_from_pytorch or source_call(node) is not None
+        kept |= {"axis_name": settings.mode.axis_name, "unbiased": is_from_pytorch}
+        return [call(node, "jaxonnx::TrainingBatchNormalization", inputs, *outputs, **kept)]
 
-    graph = graph.replacing(rewrite)
-    updates = [
-        call(graph.producers[x], "Identity", [x], derived(name, "updated")) for name, x in latest.items()
-    ]
-    return replace(
-        graph, nodes=(*graph.nodes, *updates), outputs=(*graph.outputs, *(n.outputs[0] for n in updates))
-    )
+    rewrites = {"Dropout": dropout, "BatchNormalization": norm}
+    graph = graph.replacing(lambda node: rewrites.get(node.builtin_type, lambda node: None)(node))
+    updated = {derived(name, "updated"): value for name, value in latest.items()}
+    copies = (call(graph.producers[value], "Identity", [value], name) for name, value in updated.items())
+    return replace(graph, nodes=(*graph.nodes, *copies), outputs=(*graph.outputs, *updated))
 
 
 def _norms_on_batches(graph: Graph, settings: Settings) -> set[Node]:
     """The BatchNormalization nodes that use the batch's statistics, and not their running ones."""
-    contents, choice = settings.program.contents, settings.mode.batch_statistics
-    norms = {
-        node: graph.source_of(node.inputs[3])
-        for node in graph.all_nodes
-        if node.builtin_type == "BatchNormalization"
-    }
+    frozen, choice = settings.program.contents.frozen_statistics, settings.mode.batch_statistics
+    norms = (node for node in graph.all_nodes if node.builtin_type == "BatchNormalization")
+    names = {node: (*map(graph.source_of, node.inputs[3:5]), node.label) for node in norms}
     if isinstance(choice, tuple):
-        names = {n: {n.label, mean, graph.source_of(n.inputs[4])} for n, mean in norms.items()}
-        chosen = set()
-        for pattern in choice:
-            found = {
-                n for n in norms if any(x == pattern or fnmatch.fnmatchcase(x, pattern) for x in names[n])
-            }
-            if not found:
-                raise InvalidError(
-                    f"batch_statistics: {pattern!r} matches no BatchNormalization node or running statistic"
-                    + did_you_mean(pattern.strip("*"), set().union(*names.values()))
-                )
-            chosen |= found
+        chosen = set(
+            best_matches(choice, names, "batch_statistics", "a BatchNormalization or its statistics")
+        )
     else:
-        chosen = {
-            n
-            for n, mean in norms.items()
-            if (mean not in contents.frozen_statistics if choice is None else choice)
-        }
-    for node in chosen.difference(graph.nodes):
-        raise UnsupportedError(
-            f"{node} is inside control flow, where it cannot train. Pass batch_statistics=False"
-        )
-    for node in (node for node in chosen if not node.attributes.get("spatial", 1)):
-        raise UnsupportedError(
-            f"{node} has spatial=0, with which it cannot train. Pass batch_statistics=False"
-        )
+        chosen = {node for node in names if (names[node][0] not in frozen if choice is None else choice)}
+    for node in chosen:
+        if node not in graph.nodes or not node.attributes.get("spatial", 1):
+            place = "has spatial=0" if node in graph.nodes else "is inside control flow"
+            raise UnsupportedError(f"{node} {place}, so it cannot train. Leave it out of `batch_statistics`")
     return chosen
 
 

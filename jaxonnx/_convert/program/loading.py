@@ -10,7 +10,16 @@ import numpy as np
 import onnx
 
 from jaxonnx._convert.files import MAX_INLINE_BYTES, Source, clear_data, decode_tensor, read_model
-from jaxonnx._convert.graph import Built, Custom, TensorRecords, build, find_statics, opset_advice, unmatched
+from jaxonnx._convert.graph import (
+    Built,
+    Custom,
+    TensorRecords,
+    build,
+    find_statics,
+    opset_advice,
+    unmatched,
+    was_training,
+)
 from jaxonnx._convert.program.finding_quantised import find_quantised
 from jaxonnx._convert.program.naming import module_names
 from jaxonnx._convert.program.notes import read_notes, write_notes
@@ -119,6 +128,12 @@ class _Loader:
         self.statics = find_statics(self.graph, [*self.arrays, *built.literals])
         self.quantised: dict[str, Quantised] = {}
         self.choices = self._classify({})
+        norms = (node for node in self.graph.all_nodes if node.builtin_type == "BatchNormalization")
+        self.running_means = {self.graph.source_of(node.inputs[3]): was_training(node) for node in norms}
+        if any(self.running_means.values()) and not self.notes.frozen_statistics:
+            self.notes.frozen_statistics = [
+                name for name, trained in self.running_means.items() if not trained
+            ]
 
     def load(self) -> tuple[Program, dict[str, np.ndarray], list[str]]:
         options, settled = self.options, self.options.settled
@@ -221,7 +236,11 @@ class _Loader:
         for name, new in names.items():
             by_module = self._module_names.get(name, name)  # TensorFlow parts its modules by slashes
             slashed = (by_module.replace(".", "/"),) if by_module != name else ()
-            called[name] = (new, name, by_module, *slashed, *notes.aliases.get(name, ()))
+            sources = (
+                by_module.partition("#")[0] if slashed else name,
+                self.records.attribute_of(name) or name,
+            )
+            called[name] = (new, name, by_module, *slashed, *sources, *notes.aliases.get(name, ()))
         if options.stop_gradient:
             require(
                 not notes.training_graph,
@@ -241,11 +260,10 @@ class _Loader:
             )
             return []
         warnings = [] if options.dequantize else self._missed_quantised(called, can_train)
-        norms = (node for node in self.graph.all_nodes if node.builtin_type == "BatchNormalization")
-        means = {self.graph.source_of(node.inputs[3]) for node in norms}
         decided, statistics = chosen_by_patterns(
-            self.choices, called, can_train, means, options.trainable, options.frozen
+            self.choices, called, can_train, self.running_means, options.trainable, options.frozen
         )
+        decided |= {tie.name: decided[tie.source] for tie in ties if tie.source in decided}
         notes.groups |= {
             name: choice for name, choice in decided.items() if choice[0] != self.choices[name][0]
         }

@@ -2,11 +2,13 @@
 
 import fnmatch
 from collections.abc import Collection, Mapping, Sequence
+from typing import TypeVar
 
 from jaxonnx._convert.graph import Graph
 from jaxonnx._convert.program.notes import Group
 from jaxonnx._core import InvalidError, did_you_mean, listing
 
+Key = TypeVar("Key")
 Choice = tuple[Group, str]  # and the reason
 _EXACT = 2**20  # the score of a name, above that of any pattern
 
@@ -26,8 +28,10 @@ def chosen_by_patterns(
     Args:
         names: All that each tensor is called: in the file, by its module, and by the names tied to it.
     """
-    thawed = _best_matches(trainable, {n: names[n] for n in can_train}, "trainable")
-    fixed = _best_matches(frozen, names, "frozen")
+    thawed = best_matches(
+        trainable, {n: names[n] for n in can_train}, "trainable", "a float tensor that decides no shape"
+    )
+    fixed = best_matches(frozen, names, "frozen", "a stored tensor")
     decided: dict[str, Choice] = {}
     statistics: dict[str, bool] = {}
     for name in thawed.keys() | fixed.keys():
@@ -82,10 +86,10 @@ def stopped_values(patterns: Sequence[str], graph: Graph, names: Mapping[str, Se
     """The values that `stop_gradient` names, by themselves or by their nodes."""
     known = {name: (name,) for name in graph.inputs} | dict(names)
     known |= {name: (name, node.name) for name, node in graph.producers.items()}
-    return sorted(_best_matches(patterns, known, "stop_gradient"))
+    return sorted(best_matches(patterns, known, "stop_gradient", "a tensor or node"))
 
 
-def matching(pattern: str, names: Mapping[str, Sequence[str]]) -> list[str]:
+def matching(pattern: str, names: Mapping[Key, Sequence[str]]) -> list[Key]:
     """What has `pattern` as one of its names, or else as the glob pattern of one."""
     exact = [key for key, called in names.items() if pattern in called]
     return exact or [
@@ -93,20 +97,15 @@ def matching(pattern: str, names: Mapping[str, Sequence[str]]) -> list[str]:
     ]
 
 
-def _best_matches(
-    patterns: Sequence[str], names: Mapping[str, Sequence[str]], argument: str
-) -> dict[str, tuple[int, str]]:
-    """For each tensor that matches, how specific its best pattern is, and that pattern."""
-    scores: dict[str, tuple[int, str]] = {}
+def best_matches(
+    patterns: Sequence[str], names: Mapping[Key, Sequence[str]], argument: str, expected: str
+) -> dict[Key, tuple[int, str]]:
+    """For each key with a name that matches, how specific its best pattern is, and that pattern."""
+    scores: dict[Key, tuple[int, str]] = {}
     for pattern in patterns:
         if not (hits := matching(pattern, names)):
-            expected = {
-                "trainable": "a float tensor that does not decide a shape",
-                "frozen": "a stored tensor",
-            }
             raise InvalidError(
-                f"{argument}: {pattern!r} matches nothing, expected the name or glob pattern of "
-                f"{expected.get(argument, 'a tensor or node')}: "
+                f"{argument}: {pattern!r} matches nothing, expected the name or glob pattern of {expected}: "
                 + listing([called[0] for called in names.values()])
                 + did_you_mean(pattern.strip("*"), (x for called in names.values() for x in called))
             )

@@ -113,7 +113,7 @@ def test_axis_name_pools_over_vmap_and_shard_map():
         (lambda: train(two_norms(batch=1), X[:1]), "fixed at 1.*axis_name.*batch_statistics"),
         (lambda: jax.vmap(jax.jit(lambda x: train(two_norms(), x)))(X[:, None]), "under `vmap`.*axis_name"),
         (lambda: train(two_norms(), axis_name="i"), "no vmap or shard_map around"),
-        (lambda: train(two_norms(), batch_statistics=["c.*"]), "matches no BatchNormalization"),
+        (lambda: train(two_norms(), batch_statistics=["c.*"]), "matches nothing.*BatchNormalization"),
         (lambda: train(two_norms(), batch_statistics=3), "a list of names"),
         (lambda: train(two_norms(), key=0), "expected a random key"),
         (lambda: train(two_norms(end="y = Dropout(h)")), "key"),
@@ -143,6 +143,13 @@ def test_a_file_that_is_written_for_training():
     key = jax.random.key(0)
     assert_close(train(inference, key=key), train(model, key=key))
     assert_close(train(model, key=key, batch_statistics=False)[0].max(), 2 * still.max(), 0.3)
+
+
+def test_a_norm_that_was_in_eval_among_training_ones_stays_so():
+    proto = written_for_training().to_proto()
+    del proto.graph.node[0].attribute[1], proto.graph.node[0].output[1:]
+    buffers = train(jaxonnx.load(proto).for_inference(), key=jax.random.key(0))[1]
+    assert [bool((buffers[name] == 1).all()) for name in ("a.mean", "b.mean")] == [True, False]
 
 
 def test_an_equinox_layer_takes_the_modes():
