@@ -68,9 +68,9 @@ def loop(trip_count: Any = None, cond: Any = None, *state: Any, body: Body) -> R
         # The body may fail only on values for which it never runs.
         results = GraphBreak(f"the body cannot be traced ({error}). Call the model outside jit")
     can_unroll = count is not None and count <= _MAX_UNROLLED and not run.may_stop_early
-    return (
-        run.in_python() if isinstance(results, GraphBreak) and not results.split and can_unroll else results
-    )
+    if isinstance(results, GraphBreak) and not results.split and can_unroll:
+        return run.in_python()
+    return results
 
 
 class _Loop:
@@ -89,11 +89,8 @@ class _Loop:
         results = self.body(as_wide(index), cond, *state, step=as_index(index), traced=traced, loop=loop)
         if isinstance(results, GraphBreak):
             return results
-        return (
-            results[0] if self.conditional else _TRUE,
-            results[1 : len(state) + 1],
-            results[len(state) + 1 :],
-        )
+        going, *results = results
+        return going if self.conditional else _TRUE, results[: len(state)], results[len(state) :]
 
     def parts(self) -> list[Iterations]:
         inputs, outputs = self.body.graph.inputs, self.body.graph.outputs

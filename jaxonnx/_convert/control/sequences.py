@@ -62,11 +62,9 @@ def sequence_at(sequence: TensorSequence, position: Tensor) -> Tensor | GraphBre
     is_open = isinstance(position, jax.Array) or is_symbolic(position, length_of(sequence))
     if is_open and (stack := Stack.of(sequence)):
         return plain(gather)(stack.array, as_index(to_data(position)).reshape(()))
-    return (
-        sequence[_position(position, len(sequence))]
-        if is_readable(position)
-        else needing_value("the position")
-    )
+    if not is_readable(position):
+        return needing_value("the position")
+    return sequence[_position(position, len(sequence))]
 
 
 @register("SequenceInsert", since=11, runs="graph", static=("position",))

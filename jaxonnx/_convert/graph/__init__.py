@@ -20,6 +20,7 @@ from jaxonnx._convert.graph.printing import printed
 from jaxonnx._convert.graph.records import (
     NODE_RECORDS,
     Slot,
+    SourceCall,
     TensorRecords,
     detached,
     has_folded_norm,

@@ -111,11 +111,8 @@ def source_variables(
         variable_of: The variable that a value is called by where it is made.
         is_literal: Whether a value is stored, and not known to come from a variable.
     """
-    made, found, variables = (
-        {name for node in nodes for name in node.outputs},
-        dict[Slot, str](),
-        call.variables,
-    )
+    made = {name for node in nodes for name in node.outputs}
+    found, variables = dict[Slot, str](), call.variables
     slots = {
         (node, position): name
         for node in nodes

@@ -2,20 +2,20 @@
 
 import functools
 import itertools
+import re
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxonnx._convert.graph import Graph, Node, derived, knowable, newest, source_call
+from jaxonnx._convert.graph import Graph, Node, SourceCall, derived, knowable, newest, source_call
 from jaxonnx._convert.passes.rewriting import Settings, internal, with_gradient_of, with_result_through
 from jaxonnx._core import Array
 from jaxonnx._kernels import ELEMENTWISE
 
 # Whether a value that lies exactly on a bound still passes its gradient.
 _CLAMPS = {"clamp": True, "clamp_min": True, "clamp_max": True, "hardtanh": False, "relu6": False}
-_HAVE_OTHER_GRADIENTS = {"Gather", "Clip", "Max", "Min", "ReduceMax", "ReduceMin"}
 
 
 def stopped_gradients(graph: Graph, settings: Settings) -> Graph:
@@ -52,42 +52,39 @@ def recorded_gradients(graph: Graph, settings: Settings) -> Graph:
     known = functools.cache(lambda: knowable(graph, settings.constants))
 
     def rewrite(node: Node) -> list[Node] | None:
-        op_type, x = node.builtin_type, next(iter(node.inputs), "")
-        if (
-            op_type not in _HAVE_OTHER_GRADIENTS
-            or not (source := source_call(node))
-            or node.outputs[0] in known()
-        ):
-            return None
-        if source.function == "embedding" and op_type == "Gather":
-            padding, by_frequency = source.argument(2, "-1"), source.argument(3) == "True"
-            rows = {
-                "padding_idx": int(padding) if padding.isdecimal() else -1,
-                "scale_grad_by_freq": by_frequency,
-            }
-            is_plain = not (padding.isdecimal() or by_frequency)
-            return (
-                None
-                if is_plain
-                else with_result_through(node, "jaxonnx::EmbeddingGradient", *node.inputs, **rows)
-            )
-        if source.function in _CLAMPS and op_type in ("Clip", "Max", "Min"):
-            bounds = ("", *node.inputs[1:2]) if op_type == "Min" else node.inputs[1:3]
-            return with_result_through(
-                node, "jaxonnx::ClampGradient", x, *bounds, inclusive=_CLAMPS[source.function]
-            )
-        axis = source.argument(1)
-        if (
-            source.overload == "dim"
-            and op_type == f"Reduce{source.function.title()}"
-            and axis.lstrip("-").isdecimal()
-        ):
-            return with_result_through(
-                node, "jaxonnx::FirstExtremeGradient", x, axis=int(axis), kind=source.function
-            )
-        return None
+        rule = _RULES.get(node.builtin_type)
+        source = source_call(node) if rule else None
+        return rule(node, source) if rule and source and node.outputs[0] not in known() else None
 
-    return graph if graph.op_types.isdisjoint(_HAVE_OTHER_GRADIENTS) else graph.replacing(rewrite)
+    return graph if graph.op_types.isdisjoint(_RULES) else graph.replacing(rewrite)
+
+
+def _embedding(node: Node, source: SourceCall) -> list[Node] | None:
+    padding, by_frequency = source.argument(2), source.argument(3) == "True"
+    if source.function != "embedding" or not (padding.isdecimal() or by_frequency):
+        return None
+    options = {"padding_idx": int(padding) if padding.isdecimal() else -1, "scale_grad_by_freq": by_frequency}
+    return with_result_through(node, "jaxonnx::EmbeddingGradient", *node.inputs, **options)
+
+
+def _clamp(node: Node, source: SourceCall) -> list[Node] | None:
+    if source.function not in _CLAMPS:
+        return None
+    x, *bounds = node.inputs[:3]
+    operands = (x, "", *bounds[:1]) if node.builtin_type == "Min" else (x, *bounds)
+    return with_result_through(node, "jaxonnx::ClampGradient", *operands, inclusive=_CLAMPS[source.function])
+
+
+def _extreme(node: Node, source: SourceCall) -> list[Node] | None:
+    axis = source.argument(1)
+    if source.function not in ("max", "min") or source.overload != "dim" or not re.fullmatch(r"-?\d+", axis):
+        return None
+    options = {"axis": int(axis), "kind": source.function}
+    return with_result_through(node, "jaxonnx::FirstExtremeGradient", node.inputs[0], **options)
+
+
+_RULES = {"Gather": _embedding, "Clip": _clamp, "Max": _clamp, "Min": _clamp}
+_RULES |= {"ReduceMax": _extreme, "ReduceMin": _extreme}
 
 
 @internal("StopGradient", runs="graph", rearranges=True, channels_last=ELEMENTWISE)

@@ -140,12 +140,7 @@ def _operands(node: Node) -> list[int]:
 
 
 def _position_inputs(node: Node) -> list[int]:
-    declared = node.operator
-    return (
-        [i for i in _operands(node) if declared.input_name(i) == declared.positions]
-        if declared.positions
-        else []
-    )
+    return [i for i in _operands(node) if node.operator.input_name(i) == node.operator.positions]
 
 
 def _is_geometry(node: Node) -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from onnx import TensorProto
 
-from jaxonnx._convert.graph import Graph, Node, derived, newest
+from jaxonnx._convert.graph import INTERNAL, Graph, Node, derived, newest
 from jaxonnx._convert.passes import float_forms  # noqa: F401
 from jaxonnx._convert.passes.rewriting import Settings, call, internal, with_gradient_of
 from jaxonnx._convert.program import Quantised, layers_of, rounded_layer
@@ -76,50 +77,59 @@ def _round_weights(*inputs: Array, layer: tuple[Quantised, ...], names: tuple[st
 def straight_through_gradients(graph: Graph, settings: Settings) -> Graph:
     if not (settings.program.contents.is_quantised and settings.mode.may_be_differentiated):
         return graph
-    copied = {
-        derived(name, "after rounding") for name in settings.program.contents.quantised
-    } & graph.producers.keys()
+    weights = (derived(name, "after rounding") for name in settings.program.contents.quantised)
+    copied = set(weights)  # the quantised tensors that have a float copy so far
 
     def rewrite(node: Node) -> list[Node] | None:
         op_type = node.builtin_type.removeprefix("com.microsoft::")
         read = {i for i, name in enumerate(node.inputs) if name in copied}
         if not (read or op_type in _QUANTISE) or (positions := _float_inputs(node, op_type, read)) is None:
             return None
-        result = next(filter(None, node.outputs))
-        floats = {
-            i: _float_copy(node.inputs[i]) if i in read else derived(result, "operand", i) for i in positions
-        }
-        nodes = [call(node, "Cast", [node.inputs[i]], floats[i], to=1) for i in sorted(positions - read)]
-        variant = replace(node.with_inputs(floats), same_type=(), origin=node.origin or node)
-        if ("jaxonnx", f"{op_type}OnFloats") in REGISTRY:
-            variant = replace(variant, operator=newest(f"jaxonnx::{op_type}OnFloats"))
-        if op_type in _EXACT_IN_FLOATS or (
-            op_type == "Cast" and is_float(element_type(node.attributes["to"]))
-        ):
-            return [*nodes, variant]
-        if op_type == "Cast":
-            variant = replace(variant, attributes={"to": 1})
-        is_real = op_type in _GIVE_REAL_VALUES or (op_type == "QGemm" and not any(node.inputs[7:8]))
-        results = [
-            name for name in (node.outputs if is_real or op_type == "Split" else node.outputs[:1]) if name
-        ]
-        estimates = {name: derived(name, "before rounding") for name in results}
-        count = variant.operator.outputs or len(node.outputs)
-        nodes.append(
-            replace(variant, outputs=tuple(estimates.get(name, "") for name in node.outputs[:count]))
-        )
-        if is_real:
-            exact = {name: derived(name, "from integers") for name in node.outputs}
-            joins = [call(node, "jaxonnx::WithGradientOf", [exact[y], estimates[y]], y) for y in results]
-            return [*nodes, replace(node, outputs=tuple(exact[y] for y in node.outputs)), *joins]
-        copied.update(results)
-        how = {"saturates": op_type != "DynamicQuantizeLinear"}
-        copies = [
-            call(node, "jaxonnx::StraightThrough", [y, estimates[y]], _float_copy(y), **how) for y in results
-        ]
-        return [*nodes, node, *copies]
+        *casts, variant = _on_floats(node, op_type, read, positions)
+        is_cast_to_float = op_type == "Cast" and is_float(element_type(node.attributes["to"]))
+        if op_type in _EXACT_IN_FLOATS or is_cast_to_float:
+            return [*casts, variant]
+        if op_type in _GIVE_REAL_VALUES or (op_type == "QGemm" and not any(node.inputs[7:8])):
+            return [*casts, *_with_gradients_of(node, variant)]
+        results = node.outputs if op_type == "Split" else node.outputs[:1]  # the others are indices or ranges
+        copied.update(filter(None, results))
+        return [*casts, *_with_float_copies(node, variant, results)]
 
     return graph.replacing(rewrite)
+
+
+def _on_floats(node: Node, op_type: str, read: set[int], positions: set[int]) -> list[Node]:
+    """The node's variant, after casts of those `positions` that have no float copy to `read`."""
+    result, uncopied = next(filter(None, node.outputs)), sorted(positions - read)
+    floats = {i: _float_copy(node.inputs[i]) for i in read & positions}
+    floats |= {i: derived(result, "operand", i) for i in uncopied}
+    has_float_form = (INTERNAL, f"{op_type}OnFloats") in REGISTRY
+    operator = newest(f"jaxonnx::{op_type}OnFloats") if has_float_form else node.operator
+    variant = replace(node.with_inputs(floats), operator=operator, same_type=(), origin=node.origin or node)
+    return [
+        *(call(node, "Cast", [node.inputs[i]], floats[i], to=TensorProto.FLOAT) for i in uncopied),
+        variant,
+    ]
+
+
+def _with_gradients_of(node: Node, variant: Node) -> list[Node]:
+    """For a node with real results."""
+    exact, estimates = (
+        tuple(derived(y, role) for y in node.outputs) for role in ("from integers", "from floats")
+    )
+    results = zip(node.outputs, exact, estimates)
+    joins = (call(node, "jaxonnx::WithGradientOf", pair, y) for y, *pair in results if y)
+    return [replace(variant, outputs=estimates), replace(node, outputs=exact), *joins]
+
+
+def _with_float_copies(node: Node, variant: Node, results: tuple[str, ...]) -> list[Node]:
+    """For a node whose `results` are quantised."""
+    estimates = tuple(derived(name, "before rounding") for name in results)
+    attributes = {"to": TensorProto.FLOAT} if node.builtin_type == "Cast" else variant.attributes
+    how = {"saturates": node.builtin_type != "DynamicQuantizeLinear"}
+    pairs = (pair for pair in zip(results, estimates) if pair[0])
+    copies = (call(node, "jaxonnx::StraightThrough", pair, _float_copy(pair[0]), **how) for pair in pairs)
+    return [replace(variant, outputs=estimates, attributes=attributes), node, *copies]
 
 
 def _float_copy(name: str) -> str:
@@ -135,20 +145,16 @@ def _float_inputs(node: Node, op_type: str, read: set[int]) -> set[int] | None:
         return None
     # Quantisers also leave integers to operators such as Transpose, MaxPool and Concat.
     data = next((group for group in node.same_type or () if read.intersection(group)), (0,))
-    is_data = read.intersection(data) and declared.input_name(data[0]) not in (
-        *declared.metadata,
-        *declared.static,
-    )
-    return {i for i in data if node.inputs[i]} if is_data else None
+    is_setting = declared.input_name(data[0]) in (*declared.metadata, *declared.static)
+    return None if is_setting or read.isdisjoint(data) else {i for i in data if node.inputs[i]}
 
 
 @internal("StraightThrough")
 def _straight_through(quantised: Array, estimate: Array, *, saturates: bool) -> Array:
     """The quantised values as floats, with the derivatives of their estimate where that is in range."""
-    dtype = quantised.dtype
-    limits, level = (
-        (jnp.finfo(dtype), estimate) if is_float(dtype) else (jnp.iinfo(dtype), jnp.round(estimate))
-    )
     if saturates:
+        is_whole = not is_float(quantised.dtype)
+        limits = (jnp.iinfo if is_whole else jnp.finfo)(quantised.dtype)
+        level = jnp.round(estimate) if is_whole else estimate
         estimate = jnp.where((level >= float(limits.min)) & (level <= float(limits.max)), estimate, 0)
     return with_gradient_of(quantised.astype(np.float32), estimate)

@@ -134,7 +134,7 @@ def classify(
         group, reason = marks.get(name) or by_use(name, array, roles)
         if group == "param" and "block_scales" in roles and checkpoint_format != 1:
             return "buffer", "a quantised tensor's scales"
-        if group == "frozen" and not roles & {"learned", "bias", "weight"}:
+        if group == "frozen" and not roles & {"learned", "bias"}:  # it may be a running statistic
             return "buffer", reason
         return group, reason + (
             _FOLDED_NORM if any(has_folded_norm(n) for n, _ in graph.readers[name]) else ""

@@ -183,6 +183,10 @@ def _first_traced(node: Node, inputs: list[Any], positions: Iterable[int]) -> Gr
 def _call(node: Node, inputs: list[Any], scope: Scope) -> Any:
     declared, context = node.operator, scope.context
     keywords = _keywords(node, scope)
+    if node.builtin_type == "Dropout" and keywords["key"] is None and inputs[2:] and inputs[2] is not None:
+        if not is_readable(inputs[2]):
+            return GraphBreak("it may have to draw, since its training_mode is being traced. Pass a key")
+        inputs[2] = known(inputs[2], "training_mode")
     if declared.runs == "compiled":
         return _call_compiled(node, inputs, keywords, scope)
     deciding = declared.best_known or declared.inputs if node.builtin_type in SELECTIONS else declared.static
@@ -318,12 +322,8 @@ def _trace(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, A
 
 def _is_times_one(node: Node, value: Any) -> bool:
     """XLA may see that factor and drop it, which spares a pass over Whisper's attention scores."""
-    return (
-        (node.origin or node).builtin_type == "Mul"
-        and on_host(value)
-        and value.size == 1
-        and value.item() == 1
-    )
+    is_one = on_host(value) and value.size == 1 and value.item() == 1
+    return is_one and (node.origin or node).builtin_type == "Mul"
 
 
 def _trace_in_64_bits(node: Node, inputs: list[Any], data: list[int], keywords: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, cast
 import jax
 
 from jaxonnx._convert.files import ValueType
-from jaxonnx._convert.graph import Graph, Node, derived, prepared_variants
+from jaxonnx._convert.graph import Graph, Node, derived, prepared_variants, role_of
 from jaxonnx._core import is_float
 
 SMALLEST_KEPT = 2**12  # elements; fewer take less time to make than to pass
@@ -59,9 +59,10 @@ class WeightsWork:
         self.graph = Graph((), results, tuple(nodes)).pruned()
 
     def worth_keeping(self, results: Mapping[str, Any]) -> dict[str, jax.Array]:
-        """Of the outputs of `graph`, the large floats that the rest reads, as far as they fit the limit."""
+        """Of the outputs of `graph`, the large ones that the rest reads, as far as they fit the limit."""
         arrays = {name: y for name, y in results.items() if isinstance(y, jax.Array)}
-        worthy = {name: y for name, y in arrays.items() if is_float(y.dtype) and y.size >= SMALLEST_KEPT}
+        large = {name: y for name, y in arrays.items() if y.size >= SMALLEST_KEPT}
+        worthy = {name: y for name, y in large.items() if is_float(y.dtype) or "rounding" in role_of(name)}
         read = [name for name in self.rest(worthy.keys()).captures if name in worthy]
         totals = itertools.accumulate(worthy[name].size * worthy[name].dtype.itemsize for name in read)
         return {name: worthy[name] for name, total in zip(read, totals) if total <= MOST_KEPT_BYTES}

@@ -111,12 +111,10 @@ def _magnitude(name: str, scope: Scope, steps: int) -> float:
         return math.inf
     if on_host(value):
         return float(abs(compact(value).astype(np.float64)).max(initial=0))
-    if value.dtype.itemsize < 8 or node is None:  # inputs and weights arrive in 32 bits
-        return (
-            1
-            if value.dtype == bool
-            else 2.0 ** (8 * min(value.dtype.itemsize, 4) - (value.dtype.kind == "i")) - 1
-        )
+    if value.dtype == bool:
+        return 1
+    if value.itemsize < 8 or node is None:  # inputs and weights arrive in 32 bits
+        return np.iinfo(f"{value.dtype.kind}{min(value.itemsize, 4)}").max
     op_type = node.builtin_type
     if op_type in _INDICES and node.outputs.index(name) in int64_outputs("", op_type):
         size = getattr(scope.find(node.inputs[0]), "size", math.inf)

@@ -190,6 +190,15 @@ def test_only_a_plain_call_draws_without_a_key():
             call()
 
 
+def test_dropout_that_an_input_switches_off_needs_no_key():
+    text = "g (float[8] x, bool on) => (float[8] y) { y = Dropout(x, ratio, on) }"
+    model, x = jaxonnx.load(parse(text, ratio=np.float32(0.5))), normal(8)
+    assert_close(model.apply({}, x, False), x, 0, 0)
+    for call in (model.apply, jax.jit(model.apply)):
+        with pytest.raises(jaxonnx.InvalidError, match="key"):
+            call({}, x, True)
+
+
 def test_a_seed_counts_as_a_key():
     model, x = noise("<seed=3.0>"), np.zeros(8, np.float32)
     assert_close([model(x)[0], jax.jit(model.cut(["n"]))(x)], [model(x)[0]] * 2, 0, 0)
