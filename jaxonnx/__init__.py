@@ -1,12 +1,11 @@
 """ONNX operators and models as differentiable, jit-compiled JAX functions."""
 
 from jaxonnx import backend, ops, pickles, spatial  # noqa: F401
-from jaxonnx._core import Error, InvalidError, ModelWarning, NotKnownError, UnsupportedError
+from jaxonnx._core import Error, InvalidError, ModelWarning, NotKnownError, UnsupportedError, __version__
 from jaxonnx._export import export
 from jaxonnx._pytorch import from_torch
 from jaxonnx.model import Model, load
 
-__version__ = "0.2.0"
 __all__ = ["Error", "InvalidError", "Model", "ModelWarning", "NotKnownError", "UnsupportedError"]
 __all__ += ["__version__", "backend", "export", "from_torch", "load", "ops", "spatial"]
 

@@ -102,5 +102,6 @@ from jaxonnx._core.values import (
     on_host,
     unwrap_known,
 )
+from jaxonnx._core.version import __version__
 from jaxonnx._core.vjp import with_gradients, with_others_fixed, with_vjp
 from jaxonnx._core.wide import in_64_bits, is_wide_type

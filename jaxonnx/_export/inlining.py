@@ -13,7 +13,7 @@ import onnx.inliner
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto
 
 from jaxonnx._convert.files import ValueType, constant_value, decode_attribute, decode_tensor, decode_type
-from jaxonnx._convert.graph import build, domain_of, in_running_order, schema_of
+from jaxonnx._convert.graph import STOP_GRADIENT, build, domain_of, in_running_order, schema_of
 from jaxonnx._convert.program import Program, to_proto
 from jaxonnx._core import (
     RECORDER,
@@ -62,7 +62,9 @@ def record_model(
             "buffers": {n: given[n] for n in model.buffers},
         }
         inputs = feeds | dict(zip(traced, operands[len(weights) :]))
-        results = dataclasses.replace(model, **groups).run(inputs, outputs=outputs)  # type: ignore[arg-type]
+        # The file's random nodes need no key, and only the types of these results are read.
+        with_weights = dataclasses.replace(model, **groups)  # type: ignore[arg-type]
+        results = with_weights.run(inputs, outputs=outputs, key=jax.random.key(0))
         for name, y in results.items():
             if not hasattr(y, "dtype") or is_text(y):
                 raise UnsupportedError(f"the output {name!r} is {describe(y)}; only arrays of numbers export")
@@ -122,6 +124,7 @@ class _Inliner:
         self._builder, self._program = builder, program
         proto, built = program.rebuild()
         self._in_file = {name: original for original, name in program.renamed}
+        self._stopped = {self._in_file.get(name, name) for name in program.contents.stop_gradient}
         if quantised := program.contents.quantised.values():  # quantise them again, as `save` does
             require(
                 all(w.group for w in weights.values()), "dequantised weights that are computed", "stored ones"
@@ -136,11 +139,8 @@ class _Inliner:
         self._weights = {name: self._builder.cast(w, types[name].dtype) for name, w in weights.items()}
         for tie in program.ties:
             source = self._weights[tie.source]
-            source = (
-                self._builder.transpose(source, range(len(source.shape))[::-1])
-                if tie.is_transposed
-                else source
-            )
+            if tie.is_transposed:
+                source = self._builder.transpose(source, range(len(source.shape))[::-1])
             self._weights[tie.name] = self._builder.reshape(source, tie.shape)
             if tie.name in built.tensors:
                 built.tensors[tie.name].doc_string = _WEIGHT + tie.name
@@ -172,7 +172,19 @@ class _Inliner:
         self._graph(graph, values, given, self._types)
         for name, type_ in zip(outputs, types):
             values[name].shape = tuple(type_.shape)
-        return [view(builder.cast(values[name], type_.dtype)) for name, type_ in zip(outputs, types)]
+        stopped = self._stopped | self._program.contents.detached_outputs
+        results = (
+            self._without_gradient(values[name]) if name in stopped else values[name] for name in outputs
+        )
+        return [view(builder.cast(y, type_.dtype)) for y, type_ in zip(results, types)]
+
+    def _without_gradient(self, x: Tensor) -> Tensor:
+        """What `load` knew from the file's names, as a node that says so by itself."""
+        stopped = Tensor(x.dtype, x.shape)
+        node = Node("Identity", [x], {}, [stopped], is_verbatim=True)
+        node.is_imported, node.metadata = True, {STOP_GRADIENT: "1"}
+        self._builder.add(node)
+        return stopped
 
     def _stored(self, tensor: TensorProto) -> Tensor:
         is_weight = tensor.doc_string.startswith(_WEIGHT)
@@ -207,6 +219,11 @@ class _Inliner:
         source = self._opsets.get(domain, 1)
         # An input that is missing here is not fed, and so no wanted output follows from it.
         inputs = [values.get(name) or Tensor() if name else None for name in proto.input]
+        for position, (name, x) in enumerate(zip(proto.input, inputs)):
+            if x and (
+                name in self._stopped or (proto.output[0], position) in self._program.contents.detached[1]
+            ):
+                inputs[position] = self._without_gradient(x)
         named = [y if y.name else None for y in outputs]
         node = Node(proto.op_type, inputs, {}, named, domain=domain, name=str(proto.name), is_verbatim=True)
         node.is_imported, node.metadata = True, {entry.key: entry.value for entry in proto.metadata_props}

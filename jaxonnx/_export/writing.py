@@ -8,9 +8,8 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, helper, numpy_helper
 
-import jaxonnx
 from jaxonnx._convert.graph import schema_of
-from jaxonnx._core import is_symbolic
+from jaxonnx._core import __version__, is_symbolic
 from jaxonnx._export.building import Builder
 from jaxonnx._export.graph import Node, Scope, Tensor, running_order
 
@@ -28,7 +27,7 @@ def write(builder: Builder, output_names: Sequence[str], weights: Sequence[Tenso
         opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()],
         ir_version=helper.find_min_ir_version_for([helper.make_opsetid("", builder.opset)]),
         producer_name="jaxonnx",
-        producer_version=jaxonnx.__version__,
+        producer_version=__version__,
     )
     writer.fill(model.graph, main)
     for tensor, stored_name in writer.names.items():

@@ -49,7 +49,7 @@ def test_the_saved_model_gives_the_same_outputs(loaded, tmp_path):
     saved.unlink()
 
 
-def pytorch_gradients(module, inputs, weights, monkeypatch):
+def pytorch_gradients(module, inputs, weights, monkeypatch, detaches):
     """(parameter, gradient) pairs, worked out in float64: in float32 a Relu near 0 may fall either way."""
 
     def tidy_cotangent(layer, inputs, y):
@@ -62,7 +62,8 @@ def pytorch_gradients(module, inputs, weights, monkeypatch):
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.register_forward_hook(tidy_cotangent)
     with monkeypatch.context() as patch:
-        patch.setattr(torch.Tensor, "detach", lambda tensor: tensor)  # ONNX has no such operator
+        if not detaches:
+            patch.setattr(torch.Tensor, "detach", lambda tensor: tensor)
         outputs = module(*(x.double() if x.is_floating_point() else x for x in map(torch.tensor, inputs)))
     torch.autograd.backward(outputs, [torch.tensor(w).double() for w in weights])
     reached = (p for p in module.parameters() if p.grad is not None)
@@ -84,7 +85,8 @@ def test_gradients_match_pytorch(loaded, monkeypatch):
         pytest.skip("no PyTorch source")
     feeds = ZOO[name].inputs(0)
     weights = [normal(*y.shape) for y in model.run(feeds).values()]
-    pairs = pytorch_gradients(ZOO[name].source(), feeds.values(), weights, monkeypatch)
+    detaches = ZOO[name].options.get("dynamo")  # the other exporter does not record it
+    pairs = pytorch_gradients(ZOO[name].source(), feeds.values(), weights, monkeypatch, detaches)
 
     def loss(params):
         return sum(

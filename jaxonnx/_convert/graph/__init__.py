@@ -19,6 +19,7 @@ from jaxonnx._convert.graph.nodes import Graph, Node, as_in_file, derived, in_fi
 from jaxonnx._convert.graph.printing import printed
 from jaxonnx._convert.graph.records import (
     NODE_RECORDS,
+    STOP_GRADIENT,
     Slot,
     SourceCall,
     TensorRecords,

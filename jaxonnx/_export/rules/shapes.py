@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxonnx._convert.graph import STOP_GRADIENT
 from jaxonnx._core import Array, is_float, is_symbolic, surely
 from jaxonnx._export.building import Builder
 from jaxonnx._export.graph import Tensor, words
@@ -22,7 +23,6 @@ from jaxonnx._export.views import View, arranged, constant_view, dense, in_layou
 _LONGEST_TABLE = 2**12
 _BEFORE_THE_START = -(2**63)
 _JAX_FUNCTIONS = r"jax/\w+/(nn|numpy|ops|random|scipy|third_party)\b"
-STOP_GRADIENT = "jaxonnx.stop_gradient"
 
 
 @rule(*words("copy copy_p name pvary sharding_constraint reshard mesh_cast"), folds=False, on="both")

@@ -1,5 +1,6 @@
 """Ten steps of SGD end where PyTorch's did. `tests/fixtures/training_networks.py` recorded them."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -33,8 +34,6 @@ def assert_ends_at(model, inputs, state):
 def test_a_file_that_holds_the_facts(name, route):
     frozen = ["early.*"] if (name, route) == ("resnet", "unoptimised") else []
     model, inputs, state = recorded(name, route, weight_names="modules", frozen=frozen)
-    if name == "flow" and route == "default":
-        state.pop("start")  # a buffer that the exporter only has in a constant
     assert_ends_at(model, inputs, state)
 
 
@@ -44,6 +43,17 @@ def test_a_lost_detach_can_be_named_and_survives_saving():
     estimates = [node.outputs[0] for node in plain.nodes if node.op_type == "Add"][1:4:2]
     model, _, _ = recorded("flow", "torchscript", stop_gradient=estimates, frozen=["start"])
     assert_ends_at(through_pickle(jaxonnx.load(model.to_proto())), inputs, state)
+
+
+@pytest.mark.parametrize("route", ["default", "torchscript"])
+def test_an_export_of_two_calls_keeps_where_gradients_stop(route):
+    model, (x,), _ = recorded("flow", route, stop_gradient=["/update/*"] if route == "torchscript" else [])
+
+    def twice(x):
+        return model(x) + model(2 * x)
+
+    exported = jaxonnx.export(twice, x.shape)
+    assert_close(*(jax.jit(jax.grad(lambda x, f=f: (f(x) ** 2).sum()))(x) for f in (exported, twice)), 1e-4)
 
 
 @pytest.mark.parametrize("route", ["default", "torchscript"])

@@ -199,6 +199,11 @@ def test_dropout_that_an_input_switches_off_needs_no_key():
             call({}, x, True)
 
 
+def test_a_model_that_draws_exports_without_a_key():
+    exported, x = jaxonnx.export(noise(), (8,)), np.zeros(8, np.float32)
+    assert not np.any(exported(x)[0] == exported(x)[0])
+
+
 def test_a_seed_counts_as_a_key():
     model, x = noise("<seed=3.0>"), np.zeros(8, np.float32)
     assert_close([model(x)[0], jax.jit(model.cut(["n"]))(x)], [model(x)[0]] * 2, 0, 0)
