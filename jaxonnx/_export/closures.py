@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 LIBRARIES = ("jax", "jaxonnx", "flax", "equinox", "keras", "jaxtyping", "optax", "numpy")
-_JITTED = type(jax.jit(abs))
+_JITTED: Any = type(jax.jit(abs))
 
 
 def is_a(value: Any, module: str, name: str) -> bool:

@@ -29,7 +29,7 @@ class Pair:
         """A constant's value."""
         parts = np.stack([part.known() for part in self.parts], -1)
         if parts.dtype == np.uint32:
-            return jax.random.wrap_key_data(parts, impl="threefry2x32")
+            return jax.random.wrap_key_data(jnp.asarray(parts), impl="threefry2x32")
         return np.ascontiguousarray(parts).view(self.dtype)[..., 0]
 
 

@@ -143,7 +143,7 @@ class Translator:
 
     def _results(self, equation: core.JaxprEqn, operands: list[Value], types: list[Any]) -> Sequence[Value]:
         primitive, name, builder = equation.primitive, equation.primitive.name, self.builder
-        all_types = [*(v.aval for v in equation.invars), *types]
+        all_types: list[Any] = [*(v.aval for v in equation.invars), *types]
         pair_types = [t.dtype for t in all_types if not _reason_against(t) and part_type(t.dtype) is not None]
         rules = PAIR_RULES if pair_types else RULES
         is_fixed_draw = name == "random_bits" and all(x.is_fixed for x in tensors_of(*operands))

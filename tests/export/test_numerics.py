@@ -250,12 +250,20 @@ def test_other_draws(is_partitionable):
         return (
             jax.vmap(random.normal)(keys),
             random.randint(key, (5,), 0, 77),
-            random.gamma(held, 2.0),
+            keys == held,
             looped,
         )
 
     with jax.threefry_partitionable(is_partitionable):
         assert_exports_pairs(function, random.PRNGKey(3), np.int32(5))
+
+
+@pytest.mark.sweep
+def test_draws_by_rejection():
+    def function(key, shapes):
+        return jax.random.gamma(key, shapes), jax.random.loggamma(key, shapes)
+
+    assert_exports_pairs(function, jax.random.key(3), np.float32([[0.1, 0.9, 1], [1.1, 7, 300]]).repeat(9, 0))
 
 
 def test_a_stream_of_keys_is_refused():

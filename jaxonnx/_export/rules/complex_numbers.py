@@ -87,6 +87,12 @@ rewrite("dot_general", on="pairs")(functools.partial(_product, lax.dot_general))
 rewrite("conv_general_dilated", on="pairs")(functools.partial(_product, lax.conv_general_dilated))
 
 
+def _equal(a: Array, b: Array) -> Array:
+    if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
+        return (jax.random.key_data(a) == jax.random.key_data(b)).all(-1)
+    return (a.real == b.real) & (a.imag == b.imag)
+
+
 def _magnitude(z: Array) -> Array:
     """Scaled by the larger part, so that no square overflows."""
     a, b = jnp.abs(z.real), jnp.abs(z.imag)
@@ -142,7 +148,7 @@ def _tanh(z: Array) -> Array:
 
 _FUNCTIONS: dict[str, Any] = {
     "conj": lambda z: lax.complex(z.real, -z.imag),
-    "eq": lambda a, b: (a.real == b.real) & (a.imag == b.imag),
+    "eq": _equal,
     "ne": lambda a, b: ~(a == b),
     "abs": _magnitude,
     "sign": lambda z: _scaled(z, 1 / jnp.where(z == 0, 1, jnp.abs(z))),

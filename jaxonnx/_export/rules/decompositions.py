@@ -62,7 +62,7 @@ def _reflected(
 
 @on_matrices("householder_product", on="real")
 def _householder_product(vectors: Array, factors: Array) -> Array:
-    return _reflected(vectors, factors, jnp.eye(*vectors.shape, dtype=vectors.dtype))
+    return _reflected(vectors, factors, jnp.eye(vectors.shape[0], vectors.shape[1], dtype=vectors.dtype))
 
 
 @on_matrices("qr", on="real")
@@ -131,7 +131,7 @@ def _eigh(a: Array, *, lower: bool, subset_by_index: Any, **_: Any) -> tuple[Arr
     def block(a: Array, partners: Array) -> tuple[Array, Array]:
         return jnp.where(rows == rows.T, a, 0).sum(0), jnp.where(rows == partners, a, 0).sum(0)
 
-    _, vectors = _jacobi(a / scale, block, rotates_rows=True)
+    vectors = _jacobi(a / scale, block, rotates_rows=True)[1]
     vectors /= _lengths(vectors)  # which the rotations' rounding has moved away from 1
     values = (vectors * (a @ vectors)).sum(0)
     order = jnp.argsort(values)

@@ -82,3 +82,39 @@ def _threefry(first: Array, second: Array, a: Array, b: Array, *, out: Any) -> l
             b = a ^ (b << distance | b >> 32 - distance)
         a, b = a + schedule[block % 3], b + (schedule[(block + 1) % 3] + block)
     return [jnp.broadcast_to(word, out[0].shape) for word in (a, b)]
+
+
+@rewrite("random_gamma", on="pairs")
+def _gamma(keys: Array, shapes: Array, *, out: Any, log_space: bool) -> Array:
+    """Marsaglia and Tsang's rejection method. It splits keys as JAX does, so it draws the same numbers."""
+    random, dtype = jax.random, out.dtype
+
+    def draw(key: Array, shape: Array) -> Array:
+        d = jnp.where(shape < 1, shape + 1, shape) - 1 / 3
+        c = 1 / 3 / jnp.sqrt(d)
+
+        def next_normal(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            later, own = random.split(state[0])
+            return later, random.normal(own, (), dtype)
+
+        def attempt(state: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
+            later, for_normal, for_uniform = random.split(state[0], 3)
+            start = for_normal, jnp.array(-np.inf, dtype)
+            _, x = lax.while_loop(lambda state: 1 + state[1] * c <= 0, next_normal, start)
+            u, v = random.uniform(for_uniform, (), dtype), (1 + x * c) ** 3
+            return (
+                later,
+                (u >= 1 - 0.0331 * x**4) & (jnp.log(u) >= x**2 / 2 + d * (1 - v + jnp.log(v))),
+                d * v,
+            )
+
+        for_attempts, for_factor = random.split(key)
+        *_, y = lax.while_loop(lambda state: state[1], attempt, (for_attempts, True, d))
+        # A shape below 1 was raised by 1, which this factor undoes.
+        u = random.uniform(for_factor, (), dtype)
+        if log_space:
+            return jnp.log(y) + jnp.where((shape < 1) & (u > 0), jnp.log1p(-u) / shape, 0)
+        return y * jnp.where(shape < 1, (1 - u) ** (1 / shape), 1)
+
+    own_keys = _for_each(lambda key: random.split(key, out.shape[keys.ndim :]), keys.ndim, keys)
+    return _for_each(draw, out.ndim, own_keys, shapes)

@@ -147,7 +147,7 @@ def reduce_by_function(
             jax.core.eval_jaxpr, getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", None) or consts
         )
         for _ in arrays[0].shape:
-            function = jax.vmap(function)  # type: ignore[assignment]
+            function = jax.vmap(function)
         return function(*arrays)
 
     return reduced_by(combine, operands[:count], operands[count:], dimensions)

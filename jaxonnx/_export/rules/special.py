@@ -203,7 +203,13 @@ def _continued_fraction(first: Array, level: Callable[[Array], tuple[Array, Arra
         )
 
     first = nonzero(first)
-    start = jnp.ones((), first.dtype), first, first, jnp.zeros_like(first), jnp.ones_like(first, bool)
+    start: tuple[Array, ...] = (
+        jnp.ones((), first.dtype),
+        first,
+        first,
+        jnp.zeros_like(first),
+        jnp.ones_like(first, bool),
+    )
     return lax.while_loop(lambda state: state[-1].any() & (state[0] < _MOST_TERMS), step, start)[1]
 
 
