@@ -47,6 +47,7 @@ from jaxonnx._core import (
     one_of,
     require,
 )
+from jaxonnx._inspect import NonFinite, Summary, first_non_finite, gradients_of, summary_of
 
 _AS_WRITTEN = Mode()
 
@@ -62,6 +63,7 @@ def load(
     dequantize: bool = False,
     stop_gradient: Iterable[str] = (),
     checkpoint_format: Literal[1, 2] | None = None,
+    remat: bool | Iterable[str] = False,
 ) -> "Model":
     """Turn an ONNX model into a JAX one. It needs no sample input.
 
@@ -84,6 +86,8 @@ def load(
             lost its `detach`.
         checkpoint_format: Give `params` and `buffers` the names and the split of that earlier format, to
             restore a layer's state tree into.
+        remat: Save memory in the backward pass, by computing intermediates again. Each module that has
+            one of these names or glob patterns is one `jax.checkpoint`. True parts the whole model evenly.
     """
     one_of(weight_names, "weight_names", ("file", "modules"))
     one_of(checkpoint_format, "checkpoint_format", (None, 1, 2))
@@ -98,6 +102,7 @@ def load(
         dequantize,
         _names(stop_gradient, "stop_gradient"),
         checkpoint_format,
+        remat if isinstance(remat, bool) else _names(remat, "remat"),
     )
     program, params, buffers, messages = load_program(source, options)
     for message in messages:
@@ -230,6 +235,37 @@ class Model:
             raise InvalidError(f"found {describe(inputs)}, expected a dict of inputs by name")
         names = self.output_names if outputs is None else _names(outputs, "outputs")
         return dict(zip(names, self._results(params, dict(inputs), names, key)))
+
+    def gradients(
+        self, loss: Callable[[Any], Any], *inputs: Any, wrt: Iterable[str], key: jax.Array | None = None
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """A loss, and its gradients by name, from one backward pass. It goes inside `jit` and `vmap`.
+
+        Args:
+            loss: Gets what a call of the model gives, and returns one number.
+            wrt: Names of float intermediates, inputs or weights. A node's name stands for its first result.
+        """
+        _require_key(key)
+        feeds, names = self._by_name(self.params, inputs), _names(wrt, "wrt")
+        return gradients_of(self._program, self.params, self.buffers, feeds, loss, names, key)
+
+    def find_nan(
+        self, *inputs: Any, loss: Callable[[Any], Any] | None = None, key: jax.Array | None = None
+    ) -> NonFinite | None:
+        """The node at which a NaN or an infinity in the outputs begins, or None if they have none.
+
+        With a `loss`, it goes on to the gradients of the parameters and inputs. A mask's -inf is no fault.
+        """
+        _require_key(key)
+        feeds = self._by_name(self.params, inputs)
+        return first_non_finite(self._program, self.params, self.buffers, feeds, loss, key)
+
+    def summary(self, *inputs: Any) -> Summary:
+        """A table of the modules, with their outputs and weights. It runs nothing.
+
+        An input may be a `jax.ShapeDtypeStruct`, and one whose shape the file fixes may be left out.
+        """
+        return summary_of(self._program, self.params, self.buffers, self._by_name(self.params, inputs))
 
     def bucketed(
         self,

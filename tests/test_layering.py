@@ -14,6 +14,7 @@ LAYERS = [
     *(
         "_convert",
         "convert",
+        "_inspect",
         "model",
         "_export",
         "_pytorch",

@@ -3,4 +3,4 @@
 Importing this registers them.
 """
 
-from jaxonnx._convert.control import branching, looping, scanning, sequences
+from jaxonnx._convert.control import branching, checkpointing, looping, scanning, sequences

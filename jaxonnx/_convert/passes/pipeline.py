@@ -1,7 +1,7 @@
 """The passes, in their order."""
 
 import difflib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from jaxonnx._convert.graph import Graph, Node, printed
@@ -12,8 +12,10 @@ from jaxonnx._convert.passes.gradients import recorded_gradients, stopped_gradie
 from jaxonnx._convert.passes.invariants import loop_invariants
 from jaxonnx._convert.passes.masks import dense_masks
 from jaxonnx._convert.passes.modes import training_mode
+from jaxonnx._convert.passes.offsets import added_offsets
 from jaxonnx._convert.passes.precision import float32_positions, float32_statistics
 from jaxonnx._convert.passes.quantisation import rounded_weights, straight_through_gradients
+from jaxonnx._convert.passes.remat import checkpoints
 from jaxonnx._convert.passes.residuals import stored_residuals
 from jaxonnx._convert.passes.rewriting import Settings
 
@@ -39,6 +41,7 @@ PIPELINE: dict[str, list[Pass]] = {
         stopped_gradients,
         recorded_gradients,
         training_mode,
+        added_offsets,
         finite_functions,
         rounded_weights,
         straight_through_gradients,
@@ -46,27 +49,28 @@ PIPELINE: dict[str, list[Pass]] = {
     "precision": [loop_invariants, float32_positions, float32_statistics],
     # These change no result, so each can be left out.
     "speed": [dense_masks, contractions, stored_residuals, channels_last, host_nodes_late],
+    "memory": [checkpoints],
 }
 
 
-def rewritten(graph: Graph, settings: Settings) -> Graph:
-    *_, (_, _, result) = _steps(graph, settings)
+def rewritten(graph: Graph, settings: Settings, groups: Iterable[str] = PIPELINE) -> Graph:
+    *_, (_, _, result) = _steps(graph, settings, groups)
     return result
 
 
 def changes(graph: Graph, settings: Settings) -> Iterator[dict[str, object]]:
     """For each pass, the lines of the printed graph that it removed ("-") and added ("+")."""
     before = printed(graph)
-    for group, name, result in _steps(graph, settings):
+    for group, name, result in _steps(graph, settings, PIPELINE):
         after = printed(result)
         lines = list(difflib.unified_diff(before, after, n=0, lineterm=""))[2:]
         yield {"name": name, "group": group, "changes": [f"{x[0]} {x[1:]}" for x in lines if x[0] != "@"]}
         before = after
 
 
-def _steps(graph: Graph, settings: Settings) -> Iterator[tuple[str, str, Graph]]:
-    for group, passes in PIPELINE.items():
-        for rewrite in passes:
+def _steps(graph: Graph, settings: Settings, groups: Iterable[str]) -> Iterator[tuple[str, str, Graph]]:
+    for group in groups:
+        for rewrite in PIPELINE[group]:
             new = rewrite(graph, settings)
             graph = graph if new is graph else new.pruned()
             yield group, rewrite.__name__, graph

@@ -24,7 +24,7 @@ class Mode(NamedTuple):
         training, batch_statistics, axis_name: As `apply_training` has them.
         compute_type: The float type that the weights have been cast to, if any.
         in_float64: The graph computes in float64, although JAX is in its 32-bit mode.
-        may_be_differentiated: If not, a quantised graph is spared the float nodes that carry its gradients.
+        may_be_differentiated: If not, the graph is spared `remat`, and the float nodes of quantised ones.
     """
 
     training: bool = False

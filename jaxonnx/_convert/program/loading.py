@@ -28,6 +28,7 @@ from jaxonnx._convert.program.patterns import (
     chosen_by_patterns,
     chosen_in_format_2,
     matching,
+    require_modules,
     stopped_values,
 )
 from jaxonnx._convert.program.program import Program, without_copies
@@ -73,6 +74,7 @@ class Options:
     dequantize: bool = False
     stop_gradient: Sequence[str] = ()
     checkpoint_format: int | None = None
+    remat: bool | tuple[str, ...] = False
     settled: Settled | None = None
 
 
@@ -147,6 +149,8 @@ class _Loader:
         ties = [] if options.checkpoint_format else self._ties()
         if options.trainable or options.frozen or options.stop_gradient:
             warnings += self._apply_patterns(names, ties)
+        if not (settled or isinstance(options.remat, bool)):
+            require_modules(options.remat, self.graph, "remat")
         self._clear_weights()
         write_notes(self.proto, self.notes)
         held = {name: self.choices[name] for name in names if self.choices[name][0] != "constant"}
@@ -164,6 +168,7 @@ class _Loader:
             tuple(names[name] for name in self.quantised) if options.dequantize else None,
             ties=tuple(tie._replace(name=names[tie.name], source=names[tie.source]) for tie in ties),
             reasons=tuple((names[name], reason) for name, (_, reason) in held.items()),
+            remat=options.remat,
             decoded=None if changed else (self.proto, self.built),
         )
         return program, {names[name]: self.arrays[name] for name in held}, warnings

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 from onnx import ModelProto
 
-from jaxonnx._convert.graph import Graph, Node, TensorRecords, source_module
+from jaxonnx._convert.graph import Graph, Node, TensorRecords, in_file, source_module
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -47,6 +47,14 @@ _INSIDE = re.compile(r"(Tensordot|einsum|batchnorm|embedding_lookup|MatMul|BiasA
 def before_quantising(name: str) -> str:
     """The name that a quantised tensor had in the float model."""
     return _QUANTISED.sub("", name)
+
+
+def module_of(node: Node, weight: str = "") -> str:
+    """The source's module that a node is part of, as recorded or as its names tell; else ""."""
+    node = node.origin or node
+    if (module := source_module(node)) is not None:
+        return module
+    return next(filter(None, map(_module_in, (node.name, in_file(node.outputs[0]), weight))), "")
 
 
 def module_names(
@@ -99,7 +107,7 @@ class _Namer:
         may_be_made_up = of_layer or node.operator.op_type == "MatMul" or re.search(r"_\d+$", name)
         if self.is_attribute(name) or not (_MADE_UP.search(name) or may_be_made_up):
             return name
-        module, bias = self.module_of(node, name), self.bias_after(node) if leaf == "weight" else ""
+        module, bias = module_of(node, name), self.bias_after(node) if leaf == "weight" else ""
         # Some files name no nodes. And a layer's scope omits the parents whose `forward` was not called.
         if bias and not module.startswith(bias.removesuffix("bias")):
             return bias.removesuffix("bias") + "weight"
@@ -108,11 +116,6 @@ class _Namer:
     def is_attribute(self, name: str) -> bool:
         """Whether the name is one that the source's author chose."""
         return name in self.records.attributes or ("." in name and not _MADE_UP.search(name))
-
-    def module_of(self, node: Node, weight: str) -> str:
-        if (module := source_module(node)) is not None:
-            return module
-        return next(filter(None, map(_module_in, (node.name, node.outputs[0], weight))), "")
 
     def bias_after(self, node: Node) -> str:
         """The name of the bias that goes with the node's product, if that has kept its attribute's name."""

@@ -41,6 +41,7 @@ def load_part(
         operators=dict(program.operators),
         max_loop_iterations=program.max_loop_iterations,
         dequantize=program.dequantized is not None,
+        remat=program.remat,
         settled=Settled(groups, renamed, in_file(program.dequantized or ()), in_file(sources)),
     )
     part, params, buffers, _ = load_program(proto, options)

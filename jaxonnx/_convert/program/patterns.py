@@ -1,10 +1,12 @@
-"""The user's `trainable`, `frozen` and `stop_gradient`: names and glob patterns."""
+"""The user's `trainable`, `frozen`, `stop_gradient` and `remat`: names and glob patterns."""
 
 import fnmatch
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 from jaxonnx._convert.graph import Graph
+from jaxonnx._convert.program.naming import module_of
 from jaxonnx._convert.program.notes import Group
 from jaxonnx._core import InvalidError, did_you_mean, listing
 
@@ -87,6 +89,24 @@ def stopped_values(patterns: Sequence[str], graph: Graph, names: Mapping[str, Se
     known = {name: (name,) for name in graph.inputs} | dict(names)
     known |= {name: (name, node.name) for name, node in graph.producers.items()}
     return sorted(best_matches(patterns, known, "stop_gradient", "a tensor or node"))
+
+
+def matching_module(module: str, patterns: Sequence[str]) -> str | None:
+    """The outermost of a module and its parents that a pattern matches. Slashes count as dots."""
+    dotted = [pattern.strip("/").replace("/", ".") for pattern in patterns]
+    paths = itertools.accumulate(module.split("."), "{}.{}".format)
+    return next((x for x in paths if any(x == p or fnmatch.fnmatchcase(x, p) for p in dotted)), None)
+
+
+def require_modules(patterns: Sequence[str], graph: Graph, argument: str) -> None:
+    modules = list(filter(None, dict.fromkeys(map(module_of, graph.nodes))))
+    for pattern in patterns:
+        if not any(matching_module(module, [pattern]) for module in modules):
+            raise InvalidError(
+                f"{argument}: {pattern!r} matches nothing, expected the name or glob pattern of a module: "
+                + listing(modules)
+                + did_you_mean(pattern.strip("*"), modules)
+            )
 
 
 def matching(pattern: str, names: Mapping[Key, Sequence[str]]) -> list[Key]:

@@ -38,6 +38,7 @@ class Program:
     compute_type: str | None = None  # what `astype` chose
     ties: tuple[Tie, ...] = ()
     reasons: tuple[tuple[str, str], ...] = ()  # why each weight trains or does not
+    remat: bool | tuple[str, ...] = False
     decoded: InitVar[tuple[onnx.ModelProto, Built] | None] = None  # the skeleton, if it is at hand
 
     def __post_init__(self, decoded: tuple[onnx.ModelProto, Built] | None) -> None:
@@ -60,6 +61,10 @@ class Program:
             other = self._siblings[compute_type] = replace(self, compute_type=compute_type)
             other.contents, other._siblings, other._warned = self.contents, self._siblings, self._warned
         return self._siblings[compute_type]
+
+    @functools.cached_property
+    def without_remat(self) -> "Program":
+        return replace(self, remat=False) if self.remat else self
 
     @functools.cached_property
     def for_inference(self) -> "Program":

@@ -61,9 +61,9 @@ Weights = Mapping[str, Any]
 def plan_for(
     program: Program, params: Weights, buffers: Weights, feeds: Weights, outputs: tuple[str, ...], mode: Mode
 ) -> "Plan":
-    """The plan for a call. Only quantised and float64 files make it look at the arguments."""
+    """The plan for a call. Only `remat` and quantised and float64 files make it look at the arguments."""
     contents = program.contents
-    if contents.is_quantised and not has_tracers((params, feeds)):
+    if (contents.is_quantised or program.remat) and not has_tracers((params, feeds)):
         mode = mode._replace(may_be_differentiated=False)
     if contents.has_doubles and not jax.enable_x64.value:
         # What follows from fixed shapes alone is computed on the host, which has float64 anyway.
