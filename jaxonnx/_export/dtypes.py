@@ -25,8 +25,8 @@ _KERNELS = {
         "float16 float32": """
             Acos Acosh Asin Asinh Atan Atanh Attention AveragePool Celu Col2Im Conv ConvTranspose Cosh Det Elu
             Erf Gelu GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample HardSigmoid HardSwish Hardmax
-            InstanceNormalization LRN LeakyRelu LpPool MaxRoiPool MaxUnpool Mean
-            Mish PRelu RNN RotaryEmbedding Selu Sinh Softplus Softsign Tan ThresholdedRelu""",
+            InstanceNormalization LRN LeakyRelu LpPool MaxRoiPool MaxUnpool Mean Mish PRelu
+            RNN RotaryEmbedding Selu Sinh Softplus Softsign Tan ThresholdedRelu""",
         # Its ReduceProd of integers multiplies doubles, and saturates where JAX wraps.
         _FLOATS: "Gemm ReduceProd",
         # Its ReduceSum saturates too, so narrower integers are summed in int64 and wrap when cast back.
@@ -57,6 +57,7 @@ _CASTS = words("BitCast Cast CastLike Pack Unpack")
 _OF_FIXED_TYPE = _CASTS | words("""
     DequantizeLinear DequantizePacked DynamicQuantizeLinear QLinearConv QLinearMatMul QuantizeLinear
 """)
+_TYPED_ATTRIBUTES = words("body then_branch dtype value")  # which would have to change with the type
 _WIDER = tuple(map(np.dtype, ("int32", "uint32", "int64", "float32", "float64")))
 
 
@@ -88,13 +89,8 @@ def _exact_types(node: Node, dtype: np.dtype, opset: int) -> Iterator[np.dtype]:
     """`dtype`, and then the types in which the node's result, once cast back, is the same."""
     yield dtype
     cast = schema_of("", "Cast", opset)
-    names_type = node.attributes.keys() & {"body", "then_branch", "dtype", "value"}
-    if (
-        names_type
-        or node.op_type in _OF_FIXED_TYPE
-        or not cast
-        or onnx_name(dtype) not in cast.inputs[0].types
-    ):
+    is_fixed = node.op_type in _OF_FIXED_TYPE or node.attributes.keys() & _TYPED_ATTRIBUTES
+    if is_fixed or not cast or onnx_name(dtype) not in cast.inputs[0].types:
         return
     if dtype == np.uint64 and node.op_type in _MOVING | _WRAPPING:
         yield np.dtype(np.int64)
@@ -104,11 +100,13 @@ def _exact_types(node: Node, dtype: np.dtype, opset: int) -> Iterator[np.dtype]:
 
 
 def _typed(node: Node, schema: defs.OpSchema) -> Iterator[tuple[Any, Tensor]]:
-    """The node's inputs and outputs whose types are known, each with its place in the schema."""
+    """The node's tensors whose types are known, each with its place in the schema."""
     for formals, tensors in ((schema.inputs, node.inputs), (schema.outputs, node.outputs)):
         for position, x in enumerate(tensors):
-            if x and x.dtype is not None and x.dtype != object:
-                yield formal_at(formals, position), x
+            formal = formal_at(formals, position)
+            is_tensor = any(name.startswith("tensor(") for name in formal.types)  # and not a sequence
+            if x and is_tensor and x.dtype is not None and x.dtype != object:
+                yield formal, x
 
 
 def running_types(node: Node, opset: int) -> dict[tuple[str, Tensor], np.dtype | None]:
@@ -131,33 +129,33 @@ def can_run(node: Node, opset: int) -> bool:
 
 def widen(builder: Builder, outputs: Sequence[Tensor]) -> None:
     """Change the nodes behind `outputs` in place, so that each runs in types that it can."""
-    unrounded: dict[Tensor, Tensor] = {}  # for a result that was cast back without loss, the wide one
+    before_cast: dict[Tensor, Tensor] = {}  # for a result that was cast back without loss, the wide one
     for node in running_order(outputs):
         types = running_types(node, builder.opset)
         if odd := [x.dtype for (_, x), dtype in types.items() if dtype is None]:
             node.refusal = _refusal(node, odd[0], builder.opset)
         elif any(x.dtype != dtype for (_, x), dtype in types.items()):
             with builder.inside(node.scope or builder.scopes[0]):
-                _put_casts_around(builder, node, types, unrounded)
+                _put_casts_around(builder, node, types, before_cast)
         elif node.op_type == "Cast":
-            node.inputs = [x and unrounded.get(x, x) for x in node.inputs]
+            node.inputs = [x and before_cast.get(x, x) for x in node.inputs]
 
 
-def _put_casts_around(builder: Builder, node: Node, types: Any, unrounded: dict[Tensor, Tensor]) -> None:
+def _put_casts_around(builder: Builder, node: Node, types: Any, before_cast: dict[Tensor, Tensor]) -> None:
     schema = schema_of("", node.op_type, builder.opset)
     assert schema
     inputs, outputs = list(node.inputs), list(node.outputs)
     for position, x in enumerate(inputs):
         dtype = types.get((formal_at(schema.inputs, position).type_str, x))
         if x and dtype is not None and dtype != x.dtype:
-            inputs[position] = builder.cast(unrounded.get(x, x), dtype)
+            inputs[position] = builder.cast(before_cast.get(x, x), dtype)
     for position, y in enumerate(outputs):
         dtype = types.get((formal_at(schema.outputs, position).type_str, y))
         if y and dtype is not None and dtype != y.dtype:
             outputs[position] = wide = Tensor(dtype, y.shape, node=node)
             builder.add(Node("Cast", [wide], cast_attributes(y.dtype), [y], is_verbatim=True))
             if _only_picks(node) and np.can_cast(y.dtype, dtype):
-                unrounded[y] = wide
+                before_cast[y] = wide
     node.inputs, node.outputs = inputs, outputs
 
 

@@ -114,12 +114,14 @@ class Sizes:
         """Find the one unknown variable of an axis such as `n` or `8*n + m + 1`."""
         formula = _parsed(size)
         unknown = [name for name in _names(formula) if name not in self._variables]
-        curved = (
-            part for part in ast.walk(formula) if isinstance(part, ast.Call) or "**" in ast.unparse(part)
-        )
-        if len(unknown) != 1 or any(unknown[0] in _names(part) for part in curved):  # type: ignore[arg-type]
+        nonlinear = [
+            part
+            for part in ast.walk(formula)
+            if isinstance(part, ast.Call) or (isinstance(part, ast.BinOp) and isinstance(part.op, ast.Pow))
+        ]
+        if len(unknown) != 1 or any(unknown[0] in _names(part) for part in nonlinear):
             return
-        (name,), at = unknown, []
+        (name,), at = unknown, []  # the formula is linear, so its values at 0 and 1 give all of it
         for number in (0, 1):
             self._variables[name] = self._numbers(number)
             at.append(self._value(formula, from_variables=True))
@@ -129,6 +131,7 @@ class Sizes:
             self._conditions.append(f"{name[1:]} >= 1")
 
     def _value(self, size: ast.expr, from_variables: bool = False) -> Tensor:
+        """A size is read from an input's axis if one has it, unless it is wanted `from_variables`."""
         if not from_variables and (given := self._by_text.get(ast.unparse(size))):
             return given
 

@@ -102,14 +102,11 @@ def _traced(function: Any, types: Any, weights: Weights, needed: list[str]) -> t
 @contextlib.contextmanager
 def _keras_variables_unchanged(weights: Weights) -> Iterator[None]:
     """In training mode Keras assigns to variables. Its stateless scope keeps tracers out of them."""
-    if "keras" not in sys.modules:
-        yield
-        return
-    with sys.modules["keras"].StatelessScope() as scope:
+    with getattr(sys.modules.get("keras"), "StatelessScope", contextlib.nullcontext)() as scope:
         yield
     if new := [layer.name for layer in weights.unbuilt if layer.weights]:
         raise UnsupportedError(f"the Keras layer {new[0]!r} had no weights yet. Build and train it first")
-    if scope.state_mapping:
+    if scope and scope.state_mapping:
         raise UnsupportedError("a Keras layer changes its variables. Call it with `training=False`")
 
 

@@ -98,6 +98,15 @@ def test_int64_functions_and_subgraphs():
     assert model.params.keys() == {"table", "inner"} and model.inputs[0].dtype == np.int64
 
 
+def test_a_sequence_within_a_model():
+    text = """g (float[N, 2] x) => (float[N, 1] y) {
+        columns = SplitToSequence<axis = 1>(x)
+        last = Constant<value = int64 {1}>()
+        y = SequenceAt(columns, last)
+    }"""
+    assert_exports(jaxonnx.load(parse(text, 17)), ("n", 2), oracle=lambda x: x[:, 1:])
+
+
 def test_a_free_length_under_a_table_of_positions():
     text = """g (int64[N, T] ids) => (float[N, T, 2] y, float[N, T] misdeclared) {
         zero = Constant<value = int64[1] {0}>()

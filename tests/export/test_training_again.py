@@ -9,7 +9,7 @@ from jax import lax
 
 import jaxonnx
 from tests.export.checking import assert_exports, checked, op_types
-from tests.support import normal
+from tests.support import assert_close, normal
 
 
 def reloaded(function, *inputs):
@@ -55,7 +55,12 @@ def test_a_stopped_gradient_is_noted_where_there_is_one_to_stop():
         without_gradient = lax.stop_gradient((x.argmax(), jnp.arange(3.0), x.shape[0] * jnp.ones(3)))
         return x + lax.stop_gradient(jnp.round(x) - x), x * lax.stop_gradient(w)[None], without_gradient
 
-    assert stops(assert_exports(function, ("n", 3), sizes=[2])) == 2
+    model, x = assert_exports(function, ("n", 3), sizes=[2]), normal(2, 3)
+    assert stops(model) == 2
+    gradients = jax.grad(lambda params, x: sum(y.sum() for y in model.apply(params, x)[:2]), (0, 1))(
+        model.params, x
+    )
+    assert_close(gradients, ({"w": np.zeros(3)}, np.tile(1 + w, (2, 1))))
 
 
 def test_stopped_gradients_within_jax_s_functions_and_fusions_cost_no_node():
