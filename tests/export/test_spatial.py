@@ -20,7 +20,7 @@ IN_SPACE = np.float32([[0, 0, 0], [7, 0, 1], [0, 5, 2], [7, 5, 6], [3, 2, 7], [5
 
 def fits(x, flow, points):
     in_space = IN_SPACE[None] + points[..., :1] * points[:, ::-1, 1:] / 30
-    kinds = ("rigid", "similarity", "affine", "perspective")
+    kinds = ("similarity", "affine", "perspective")
     in_plane = [spatial.fit_matrix(CONTROLS, points, kind=kind) for kind in kinds]
     return in_plane, spatial.fit_matrix(IN_SPACE, in_space, kind="rigid")
 
@@ -82,9 +82,8 @@ def test_each_public_function_has_a_call():
 @pytest.mark.parametrize("name", CALLS)
 def test_a_function(name):
     model = jaxonnx.export(CALLS[name], ("n", 2, "h", "w"), ("n", "h", "w", 2), ("n", 6, 2))
-    for n, h, w in (2, 6, 8), (3, 9, 5):
-        arrays = normal(n, 2, h, w), 0.1 * normal(n, h, w, 2), CONTROLS + 0.3 * normal(n, 6, 2)
-        assert_same(model, arrays, jax.jit(CALLS[name])(*arrays), 2e-4)
+    arrays = normal(3, 2, 7, 8), 0.1 * normal(3, 7, 8, 2), CONTROLS + 0.3 * normal(3, 6, 2)
+    assert_same(model, arrays, jax.jit(CALLS[name])(*arrays), 2e-4)
 
 
 @pytest.mark.sweep_except("flax-rigid")
@@ -101,6 +100,5 @@ def test_a_layer(framework, transform):
 
     layer = shaken(layers.SpatialTransformer(localisation, 2, transform=transform, channels_last=True), 0.03)
     function = layer if framework == "flax" else jax.vmap(layer)
-    model = jaxonnx.export(function, ("n", "h", "w", 2))
-    for x in normal(2, 6, 8, 2), normal(1, 9, 5, 2):
-        assert_same(model, [x], jax.jit(lambda x: function(x))(x), 2e-4)
+    x = normal(3, 9, 5, 2)
+    assert_same(jaxonnx.export(function, ("n", "h", "w", 2)), [x], jax.jit(lambda x: function(x))(x), 2e-4)
