@@ -61,7 +61,7 @@ def operands(shape, count):
 
 
 def after_folding(sample, how):
-    """Both take folded points. On the last pixel their slopes may differ, but the fold's own is 0 there."""
+    """Both take folded points. On the last pixel derivatives may differ, but the fold's own is 0 there."""
     return lambda x, *points: sample(
         how, x, *(fold_point(c, x.shape[2 + axis], how.along(axis)) for axis, c in enumerate(points))
     )
@@ -83,10 +83,18 @@ def used(monkeypatch):
         return function(*args, **kwargs)
 
     for module, formulations in (
-        (backward, ("slopes_in_steps", "scatter_by_tap", "scatter_by_cell")),
-        (accelerators, ("slopes_apart", "scatter_at_once")),
+        (backward, ("point_gradients_in_steps", "scatter_by_tap", "scatter_by_cell")),
+        (accelerators, ("point_gradients_by_axis", "scatter_at_once")),
         (forward, ("in_parts",)),
-        (many_taps, ("blend_vectors", "slopes_of_vectors", "blend_row_pairs", "slopes_of_row_pairs")),
+        (
+            many_taps,
+            (
+                "blend_vectors",
+                "point_gradients_of_vectors",
+                "blend_row_pairs",
+                "point_gradients_of_row_pairs",
+            ),
+        ),
     ):
         for name in formulations:
             monkeypatch.setattr(module, name, functools.partial(recorded, name, getattr(module, name)))
@@ -103,8 +111,8 @@ def test_each_formulation_matches_the_definition(name, platform, used, monkeypat
     monkeypatch.setattr(fusion, "_MOST_AT_ONCE", 200)
     actual = derivatives(after_folding(sample_tuned, how), *operands(shape, count))
     assert_close(actual, by_definition(name), 1e-4, 1e-4)
-    on_cpu = {"slopes_in_steps", f"scatter_{scatter}", *["in_parts"] * (name == "points in parts")}
-    assert used == (on_cpu if platform == "cpu" else {"slopes_apart", "scatter_at_once"})
+    on_cpu = {"point_gradients_in_steps", f"scatter_{scatter}", *["in_parts"] * (name == "points in parts")}
+    assert used == (on_cpu if platform == "cpu" else {"point_gradients_by_axis", "scatter_at_once"})
 
 
 @pytest.mark.sweep_except("the most channels", "too few")
@@ -116,16 +124,16 @@ def test_four_taps_match_the_definition(name, used, monkeypatch):
     x, *points = operands(shape, count)
     points[0][0, :2], points[1][0, 1:3] = (-9, 40), (40, -9)
 
-    def with_slopes(sample):
+    def with_derivatives(sample):
         y, pull_back = jax.vjp(functools.partial(after_folding(sample, how), x), *points)
         return y, pull_back(normal(*y.shape))
 
     if form:
-        compiled = jax.jit(with_slopes, static_argnums=0)
+        compiled = jax.jit(with_derivatives, static_argnums=0)
         assert_close(compiled(sample_tuned), compiled(sample_plainly), 1e-4, 1e-4)
     else:
-        jax.eval_shape(lambda: with_slopes(sample_tuned))
-    assert used == ({f"blend_{form}", f"slopes_of_{form}"} if form else {"slopes_in_steps"})
+        jax.eval_shape(lambda: with_derivatives(sample_tuned))
+    assert used == ({f"blend_{form}", f"point_gradients_of_{form}"} if form else {"point_gradients_in_steps"})
 
 
 @pytest.mark.sweep
@@ -145,8 +153,8 @@ def test_four_taps_have_second_derivatives_under_vmap(channels):
 
     def curvatures(sample):
         def along_itself(x):
-            slopes = jax.grad(lambda *xs: (after_folding(sample, CUBIC)(*xs) ** 2).sum(), (0, 1))
-            return jax.jvp(slopes, (x, *points), (x, *points))
+            derivatives = jax.grad(lambda *xs: (after_folding(sample, CUBIC)(*xs) ** 2).sum(), (0, 1))
+            return jax.jvp(derivatives, (x, *points), (x, *points))
 
         return jax.jit(jax.vmap(along_itself))(np.stack([x, x[..., ::-1]]))
 
@@ -158,19 +166,22 @@ def test_four_taps_have_second_derivatives_under_vmap(channels):
 @pytest.mark.parametrize(
     ("mode", "padding"), [("linear", "zeros"), ("linear", "wrap"), ("cubic", "reflection")]
 )
-def test_whole_positions_are_copied_and_keep_their_slopes(mode, padding, platform, monkeypatch):
+def test_whole_positions_are_copied_and_keep_their_derivatives(mode, padding, platform, monkeypatch):
     monkeypatch.setattr(lax, "platform_dependent", lambda *args, **branches: branches[platform](*args))
     how = Sampling(mode, padding, copies_whole=True)
     x = np.float32([[[[-0.0, 1e-42, np.nan], [np.inf, 3, -1e-40]]]])
     points = np.indices((2, 3), np.float32).reshape(2, 1, 6)
     assert jax.jit(after_folding(sample_tuned, how))(x, *points).tobytes() == x.tobytes()
 
-    def with_slopes(sample, how):
+    def with_derivatives(sample, how):
         inputs = operands((1, 2, 4, 5), 12)
         return jax.jit(lambda *xs: jax.jvp(after_folding(sample, how), xs, xs))(*inputs)
 
     assert_close(
-        with_slopes(sample_tuned, how), with_slopes(sample_plainly, Sampling(mode, padding)), 1e-4, 1e-4
+        with_derivatives(sample_tuned, how),
+        with_derivatives(sample_plainly, Sampling(mode, padding)),
+        1e-4,
+        1e-4,
     )
 
 
@@ -208,7 +219,9 @@ def test_nearest_pixels_are_copied(sample):
     assert_close(y, [[[np.inf, np.nan, 7, 0]]], 0, 0)
 
 
-@pytest.mark.parametrize(("side", "expected"), [(2**15 - 1, "slopes_in_steps"), (2**15, "slopes_apart")])
+@pytest.mark.parametrize(
+    ("side", "expected"), [(2**15 - 1, "point_gradients_in_steps"), (2**15, "point_gradients_by_axis")]
+)
 def test_channels_share_a_flat_index_only_where_it_fits(side, expected, used, monkeypatch):
     monkeypatch.setattr(lax, "platform_dependent", lambda *args, cpu, default: cpu(*args))
     x, c = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((1, 2, 2**15, side), (1, 3)))

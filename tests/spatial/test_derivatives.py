@@ -52,7 +52,7 @@ def as_scalar_function(name, dtype):
     return lambda flat: jnp.tanh(function(*unravel(flat)) / 3).sum(), start
 
 
-@pytest.mark.sweep_except(3)
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize("name", CASES)
 def test_two_orders_of_derivative_match_finite_differences_under_vmap(name):
     with jax.enable_x64():
@@ -60,9 +60,9 @@ def test_two_orders_of_derivative_match_finite_differences_under_vmap(name):
         direction, step = normal(start.size, dtype=np.float64), 1e-6
         derivatives = jax.vmap(lambda at: jax.jvp(jax.value_and_grad(total), (at,), (direction,)))
         points = np.asarray(start) + step * np.outer([-1, 0, 1], direction)
-        (values, gradients), (slopes, curvatures) = jax.device_get(jax.jit(derivatives)(points))
-    assert_close(slopes[1], (values[2] - values[0]) / (2 * step))
-    assert_close(slopes[1], gradients[1] @ direction)
+        (values, gradients), (derivatives, curvatures) = jax.device_get(jax.jit(derivatives)(points))
+    assert_close(derivatives[1], (values[2] - values[0]) / (2 * step))
+    assert_close(derivatives[1], gradients[1] @ direction)
     assert_close(curvatures[1], (gradients[2] - gradients[0]) / (2 * step), 1e-4, 1e-4)
 
 

@@ -91,8 +91,8 @@ def test_two_derivatives_are_right_at_an_exact_fit_of_a_cube(kind, rank):
 
     with jax.enable_x64():
         both = jax.jit(lambda t: jax.jvp(jax.value_and_grad(total), (t,), (1.0,)))
-        before, (_, slopes), after = (np.array(both(t)) for t in (-1e-5, 0.0, 1e-5))
-    assert_close(slopes, (after[0] - before[0]) / 2e-5, 1e-6, 1e-6)
+        before, (_, derivatives), after = (np.array(both(t)) for t in (-1e-5, 0.0, 1e-5))
+    assert_close(derivatives, (after[0] - before[0]) / 2e-5, 1e-6, 1e-6)
 
 
 def test_a_rigid_fit_never_mirrors():

@@ -1,6 +1,6 @@
 """Formulations for GPUs and TPUs, which launch few kernels, run no loop, and store little but the points.
 
-The barriers keep XLA from sharing taps between two results, which it would do by storing every one.
+Without the barriers XLA would store every tap, to share it between two results.
 """
 
 import functools
@@ -14,14 +14,14 @@ import numpy as np
 from jax import lax
 
 from jaxonnx._core import Array
-from jaxonnx._kernels.sampler.backward import add_rows, chosen_tap, slope
+from jaxonnx._kernels.sampler.backward import add_rows, chosen_tap, derivative_along
 from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, sample_plainly
 
 _MOST_TAPS_A_SCATTER = 16  # XLA may store an index and a weight for each
 
 
 def sample_stacked(how: Sampling, x: Array, *points: Array) -> Array:
-    """One kernel places all the points, and one reads them."""
+    """One kernel computes all the positions, and one reads the image at them."""
     return sample_plainly(how, x, *jnp.unstack(_stored(points)))
 
 
@@ -29,19 +29,23 @@ def _stored(points: Sequence[Array]) -> Array:
     return lax.optimization_barrier(jnp.stack(points))
 
 
-def slopes_apart(how: Sampling, x: Array, points: Sequence[Array], axes: list[int], dy: Array) -> list[Array]:
-    """Each axis gathers for itself."""
-    slopes, stack = [], _stored(points)
+def point_gradients_by_axis(
+    how: Sampling, x: Array, points: Sequence[Array], axes: list[int], dy: Array
+) -> list[Array]:
+    """The points' gradient. Each axis reads the taps again, so that none is stored."""
+    derivatives, stack = [], _stored(points)
     for axis in axes:
         x, stack, dy = lax.optimization_barrier((x, stack, dy))
-        slopes.append(
-            (slope(functools.partial(sample_plainly, how, x), jnp.unstack(stack), axis) * dy).sum(1)
+        derivatives.append(
+            (derivative_along(functools.partial(sample_plainly, how, x), jnp.unstack(stack), axis) * dy).sum(
+                1
+            )
         )
-    return slopes
+    return derivatives
 
 
 def scatter_at_once(how: Sampling, sizes: tuple[int, ...], points: Sequence[Array], dy: Array) -> Array:
-    """All taps go into one scatter, or 16 at a time. Gives (N, C, pixels)."""
+    """The image's gradient, (N, C, pixels). All taps go into one scatter, or 16 at a time."""
     stack, dy = lax.optimization_barrier((_stored(points), dy))
     digits = np.indices((TAP_COUNT[how.mode],) * len(sizes), np.int32).reshape(len(sizes), 1, -1, 1)
 

@@ -1,4 +1,4 @@
-"""A CPU's formulations of the gradients of `sample_plainly`. `dy`, which is (N, C, P), is its cotangent.
+"""A CPU's formulations of the gradients of `sample_plainly`. `dy`, (N, C, P), is its result's cotangent.
 
 JAX's own reverse pass stores every tap. These gather again and scatter in tiles, which keeps the peak of
 memory within three times the inputs and outputs.
@@ -19,26 +19,26 @@ from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, first_tap, 
 from jaxonnx._kernels.sampler.forward import blend_cells, cell_taps, cells, loop_over_points
 
 Points = Sequence[Array]  # one (N, P) array for each spatial axis
-# Elements scattered at a time on a CPU. Larger temporaries leave the cache, and cost page faults.
+# How many elements are scattered at a time. Larger temporaries leave the cache, and cost page faults.
 _TILE = 2**18
 
 
-# The points' gradient along some `axes`: each channel's slope times its `dy`, summed over the channels
+# The points' gradient along some `axes`: each channel's derivative times its `dy`, summed over the channels
 
 
-def slopes_in_steps(
+def point_gradients_in_steps(
     step: int, how: Sampling, x: Array, points: Points, axes: list[int], dy: Array
 ) -> list[Array]:
     """Sum `step` channels at a time, as they are read. XLA is slow to reduce over a short axis."""
     cell = cells(points, x.shape[2:])
 
     def add_channels(totals: list[Array], start: Array) -> tuple[list[Array], None]:
-        slopes, some = [], lax.dynamic_slice_in_dim(dy, start, step, 1)
+        derivatives, some = [], lax.dynamic_slice_in_dim(dy, start, step, 1)
         for pair in (axes[i : i + 2] for i in range(0, len(axes), 2)):
-            loop = functools.partial(_packed_slopes, how, x.shape[1:], pair, start)
+            loop = functools.partial(_packed_derivatives, how, x.shape[1:], pair, start)
             packed = loop_over_points(how, len(points), loop, lax.collapse(x, 1), some, cell, *points)
-            slopes += [packed.real, packed.imag] if len(pair) == 2 else [packed]
-        return list(map(lax.add, totals, slopes)) if totals else slopes, None
+            derivatives += [packed.real, packed.imag] if len(pair) == 2 else [packed]
+        return list(map(lax.add, totals, derivatives)) if totals else derivatives, None
 
     if step == x.shape[1]:
         return add_channels([], jnp.int32(0))[0]
@@ -46,27 +46,29 @@ def slopes_in_steps(
     return lax.scan(add_channels, zeros, jnp.arange(0, x.shape[1], step, dtype=np.int32))[0]
 
 
-def _packed_slopes(
+def _packed_derivatives(
     how: Sampling, shape: tuple[int, ...], axes: list[int], start: Array, flat: Array, dy: Array, *at: Array
 ) -> Array:
-    """One or two slopes, over the channels from `start` on that `dy` has.
+    """One or two derivatives, over the channels from `start` on that `dy` has.
 
-    A fused loop has one result, so two slopes share their gathers only as one complex number.
+    A fused loop has one result, so two derivatives are packed as a complex number to share their reads.
     `flat` holds images of `shape`, and `at` is the cells and then the points.
     """
     (cell, *points), step, pixels = at, dy.shape[1], math.prod(shape[1:])
-    start = jnp.clip(start, 0, shape[0] - step)  # spares the taps their checks, as in `blend_cells`
+    start = jnp.clip(start, 0, shape[0] - step)  # removes bounds checks, as in `blend_cells`
 
     def read(index: Array) -> Array:
         terms = (take(flat, index + (start.astype(index.dtype) + c) * pixels) * dy[:, c] for c in range(step))
         return jnp.asarray(sum(terms))
 
-    slopes = [slope(functools.partial(blend_cells, read, how, shape[1:], cell), points, a) for a in axes]
-    return lax.complex(*slopes) if len(slopes) == 2 else slopes[0]
+    derivatives = [
+        derivative_along(functools.partial(blend_cells, read, how, shape[1:], cell), points, a) for a in axes
+    ]
+    return lax.complex(*derivatives) if len(derivatives) == 2 else derivatives[0]
 
 
-def slope(function: Callable[..., Array], points: Points, axis: int) -> Array:
-    """Points do not interact, so one JVP gives every point's slope along an axis."""
+def derivative_along(function: Callable[..., Array], points: Points, axis: int) -> Array:
+    """Points do not interact, so one JVP gives every point's derivative along an axis."""
     c = points[axis]
     return jax.jvp(with_others_fixed(function, points, [axis]), (c,), (jnp.ones_like(c),))[1]
 
@@ -78,7 +80,7 @@ def slope(function: Callable[..., Array], points: Points, axis: int) -> Array:
 def scatter_by_tap(how: Sampling, sizes: tuple[int, ...], points: Points, dy: Array) -> Array:
     """One scatter for each tap, in a loop."""
     batch, channels, _ = dy.shape
-    spare = int(channels == 3)  # rows of four take half the time
+    spare = int(channels == 3)  # a row of four floats scatters twice as fast as one of three
     shape, add = (batch, math.prod(sizes), channels + spare), functools.partial(_add_taps, how, sizes)
     return _in_tiles(add, shape, points, dy, 1, 1)[..., :channels]
 
@@ -103,7 +105,7 @@ def _numbered_tap(how: Sampling, sizes: tuple[int, ...], number: Array, *points:
 def chosen_tap(
     how: Sampling, sizes: tuple[int, ...], digits: Iterable[Array], points: Points
 ) -> tuple[Array, ...]:
-    """The flat index, or -1 outside, and the weight of a tap. Each of `digits` picks one on an axis."""
+    """The flat index, or -1 outside, and the weight of a tap. `digits` has its number on each axis."""
     index, inside, weight = jnp.int32(0), jnp.bool_(True), jnp.ones((), points[0].dtype)
     for axis, (digit, c, size) in enumerate(zip(digits, points, sizes)):
         first, fraction = first_tap(c, how.mode)
@@ -116,11 +118,11 @@ def chosen_tap(
 
 
 def scatter_by_cell(sizes: tuple[int, ...], points: Points, dy: Array) -> Array:
-    """One scatter in all: each cell collects a row for all its corners, which then move to their pixels."""
+    """A single scatter: each cell collects the sums for all its corners, which then shift to their pixels."""
     corners, (batch, channels, _) = list(itertools.product((0, 1), repeat=len(sizes))), dy.shape
     shape = (batch, math.prod(sizes), len(corners) * channels)
     add = functools.partial(_add_cells, sizes)
-    total = _in_tiles(add, shape, points, dy, len(corners), 2)  # all at once would be the peak of memory
+    total = _in_tiles(add, shape, points, dy, len(corners), 2)  # one tile would set the peak of memory
     total, zero = total.reshape(batch, *sizes, len(corners), channels), total.dtype.type(0)
     moved = (lax.pad(total[..., i, :], zero, [(n, -n, 0) for n in (0, *c, 0)]) for i, c in enumerate(corners))
     return functools.reduce(jnp.add, moved).reshape(*shape[:2], channels)
@@ -138,9 +140,10 @@ def _add_cells(sizes: tuple[int, ...], total: Array, dy: Array, *points: Array) 
 def _in_tiles(
     add: Callable[..., Array], shape: tuple[int, ...], points: Points, dy: Array, width: int, fewest: int
 ) -> Array:
-    """Fill zeros of `shape` by `add(total, dy, *points)`. It scatters each element of `dy` `width` times.
+    """Start from zeros of `shape`, and call `add(total, dy, *points)` on some of the points at a time.
 
-    It takes the points in tiles, `fewest` or more, unless their size would depend on a symbolic batch.
+    `add` scatters `width` values for each element of `dy`. There are at least `fewest` tiles, or just one if
+    the batch is symbolic.
     """
     count, blank = dy.shape[-1], jnp.zeros_like(dy, shape=shape)
     if is_symbolic(dy.size):

@@ -1,6 +1,7 @@
 """What sampling means: the taps along one axis, the rules at its ends, and a product over the axes.
 
-JAX differentiates this by itself. Every tuned formulation is tested against `sample_plainly`.
+A tap is one pixel that a position reads, with its weight. JAX differentiates all this by itself.
+Every tuned formulation is tested against `sample_plainly`.
 """
 
 import functools
@@ -18,7 +19,7 @@ from jaxonnx._core import Array, corrected, divided, is_float, is_symbolic
 
 Mode = Literal["linear", "nearest", "cubic"]
 Padding = Literal["zeros", "border", "reflection", "wrap"]
-AnyMode = Literal[Mode, "spline"]  # with those that GridSample lacks
+AnyMode = Literal[Mode, "spline"]  # GridSample lacks "spline" and "mirror"
 AnyPadding = Literal[Padding, "mirror"]
 Distance = TypeVar("Distance", Array, np.ndarray)
 TAP_COUNT = {"nearest": 1, "linear": 2, "cubic": 4, "spline": 4}
@@ -32,11 +33,12 @@ class Sampling:
         mode: The weights of the pixels around a position.
         padding: What lies outside the image, or that for each axis.
         align_corners: Reflect about the outer pixels' centres, not about their edges.
-        keeps_level: Blend differences from the first tap, so that equal taps give their value exactly.
+        keeps_level: Blend differences from the first tap, so that a flat image keeps its value exactly.
             That takes more arithmetic, and only suits finite pixels.
         copies_whole: A whole position gives its pixel bit for bit. Arithmetic would lose negative zeros and
             subnormal numbers, and take in a neighbour's NaN. Not for "spline".
         prefilter: For "spline": pass through the pixels. If false, the pixels are the spline's coefficients.
+        stays_inside: The caller promises that no position lies beyond the outer pixels' centres.
     """
 
     mode: AnyMode = "linear"
@@ -45,9 +47,10 @@ class Sampling:
     keeps_level: bool = False
     copies_whole: bool = False
     prefilter: bool = True
+    stays_inside: bool = False
 
     def along(self, axis: int) -> "Sampling":
-        """With the one padding of GridSample's that holds on a spatial axis."""
+        """The settings for one spatial axis, with "mirror" written as GridSample's "reflection"."""
         padding = self.padding if isinstance(self.padding, str) else self.padding[axis]
         if padding == "mirror":
             return replace(self, padding="reflection", align_corners=True)
@@ -58,7 +61,7 @@ class Tap(NamedTuple):
     """One of the pixels that each position reads along an axis."""
 
     pixel: Array  # in range wherever `inside` holds
-    inside: Array  # False where `zeros` padding replaces the pixel
+    inside: Array  # False where "zeros" padding replaces the pixel
     weight: Array
 
 
@@ -78,7 +81,7 @@ def all_taps(points: Sequence[Array], sizes: tuple[int, ...], how: Sampling) -> 
 def first_tap(c: Array, mode: AnyMode) -> tuple[Array, Array]:
     """The first pixel that a position reads, and how far the position is past its floor.
 
-    Taps start from the floor even on a whole pixel, so that the slope there is not 0.
+    Taps start from the floor even on a whole pixel, so that the derivative there is not 0.
     """
     base = lax.stop_gradient(jnp.round(c) if mode == "nearest" else jnp.floor(c))
     first = base.astype(np.int32)
@@ -112,6 +115,8 @@ def cubic_far(distance: Distance, a: float = -0.75) -> Distance:
 
 def fold_point(c: Array, size: int, how: Sampling) -> Array:
     """Move positions to within a few pixels of the image, without changing what they read."""
+    if how.stays_inside:
+        return c
     if how.padding == "wrap":
         return c - size * jnp.floor(divided(c, size))
     if how.padding == "reflection":
@@ -123,11 +128,11 @@ def fold_point(c: Array, size: int, how: Sampling) -> Array:
         mirrored = jnp.where(phase >= span, 2 * span - phase, phase) + low
         mirrored = jnp.where(jnp.asarray(span) == 0, c * 0, mirrored) if is_symbolic(span) else mirrored
         c = jnp.where((c > low) & (c < low + span), c, mirrored)
-    # Three pixels out, every tap is outside.
+    # From three pixels out every tap is outside, so nothing changes beyond that.
     low, high = (
         (-3.0, size + 2.0) if how.padding == "zeros" or TAP_COUNT[how.mode] == 4 else (0.0, size - 1.0)
     )
-    # Unlike jnp.clip, the slope on the edge itself is 0, not a half. NaN passes through.
+    # Unlike jnp.clip, the derivative on the edge itself is 0, not a half. NaN passes through.
     return jnp.where(c <= low, low, jnp.where(c >= high, high, c))
 
 
@@ -154,7 +159,7 @@ def sample_plainly(how: Sampling, x: Array, *points: Array) -> Array:
     """(N, C, *spatial) at folded positions, one (N, P) array for each axis, gives (N, C, P)."""
     taps = all_taps(points, x.shape[2:], how)
     y = blend(functools.partial(read_planes, lax.collapse(x, 2)), taps, x.shape[2:], how)
-    if how.mode == "nearest" and is_float(x.dtype):  # no weight carries a position's NaN
+    if how.mode == "nearest" and is_float(x.dtype):  # it has no weight that would pass on a position's NaN
         return jnp.where(jnp.isnan(sum(points))[:, None], jnp.nan, y)
     return y
 
@@ -168,7 +173,7 @@ def blend(
 ) -> Array:
     """The sum of `read(flat index)` over every choice of a tap on each axis, times the taps' weights.
 
-    The index is (N, P). `read` gives (N, P) too, or (N, C, P). `others` are the sums of any taps left out.
+    The index is (N, P). `read` gives (N, P) too, or (N, C, P). `others` are added to the sum.
     """
 
     pixels: list[Array] = []  # what each choice reads, in row-major order
@@ -191,7 +196,7 @@ def blend(
 
 
 def _with_whole_copied(y: Array, pixels: list[Array], taps: Sequence[list[Tap]]) -> Array:
-    """A position is whole on an axis if one of its middle two taps has no weight, and the other has all."""
+    """`y`, with the pixel itself at each whole position: there one of an axis's middle taps has weight 0."""
     is_whole = jnp.bool_(True)
     for on_axis in reversed(taps):
         count, low = len(on_axis), len(on_axis) // 2 - 1
@@ -202,15 +207,16 @@ def _with_whole_copied(y: Array, pixels: list[Array], taps: Sequence[list[Tap]])
 
 
 def _for_channels(of_points: Array | bool, values: Array) -> Array:
+    """(N, P), with an axis for the channels if `values` has one."""
     return lax.expand_dims(of_points, range(1, 1 + values.ndim - jnp.ndim(of_points)))
 
 
-@jax.jit  # all taps trace once
+@jax.jit  # so that it is traced once, not once for each tap
 def read_planes(planes: Array, index: Array) -> Array:
     """(N, C, pixels) at flat indices of (N, P) gives (N, C, P).
 
     With an index for each channel, XLA keeps the channels first. Reading each pixel's channels as one row
-    cost two transposes, and ran half as fast.
+    needs two transposes, and takes twice as long.
     """
     return jax.vmap(take)(planes, jnp.broadcast_to(index[:, None], (*planes.shape[:2], index.shape[1])))
 

@@ -1,7 +1,9 @@
 """A CPU's formulations of `sample_plainly`.
 
-XLA emits no gather instructions for a CPU, so LLVM computes the address of each tap in scalar code.
-Both formulations find the addresses in a loop of their own, which it does vectorise.
+XLA emits no gather instructions for a CPU, so a loop that reads pixels computes their addresses in scalar
+code. Both formulations compute the addresses in a loop of their own, which is vectorised.
+
+A point's cell is the block of two pixels a side, within the image, that holds all its linear taps.
 """
 
 import functools
@@ -18,9 +20,9 @@ _MOST_FUSED_TAPS = 16
 
 
 def copy_nearest(how: Sampling, x: Array, *points: Array) -> Array:
-    """Locate every point's pixel, and then copy it. Up to five times faster on AVX2."""
+    """Locate every point's pixel, and then copy it. On AVX2, up to five times as fast as one loop."""
     planes = lax.collapse(x, 2)
-    outside, undefined = planes.shape[2], np.uint32(planes.shape[2] + 1)  # two indices past the last pixel
+    outside, undefined = planes.shape[2], np.uint32(planes.shape[2] + 1)  # indices that no pixel has
 
     def locate(*points: Array) -> Array:
         index, inside, is_nan = jnp.int32(0), jnp.bool_(True), jnp.bool_(False)
@@ -36,7 +38,7 @@ def copy_nearest(how: Sampling, x: Array, *points: Array) -> Array:
 def blend_unfused(how: Sampling, x: Array, *points: Array) -> Array:
     """Locate every point's cell, and then blend in a loop that is compiled by itself.
 
-    Fused with two readers, as under a loss, each would blend the taps itself, from gathers that XLA stores.
+    If XLA fused it into two readers, such as a loss and its gradient, it would store every tap for them.
     """
     sample = functools.partial(blend_planes, how, x.shape[2:])
     return loop_over_points(how, x.ndim - 2, sample, lax.collapse(x, 2), cells(points, x.shape[2:]), *points)
@@ -56,26 +58,23 @@ def loop_over_points(how: Sampling, rank: int, loop: Callable[..., Array], x: Ar
     return in_parts(functools.partial(loop, x), *rest, axis=-1, cost=TAP_COUNT[how.mode] * rank)
 
 
-# A cell is a block of two pixels a side within the image, which holds all of a point's linear taps.
-
-
 def blend_cells(
     read: Callable[[Array], Array], how: Sampling, sizes: tuple[int, ...], cell: Array, *points: Array
 ) -> Array:
     """`blend`, reading each tap at a constant offset from the point's `cell`, if there are cells.
 
-    On AVX2 that took linear sampling from 1.2 to about 0.55 of PyTorch's time.
+    One address then serves all of a point's taps, which halves the time on AVX2.
     """
     if not has_cells(how, sizes):
         return blend(read, all_taps(points, sizes, how), sizes, how)
-    taps = [cell_taps(c, size) for c, size in zip(points, sizes)]
-    # This changes no cell, but shows the compiler that no tap needs a check of its own.
+    taps = [(_cell_taps_inside if how.stays_inside else cell_taps)(c, size) for c, size in zip(points, sizes)]
+    # This changes no cell, but proves to the compiler that no tap needs a bounds check.
     cell = jnp.minimum(cell, int(np.ravel_multi_index([size - 2 for size in sizes], sizes)))
     return blend(lambda offset: read(cell + offset), taps, sizes, how)
 
 
 def has_cells(how: Sampling, sizes: tuple[int, ...]) -> bool:
-    """Whether every point's taps lie in one cell, which float32 can locate."""
+    """Whether every point's taps lie in one cell, and float32 can count the pixels along each axis."""
     fits = (how.along(axis).padding != "wrap" and 2 <= size <= 2**24 for axis, size in enumerate(sizes))
     return how.mode == "linear" and all(fits)
 
@@ -94,6 +93,12 @@ def cell_taps(c: Array, size: int) -> list[Tap]:
     shift, fraction = base - _cell_start(c, size), c - base
     weights = (jnp.where(shift == 0, 1 - fraction, fraction), jnp.where(shift == 0, fraction, 1 - fraction))
     return [Tap(jnp.uint32(i), (shift == i) | (shift == i - 1), weight) for i, weight in enumerate(weights)]
+
+
+def _cell_taps_inside(c: Array, size: int) -> list[Tap]:
+    """`cell_taps` for positions that need no padding."""
+    fraction = c - _cell_start(c, size)
+    return [Tap(jnp.uint32(i), jnp.ones(c.shape, bool), w) for i, w in enumerate((1 - fraction, fraction))]
 
 
 def _cell_start(c: Array, size: int) -> Array:

@@ -1,4 +1,4 @@
-"""The way in: `interpolate` settles sizes and types, and `sample_tuned` chooses the formulations."""
+"""The entry point: `interpolate` settles sizes and types, and `sample_tuned` chooses the formulations."""
 
 import functools
 import math
@@ -15,10 +15,10 @@ from jaxonnx._kernels.sampler import accelerators, backward, forward, many_taps
 from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, fold_point, sample_plainly
 from jaxonnx._kernels.sampler.spline import spline_coefficients
 
-_MOST_TAPS = 1024  # each is a gather of its own in the program
+_MOST_TAPS = 1024  # for a point; each is a gather of its own in the program
 _MOST_UNROLLED_READS, _MOST_UNROLLED_CHANNELS = 64, 4
-_FEWEST_IN_A_VECTOR = 8  # channels
-_MOST_COPIES_A_POINT = 4  # pixels; fewer points do not repay a copy of the image
+_FEWEST_IN_A_VECTOR = 8  # channels that are worth reading as one vector
+_MOST_COPIES_A_POINT = 4  # pixels for each point, past which copying the image costs more than it saves
 _CHEAP_ROW = 4  # a CPU scatters rows up to this wide as fast as single values
 
 
@@ -33,7 +33,7 @@ def require_countable(shape: Sequence[int], what: str) -> None:
     )
 
 
-@functools.partial(jax.jit, static_argnames="how")  # like layers trace once
+@functools.partial(jax.jit, static_argnames="how")  # so that layers of one shape are traced once
 def interpolate(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
     """Read `x`, which is (N, C, *spatial), at pixel positions, giving (N, C, *points).
 
@@ -67,26 +67,26 @@ def interpolate(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
 
 
 def _interpolate_integers(x: Array, coordinates: Sequence[Array], how: Sampling) -> Array:
-    """Interpolate in floats, then truncate and saturate. Rounding errors must not cost a whole level."""
+    """Interpolate in floats, then truncate and saturate. A rounding error must not turn 3 into 2."""
     dtype = coordinates[0].dtype
     epsilon = float(jnp.finfo(dtype).eps)
     coordinates = [snapped(lax.stop_gradient(c), 2 * n * epsilon) for c, n in zip(coordinates, x.shape[2:])]
     y = interpolate(x.astype(dtype), coordinates, replace(how, keeps_level=True))
     if x.dtype.itemsize <= 2:
         return y.astype(x.dtype)
-    nearest = interpolate(x, coordinates, replace(how, mode="nearest"))  # with the bits that floats lack
+    nearest = interpolate(x, coordinates, replace(how, mode="nearest"))  # exact, where floats are not
     return jnp.where(y == nearest.astype(dtype), nearest, y.astype(x.dtype))
 
 
 def sample_tuned(how: Sampling, x: Array, *points: Array) -> Array:
     """`sample_plainly` and its gradients, each by the formulation that suits the shapes."""
-    if is_symbolic(x.shape[1:], points[0].shape[1:]):  # only the batch may be free in those
+    if is_symbolic(x.shape[1:], points[0].shape[1:]):  # the tuned ones allow only the batch to be free
         return sample_plainly(how, x, *points)
     on_cpu = _formulations_on_cpu(how, x.shape, points[0].shape[1])[0]
     sample = _by_platform(functools.partial(on_cpu, how), functools.partial(accelerators.sample_stacked, how))
     if not is_float(x.dtype):
         return sample(x, *points)
-    # The points are the items: one image under many vmapped grids stays one image, in its gradient too.
+    # Under vmap, more grids become more points on the same image, so that its gradient is not repeated.
     item_axes = (None, *[1] * len(points), 2)
     gradients = functools.partial(_gradients, replace(how, copies_whole=False))
     return with_vjp(sample, gradients, item_axes)(x, *points)
@@ -99,46 +99,48 @@ def _by_platform(cpu: Callable[..., Any], default: Callable[..., Any]) -> Callab
 def _gradients(how: Sampling, arguments: Sequence[Array], wanted: tuple[int, ...], dy: Array) -> list[Array]:
     axes = [position - 1 for position in wanted if position]
 
-    def by(scatter: Callable[..., Array], slopes: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
+    def by(
+        scatter: Callable[..., Array], derivatives: Callable[..., list[Array]]
+    ) -> Callable[..., list[Array]]:
         def gradients(dy: Array, x: Array, *points: Array) -> list[Array]:
             image = [scatter(how, x.shape[2:], points, dy).reshape(x.shape)] if 0 in wanted else []
-            return image + (slopes(how, x, points, axes, dy) if axes else [])
+            return image + (derivatives(how, x, points, axes, dy) if axes else [])
 
         return gradients
 
-    default = by(accelerators.scatter_at_once, accelerators.slopes_apart)
-    slopes = _formulations_on_cpu(how, arguments[0].shape, dy.shape[2])[1]
-    return _by_platform(by(_scatter_on_cpu, slopes), default)(dy, *arguments)
+    default = by(accelerators.scatter_at_once, accelerators.point_gradients_by_axis)
+    derivatives = _formulations_on_cpu(how, arguments[0].shape, dy.shape[2])[1]
+    return _by_platform(by(_scatter_on_cpu, derivatives), default)(dy, *arguments)
 
 
 def _formulations_on_cpu(how: Sampling, shape: tuple[int, ...], count: int) -> tuple[Callable[..., Any], ...]:
-    """The forward pass and the slopes, for `count` points on each image."""
+    """The forward pass and the points' gradient, for `count` points on each image."""
     channels, *sizes = shape[1:]
     if TAP_COUNT[how.mode] == 4 and len(sizes) > 1:
         if channels >= _FEWEST_IN_A_VECTOR and math.prod(sizes) <= _MOST_COPIES_A_POINT * count:
-            return many_taps.blend_vectors, many_taps.slopes_of_vectors
+            return many_taps.blend_vectors, many_taps.point_gradients_of_vectors
         pixels = math.prod(size + 2 * many_taps.MARGIN for size in sizes)
         wraps = any(how.along(axis).padding == "wrap" for axis in range(len(sizes)))
         fits = len(sizes) == 2 and max(sizes) < 2**24 and pixels < 2**31 and not (wraps or how.keeps_level)
         if fits and pixels <= _MOST_COPIES_A_POINT * count:
-            return many_taps.blend_row_pairs, many_taps.slopes_of_row_pairs
-    return forward.copy_nearest if how.mode == "nearest" else forward.blend_unfused, _slopes_on_cpu
+            return many_taps.blend_row_pairs, many_taps.point_gradients_of_row_pairs
+    return forward.copy_nearest if how.mode == "nearest" else forward.blend_unfused, _point_gradients_on_cpu
 
 
-def _slopes_on_cpu(
+def _point_gradients_on_cpu(
     how: Sampling, x: Array, points: Sequence[Array], axes: list[int], dy: Array
 ) -> list[Array]:
     if math.prod(x.shape[1:]) >= 2**31:  # too many for one flat index
-        return accelerators.slopes_apart(how, x, points, axes, dy)
+        return accelerators.point_gradients_by_axis(how, x, points, axes, dy)
     most = max(min(_MOST_UNROLLED_READS // TAP_COUNT[how.mode] ** len(points), _MOST_UNROLLED_CHANNELS), 1)
     step = max(n for n in range(1, most + 1) if x.shape[1] % n == 0)
-    return backward.slopes_in_steps(step, how, x, points, axes, dy)
+    return backward.point_gradients_in_steps(step, how, x, points, axes, dy)
 
 
 def _scatter_on_cpu(how: Sampling, sizes: tuple[int, ...], points: Sequence[Array], dy: Array) -> Array:
     (_, channels, count), pixels = dy.shape, math.prod(sizes)
     if 2 * count * TAP_COUNT[how.mode] ** len(sizes) <= pixels:
-        # So few points do not repay transposing the image: each plane is scattered into by itself.
+        # With so few points, transposing the image costs more than a scatter for each channel.
         points, dy = [jnp.repeat(c, channels, 0) for c in points], dy.reshape(-1, 1, count)
     if forward.has_cells(how, sizes) and channels * 2 ** len(sizes) <= _CHEAP_ROW and pixels <= 3 * count:
         return backward.scatter_by_cell(sizes, points, dy).mT

@@ -1,6 +1,6 @@
 """A CPU's formulations for four taps on each axis. LLVM vectorises no loop with that many gathers.
 
-Each has a forward pass, and the slopes along some `axes` times `dy`, summed over the channels.
+Each has a forward pass, and the points' gradient along some `axes` for the cotangent `dy`.
 """
 
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxonnx._core import Array, in_parts, unfused_squeezed
-from jaxonnx._kernels.sampler.backward import Points, slope
+from jaxonnx._kernels.sampler.backward import Points, derivative_along
 from jaxonnx._kernels.sampler.definition import (
     Sampling,
     Tap,
@@ -41,11 +41,13 @@ def blend_vectors(how: Sampling, x: Array, *points: Array) -> Array:
     return in_parts(of_some, *points, axis=-1, cost=x.shape[1])
 
 
-def slopes_of_vectors(how: Sampling, x: Array, points: Points, axes: list[int], dy: Array) -> list[Array]:
+def point_gradients_of_vectors(
+    how: Sampling, x: Array, points: Points, axes: list[int], dy: Array
+) -> list[Array]:
     table = lax.collapse(x, 2).mT
 
     def loop(axis: int, table: Array, dy: Array, *points: Array) -> Array:
-        return slope(functools.partial(_blend_vectors, how, x.shape[2:], table), points, axis) * dy
+        return derivative_along(functools.partial(_blend_vectors, how, x.shape[2:], table), points, axis) * dy
 
     def of_some(dy: Array, *points: Array) -> Array:
         products = (unfused_squeezed(functools.partial(loop, a), table, dy.mT, *points) for a in axes)
@@ -60,7 +62,8 @@ def _blend_vectors(how: Sampling, sizes: tuple[int, ...], table: Array, *points:
     return blend(lambda index: take(table, index[..., 0]), taps, sizes, how)
 
 
-# With few, a picture gets a margin, so that no tap needs a check, and a loop reads two rows: twice as fast.
+# With few channels, a 2-D image gets a margin, so that no tap needs a bounds check. One loop reads the outer
+# two rows of taps, and another the middle two. That is twice as fast.
 
 
 def blend_row_pairs(how: Sampling, x: Array, *points: Array) -> Array:
@@ -68,15 +71,19 @@ def blend_row_pairs(how: Sampling, x: Array, *points: Array) -> Array:
     return in_parts(of_some, *points, axis=-1, cost=x.shape[1])
 
 
-def slopes_of_row_pairs(how: Sampling, x: Array, points: Points, axes: list[int], dy: Array) -> list[Array]:
+def point_gradients_of_row_pairs(
+    how: Sampling, x: Array, points: Points, axes: list[int], dy: Array
+) -> list[Array]:
     x = _with_margin(how, x)
 
-    def slope_of_pair(axis: int, rows: Sequence[int], x: Array, corner: Array, *rest: Array) -> Array:
-        return sum(rest[2:], slope(functools.partial(_row_pair, how, rows, x, corner), rest[:2], axis))
+    def derivative_of_pair(axis: int, rows: Sequence[int], x: Array, corner: Array, *rest: Array) -> Array:
+        return sum(
+            rest[2:], derivative_along(functools.partial(_row_pair, how, rows, x, corner), rest[:2], axis)
+        )
 
     def of_some(dy: Array, *points: Array) -> Array:
-        slopes = (_both_pairs(functools.partial(slope_of_pair, a), x, *points) for a in axes)
-        return jnp.stack([sum(jnp.unstack(along_axis * dy, axis=1)) for along_axis in slopes])
+        derivatives = (_both_pairs(functools.partial(derivative_of_pair, a), x, *points) for a in axes)
+        return jnp.stack([sum(jnp.unstack(along_axis * dy, axis=1)) for along_axis in derivatives])
 
     return [*jnp.unstack(in_parts(of_some, dy, *points, axis=-1, cost=len(axes)))]
 
@@ -102,6 +109,6 @@ def _row_pair(how: Sampling, rows: Sequence[int], x: Array, corner: Array, *rest
         for weights, places in ((down, rows), (across, range(4)))
     ]
     planes, (height, width) = lax.collapse(x, 2), x.shape[2:]
-    corner = jnp.minimum(corner, (height - 3) * width - 4)  # spares the taps their checks
-    how = how if rest[2:] else Sampling(how.mode)  # a whole position lies in the middle rows
+    corner = jnp.minimum(corner, (height - 3) * width - 4)  # removes bounds checks
+    how = how if rest[2:] else Sampling(how.mode)  # only the middle rows can copy a whole position
     return blend(lambda offset: read_planes(planes, corner + offset), taps, (height, width), how, *rest[2:])

@@ -14,7 +14,7 @@ _POLE = math.sqrt(3) - 2  # a pixel's share of a coefficient falls by this facto
 
 
 def spline_coefficients(x: Array, coordinates: Sequence[Array], how: Sampling) -> tuple[Array, list[Array]]:
-    """The coefficients for (N, C, *spatial) as it goes on by its padding, and the coordinates among them."""
+    """The coefficients of (N, C, *spatial) and its padding, and `coordinates` moved to index them."""
     reach, moved = math.ceil(math.log(jnp.finfo(x.dtype).eps / 8, -_POLE)), []
     for axis, (c, size) in enumerate(zip(coordinates, x.shape[2:])):
         rule = how.along(axis)
@@ -29,6 +29,7 @@ def spline_coefficients(x: Array, coordinates: Sequence[Array], how: Sampling) -
 
 
 def _decay(last: Array, row: Array) -> tuple[Array, Array]:
+    """One step of the recursive filter that, run forwards and then backwards, gives the coefficients."""
     new = (1 - _POLE) * row + _POLE * last
     return new, new
 
