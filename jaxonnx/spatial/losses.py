@@ -25,6 +25,7 @@ from jaxonnx._core import (
     ints,
     is_symbolic,
     require,
+    unfused,
     varying_like,
     working_type,
 )
@@ -257,15 +258,26 @@ def _mean_squared_derivative(order: int, flow: Tensor, mask: Tensor | None, spac
     weights = None if mask is None else _weights(mask, flow.shape[1:-1], flow.dtype)[..., None]
     sizes = pixel_sizes(spacing, "spacing", rank, flow.dtype)
     common_batch(flow=flow, spacing=sizes, **({} if mask is None else {"mask": mask}))
-    flow = _finite_where_masked(flow, weights)
+    energy = functools.partial(_derivative_energy, order)
+    # Compiled apart and computed again for the gradient, so that no difference is stored in between.
+    return jax.checkpoint(functools.partial(unfused, energy))(
+        flow, weights, None if spacing is None else sizes
+    )
+
+
+def _derivative_energy(order: int, flow: Array, weights: Array | None, sizes: Array | None) -> Array:
+    flow, rank = _finite_where_masked(flow, weights), flow.shape[-1]
 
     def term(axes: tuple[int, ...]) -> Array:
-        change, counted, units = flow, weights, jnp.asarray(sizes)
+        change, counted = flow, weights
         for axis in axes:
             before, after = _neighbours(change, axis)
-            change, units = after - before, units / sizes[:, rank - axis, None]
-            counted = None if counted is None else jnp.minimum(*_neighbours(counted, axis))
-        change = change if spacing is None else change * over_points(units, rank)
+            change, counted = (
+                after - before,
+                None if counted is None else jnp.minimum(*_neighbours(counted, axis)),
+            )
+        if sizes is not None:
+            change *= over_points(sizes / math.prod(sizes[:, rank - axis, None] for axis in axes), rank)
         return len({*itertools.permutations(axes)}) * _mean(change**2, counted)
 
     terms = map(term, itertools.combinations_with_replacement(range(1, rank + 1), order))
