@@ -14,13 +14,15 @@ import numpy as np
 from benchmarks.harness import US, Compiled, Row, measure
 from jaxonnx import ops, spatial
 
-SHRINKS = [  # the input's shape, and the output's spatial one
-    ((8, 3, 256, 256), (256, 256)),
-    ((8, 3, 256, 256), (64, 64)),
-    ((1, 1, 512, 512), (512, 512)),
-    ((1, 1, 512, 512), (128, 128)),
-    ((1, 1, 128, 128, 128), (64, 64, 64)),
-    ((1, 1, 128, 128, 128), (32, 32, 32)),
+SHRINKS = [  # the input's shape, the output's spatial one, and the shrink along (x, y, z)
+    ((8, 3, 256, 256), (256, 256), 2),
+    ((8, 3, 256, 256), (64, 64), 4),
+    ((8, 3, 256, 256), (64, 64), 3),  # between two levels of the pyramid
+    ((8, 3, 256, 256), (64, 64), (12, 1)),  # oblong as well: the most readings
+    ((1, 1, 512, 512), (512, 512), 2),
+    ((1, 1, 512, 512), (128, 128), 4),
+    ((1, 1, 128, 128, 128), (64, 64, 64), 2),
+    ((1, 1, 128, 128, 128), (32, 32, 32), 4),
 ]
 VOLUMES = [(80, 96, 112), (120, 144, 168), (160, 192, 224)]
 
@@ -30,10 +32,11 @@ def label(shape):
 
 
 def antialiasing():
-    print("| Input | Output | `ops.grid_sample`, ms | Anti-aliased, ms | Ratio |\n|---|---|--:|--:|--:|")
-    for source, shape in SHRINKS:
+    print("| Input | Output | Shrink | `ops.grid_sample`, ms | Anti-aliased, ms | Ratio |")
+    print("|---|---|---|--:|--:|--:|")
+    for source, shape, scale in SHRINKS:
         x = np.random.default_rng(0).random(source, np.float32)
-        turn, scale = 0.3 if len(shape) == 2 else [0.1, 0.2, 0.1], max(source[2] / shape[0], 2)
+        turn = 0.3 if len(shape) == 2 else [0.1, 0.2, 0.1]
         matrix = spatial.affine_matrix(turn, scale, shape=shape, input_shape=source[2:])
         grid = spatial.perspective_grid(matrix, shape=shape).repeat(len(x), 0)
         contenders = {
@@ -44,9 +47,9 @@ def antialiasing():
         }
         seconds = measure(Row("anti-aliasing", label(source), contenders, tolerance=math.inf), 0.5).seconds
         times = (
-            f"{seconds['plain'] * 1e3:.2f} | {seconds[US] * 1e3:.1f} | {seconds[US] / seconds['plain']:.0f}"
+            f"{seconds['plain'] * 1e3:.2f} | {seconds[US] * 1e3:.1f} | {seconds[US] / seconds['plain']:.1f}"
         )
-        print(f"| {label(source)} | {label(shape)} | {times} |", flush=True)
+        print(f"| {label(source)} | {label(shape)} | {label(np.ravel(scale))} | {times} |", flush=True)
 
 
 def with_gradient(function):
@@ -77,14 +80,14 @@ def seconds_of(function):
 def volumes():
     print("| Volume | Thin-plate grid | Its gradient | `integrate_velocity`'s gradient |\n|---|--:|--:|--:|")
     for shape in VOLUMES:
-        cells = []
+        columns = []
         for work in on_a_volume(shape):
             temporaries = work.function.memory_analysis().temp_size_in_bytes  # this compiles it
             times = [seconds_of(work)]
             while len(times) < 5 and sum(times) < 1:
                 times.append(seconds_of(work))
-            cells.append(f"{min(times) / math.prod(shape) * 1e9:.0f} ns, {temporaries / 1e6:.0f} MB")
-        print(f"| {label(shape)} | {' | '.join(cells)} |", flush=True)
+            columns.append(f"{min(times) / math.prod(shape) * 1e9:.0f} ns, {temporaries / 1e6:.0f} MB")
+        print(f"| {label(shape)} | {' | '.join(columns)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import functools
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -70,29 +69,32 @@ def crop_and_resize(
     fits = boxes.ndim == 3 and boxes.shape[2] == 2 * rank
     require(fits, f"boxes of shape {boxes.shape}", f"(N, B, {2 * rank}) for shape={sizes}")
     source = x.shape[1:-1] if channels_last else x.shape[2:]
-    counts, lengths = (over_points(extents(n, boxes.dtype)[None], rank) for n in (sizes, source))
-
-    def crop(box: Array) -> Array:
-        low, high = (over_points(corner, rank) for corner in jnp.split(box, 2, axis=1))
-        step = divided(high - low, counts)
-        points, share = low + (pixel_centres(sizes, box.dtype) + 0.5) * step, jnp.ones_like(step)
-        if padding_mode == "zeros":
-            width = jnp.maximum(jnp.abs(step), 1) if antialias else jnp.ones_like(step)
-            points, share = _part_inside(points, width, lengths)
-        sides = [
-            step * share * lax.broadcast_to_rank(unit, step.ndim) for unit in np.eye(rank, dtype=step.dtype)
-        ]
-        y = sample_patches(x, points, sides, None, mode, "border", antialias, channels_last)
-        if padding_mode == "border":
-            return y
+    counts, lengths = (over_points(extents(n, boxes.dtype)[None], rank + 1) for n in (sizes, source))
+    low, high = jnp.split(jnp.expand_dims(boxes, range(2, rank + 2)), 2, axis=-1)
+    step = divided(high - low, counts)
+    points, share = low + (pixel_centres(sizes, boxes.dtype)[None] + 0.5) * step, jnp.ones_like(step)
+    if padding_mode == "zeros":
+        width = jnp.maximum(jnp.abs(step), 1) if antialias else jnp.ones_like(step)
+        points, share = _part_inside(points, width, lengths)
+    sides = [step * share * lax.broadcast_to_rank(unit, step.ndim) for unit in np.eye(rank, dtype=step.dtype)]
+    # The boxes' rows follow each other, as if in one tall grid.
+    tall, *sides = (lax.collapse(grid, 1, 3) for grid in jnp.broadcast_arrays(points, *sides))
+    y, axis = (
+        sample_patches(x, tall, sides, None, mode, "border", antialias, channels_last),
+        2 - channels_last,
+    )
+    y = y.reshape(*y.shape[:axis], *points.shape[1:3], *y.shape[axis + 1 :])
+    if padding_mode == "zeros":
         share = functools.reduce(jnp.multiply, jnp.unstack(share, axis=-1))
-        share = jnp.expand_dims(share, -1 if channels_last else 1)
-        if mode == "nearest":
-            return jnp.where(share == 1, y, jnp.zeros((), y.dtype))
-        faded = y.astype(share.dtype) * share
-        return jnp.where(share == 1, y, (faded if is_float(y.dtype) else faded.round()).astype(y.dtype))
+        y = _faded(y, jnp.expand_dims(share, -1 if channels_last else 1), mode)
+    return y if channels_last else y.swapaxes(1, 2)
 
-    return jax.vmap(crop, 1, 1)(boxes)
+
+def _faded(y: Array, share: Array, mode: AnyMode) -> Array:
+    if mode == "nearest":
+        return jnp.where(share == 1, y, jnp.zeros((), y.dtype))
+    faded = y.astype(share.dtype) * share
+    return jnp.where(share == 1, y, (faded if is_float(y.dtype) else faded.round()).astype(y.dtype))
 
 
 def _part_inside(points: Array, width: Array, lengths: Array) -> tuple[Array, Array]:

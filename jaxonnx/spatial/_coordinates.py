@@ -7,7 +7,6 @@ import numpy as np
 from jax import lax
 
 from jaxonnx._core import Array, ArrayLike, Ints, Tensor, ints, is_symbolic, require, snapped, working_type
-from jaxonnx._kernels import read_beyond
 from jaxonnx._kernels.sampler import require_countable
 
 Numbers = ArrayLike | Sequence[float] | Sequence[Sequence[float]]  # an array, or nested lists
@@ -97,15 +96,11 @@ def require_field(field: Tensor, name: str) -> None:
     require(fits, f"{name} of shape {jnp.shape(field)}", "(N, H, W, 2) or (N, D, H, W, 3)")
 
 
-def central_differences(field: Array) -> list[Array]:
-    """The derivatives of (N, *spatial, K) along x, y and z. They are one-sided at the ends."""
-    return [_central_difference(field, axis) for axis in range(field.ndim - 2, 0, -1)]
-
-
-def _central_difference(field: Array, axis: int) -> Array:
-    size = field.shape[axis]
-    if not is_symbolic(size):
-        return jnp.asarray(jnp.gradient(field, axis=axis)) if size > 1 else jnp.zeros_like(field)
-    before, after = (read_beyond(field, jnp.arange(size) + step, "edge", axis) for step in (-1, 1))
-    change, place = after - before, lax.broadcasted_iota(np.int32, field.shape, axis)
-    return jnp.where((place == 0) | (place == size - 1), change, change / 2)
+def central_difference(field: Array, axis: int) -> Array:
+    """The derivative along an axis. It is one-sided at the ends, and 0 on an axis of one pixel."""
+    size, place = field.shape[axis], lax.broadcasted_iota(np.int32, field.shape, axis)
+    shifts = ([(step, -step, 0) if i == axis else (0, 0, 0) for i in range(field.ndim)] for step in (1, -1))
+    before, after = (lax.pad(field, field.dtype.type(0), shift) for shift in shifts)
+    is_first, is_last = place == 0, place == size - 1
+    change = jnp.where(is_last, field, after) - jnp.where(is_first, field, before)
+    return jnp.where(is_first | is_last, change, change / 2)

@@ -23,7 +23,7 @@ from jaxonnx.spatial._coordinates import (
 from jaxonnx.spatial._matrices import homogeneous
 
 Kind = Literal["rigid", "similarity", "affine", "perspective"]
-_NEWTON_STEPS = 2  # each doubles the orders of derivative that are right
+_NEWTON_STEPS = 2  # each doubles the order up to which the derivatives are right
 _FARTHEST = 1e4  # spreads from the other points; beyond that, a point of weight 0 is taken for a marker
 
 
@@ -193,7 +193,7 @@ def _homography(a: Array, b: Array, weights: Array) -> tuple[Array, Array]:
     for _ in range(_NEWTON_STEPS):
         image = exact_matmul(weighted, exact_matmul(rows, entries))
         value = exact_matmul(entries.mT, image)
-        # The outer product fills the one direction, that of the entries, in which the matrix is singular.
+        # The matrix is singular in the direction of the entries. Adding their outer product mends that.
         inverse = jnp.linalg.inv(moments - value * unit + entries * entries.mT)
         entries -= exact_matmul(inverse, image - value * entries)
         entries /= jnp.linalg.norm(entries, axis=1, keepdims=True)

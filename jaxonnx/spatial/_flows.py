@@ -16,7 +16,7 @@ from jaxonnx._kernels import read_beyond
 from jaxonnx._kernels.sampler import Sampling, interpolate
 from jaxonnx.spatial._coordinates import (
     as_coordinates,
-    central_differences,
+    central_difference,
     extents,
     grid_shape,
     pixel_centres,
@@ -146,8 +146,10 @@ def jacobian_determinant(flow: Tensor, *, differences: Differences = "central") 
     require_field(flow, "flow")
     (flow,) = as_coordinates(flow)
     rank = flow.shape[-1]
-    central = zip(central_differences(flow))
-    choices = central if differences == "central" else (_one_sided(flow, a) for a in range(rank, 0, -1))
+    axes = range(rank, 0, -1)  # x, y, z
+    choices = (
+        [central_difference(flow, a)] if differences == "central" else _one_sided(flow, a) for a in axes
+    )
     units = jnp.expand_dims(jnp.eye(rank, dtype=flow.dtype), range(1, flow.ndim))
     rows = [[jnp.unstack(side + unit, axis=-1) for side in sides] for sides, unit in zip(choices, units)]
     return functools.reduce(jnp.minimum, map(determinant, itertools.product(*rows)))

@@ -235,7 +235,7 @@ def _batched(value: Array, name: str, item: tuple[int, ...], *, spreads: bool = 
 
 
 def times_each(matrix: Array, grid: Array) -> Array:
-    """Apply (N, rows, rank) to each point. Products and sums fuse with what reads them; a matmul does not."""
+    """Apply (N, rows, rank) to each point. Unlike a matmul, this fuses with what reads it."""
     terms = [
         over_points(matrix[..., axis], grid.ndim - 2) * grid[..., axis, None]
         for axis in range(grid.shape[-1])

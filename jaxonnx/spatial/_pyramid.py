@@ -17,14 +17,14 @@ from jaxonnx._core import Array, is_symbolic, unfused, varying_like
 from jaxonnx._kernels import read_beyond
 from jaxonnx._kernels.sampler import Sampling, fold_point
 
-# Room after a level: for a length of 0 that became 1, for the first pixel again if the axis wraps,
-# and for a zero, which taps of weight 0 read.
+# Spare rows after each level: one if its length was rounded up to 1, one to repeat the first if the axis
+# wraps, and a row of zeros, so that a position on its last row takes no NaN from the next level.
 _GAP = 3
 _MOST_LEVELS = 26
 
 
 def top_level(sizes: tuple[int, ...]) -> Array | int:
-    """The one whose longest side has 2 or 3 pixels."""
+    """The smallest level, whose longest side has 2 or 3 pixels. Level 0 is the image."""
     longest = functools.reduce(max_dim, sizes)
     if is_symbolic(longest):
         return (jnp.asarray(longest) >= 4 << np.arange(_MOST_LEVELS - 1, dtype=np.int32)).sum()
@@ -49,6 +49,7 @@ def _length(size: int, level: Array) -> Array:
 
 
 def _start(size: int, level: Any) -> Any:
+    """The row of the pyramid at which a level begins."""
     return 2 * size - (2 * size >> level) + _GAP * level
 
 
@@ -71,8 +72,8 @@ def packed(x: Array, how: Sampling) -> Array:
 def _halved(x: Array) -> Array:
     for axis, size in enumerate(x.shape[2:], start=2):
         if size > 1:
-            taps = [lax.slice_in_dim(x, i, i + size // 2 * 2 - 1, 2, axis) for i in range(2 + size % 2)]
-            x = _area_mean(taps, size // 2, axis) if size % 2 else taps[0] / 2 + taps[1] / 2
+            covered = [lax.slice_in_dim(x, i, i + size // 2 * 2 - 1, 2, axis) for i in range(2 + size % 2)]
+            x = _area_mean(covered, size // 2, axis) if size % 2 else covered[0] / 2 + covered[1] / 2
     return x
 
 
@@ -88,19 +89,19 @@ def _packed_in_a_loop(x: Array, wraps: list[int]) -> Array:
             tile = read_beyond(tile, jnp.arange(size + wrap) % length, "edge", axis)
             tile = jnp.where(lax.broadcasted_iota(np.int32, tile.shape, axis) < length + wrap, tile, 0)
             pixels = (jnp.minimum(2 * jnp.arange(size) + i, length - 1) for i in range(3))
-            taps = [read_beyond(halved, index, "edge", axis) for index in pixels]
-            odd = _area_mean(taps, (length // 2).astype(x.dtype), axis)
-            halved = jnp.where(length % 2 == 1, odd, taps[0] / 2 + taps[1] / 2)
+            covered = [read_beyond(halved, index, "edge", axis) for index in pixels]
+            odd = _area_mean(covered, (length // 2).astype(x.dtype), axis)
+            halved = jnp.where(length % 2 == 1, odd, covered[0] / 2 + covered[1] / 2)
         return (lax.dynamic_update_slice_in_dim(pyramid, tile, _start(sizes[0], level), 2), halved), None
 
-    # No shape can be a logarithm, so some levels past the top are spare.
+    # A symbolic size has no logarithm, so this is an upper bound on the number of levels.
     count = min_dim(8 + functools.reduce(max_dim, sizes) // 2**8, _MOST_LEVELS)
     shape = (*x.shape[:2], 3 * sizes[0] + _GAP * count, *(n + wrap for n, wrap in zip(sizes[1:], wraps[1:])))
     blank = varying_like(jnp.zeros(shape, x.dtype), x)
     return lax.scan(add_level, (blank, x), jnp.arange(count, dtype=np.int32))[0][0]
 
 
-def _area_mean(taps: list[Array], half: Array | int, axis: int) -> Array:
-    """Pixel `i` of `half`, from pixels `2 * i`, `2 * i + 1` and `2 * i + 2` of `2 * half + 1`."""
-    i, size = lax.broadcasted_iota(taps[0].dtype, taps[0].shape, axis), 2 * half + 1
-    return taps[0] * ((half - i) / size) + taps[1] * (half / size) + taps[2] * ((i + 1) / size)
+def _area_mean(covered: list[Array], half: Array | int, axis: int) -> Array:
+    """Shrink `2 * half + 1` pixels to `half`. `covered` holds pixels `2 * i`, `2 * i + 1` and `2 * i + 2`."""
+    i, size = lax.broadcasted_iota(covered[0].dtype, covered[0].shape, axis), 2 * half + 1
+    return covered[0] * ((half - i) / size) + covered[1] * (half / size) + covered[2] * ((i + 1) / size)

@@ -24,11 +24,10 @@ from jaxonnx._core import (
     working_type,
 )
 from jaxonnx._kernels.sampler import AnyMode, AnyPadding, Sampling, interpolate
-from jaxonnx.spatial._antialiasing import average_footprints
+from jaxonnx.spatial._antialiasing import antialiased
 from jaxonnx.spatial._coordinates import (
     Numbers,
     as_coordinates,
-    central_differences,
     common_batch,
     pixel_centres,
     require_field,
@@ -89,7 +88,7 @@ def sample_patches(
     antialias: bool,
     channels_last: bool,
 ) -> Array:
-    """`sample`, for a caller that may know the patch that each point covers under `antialias`.
+    """`sample`, for a caller that may know each point's footprint: the patch that `antialias` averages.
 
     `sides` has that patch's side along each output axis, shaped like `points`. None takes the steps between
     neighbouring points.
@@ -112,7 +111,7 @@ def sample_patches(
 
     batch = common_batch(x=x, points=points)
     x = jnp.moveaxis(x, -1, 1) if flag(channels_last, "channels_last") else x
-    # Widened first, because the cotangent of a broadcast is a sum.
+    # To float32 first: a broadcast's gradient is a sum, which half precision would round.
     dtype, x = x.dtype, jnp.broadcast_to(widened(x), (batch, *x.shape[1:]))
     (points,) = as_coordinates(points)
     points = jnp.broadcast_to(points, (batch, *points.shape[1:])).astype(working_type(dtype, points.dtype))
@@ -123,9 +122,7 @@ def sample_patches(
         fill = fill.reshape(-1, *[1] * (points.ndim - 2))
     rules: Any = tuple("zeros" if padding == "constant" else padding for padding in paddings)
     how = Sampling(mode, rules[0] if len({*rules}) == 1 else rules)
-    if antialias and sides is None:
-        sides = central_differences(points)
-    y = _resample(x, points, fill, how, sides if antialias else None).astype(dtype)
+    y = _resample(x, points, fill, how, antialias, sides).astype(dtype)
     return jnp.moveaxis(y, 1, -1) if channels_last else y
 
 
@@ -172,38 +169,40 @@ def paddings_of(padding_mode: Any, rank: int, choices: Sequence[str]) -> tuple[s
 
 
 def _resample(
-    x: Array, points: Array, fill: Array | None, how: Sampling, sides: Sequence[Array] | None
+    x: Array, points: Array, fill: Array | None, how: Sampling, antialias: bool, sides: Sequence[Array] | None
 ) -> Array:
-    if RECORDER.value and not is_float(x.dtype):  # GridSample's rounding could cost a whole level
+    """(N, C, *output) in the type of `x`, with each whole position's pixel copied exactly."""
+    if RECORDER.value and not is_float(x.dtype):  # in a file, GridSample's rounding could change an integer
         with RECORDER(None):
-            return _resample(x, points, fill, how, sides)
+            return _resample(x, points, fill, how, antialias, sides)
+    coordinates = jnp.unstack(points, axis=-1)[::-1]
     if how.mode == "nearest":
-        return _read(x, points, fill, how)
-    # Rounding to whole numbers hides the errors of floats, but not at the levels of wide integers.
+        return _read(x, coordinates, fill, how)
+    # A float cannot hold every integer of over 16 bits.
     is_wide_integer = not is_float(x.dtype) and x.dtype.itemsize > 2
-    read = functools.partial(_read, fill=fill, how=replace(how, keeps_level=is_wide_integer))
-    image = x.astype(points.dtype)
-    # A fill, a spline's coefficients and the low bits of wide integers need a second reading to be exact.
+    # With a fill, a spline's coefficients or such integers, whole positions need a second, nearest reading.
     is_exact = fill is None and how.mode != "spline" and not is_wide_integer
-    copies = is_exact and is_float(x.dtype) and not RECORDER.value
-    y = _read(image, points, None, replace(how, copies_whole=True)) if copies else read(image, points)
-    copied = (points == jnp.round(points)).all(axis=-1)[:, None]
-    if sides is not None and x.size and y.size:
-        average, shrinks = average_footprints(image, points, sides, fill, how)
-        y, copied = jnp.where(shrinks[:, None], average, y), copied & ~shrinks[:, None]
+    copies_whole = is_exact and is_float(x.dtype) and not RECORDER.value
+    read = functools.partial(_read, how=replace(how, keeps_level=is_wide_integer, copies_whole=copies_whole))
+    image, copied = x.astype(points.dtype), (points == jnp.round(points)).all(axis=-1)[:, None]
+    if antialias and x.size and points.size:
+        y, shrinks = antialiased(image, points, sides, fill, how, read)
+        copied &= ~shrinks
+    else:
+        y = read(image, coordinates, fill)
     if RECORDER.value:
         return y.astype(x.dtype)
     y, unrounded = (y if is_float(x.dtype) else jnp.round(y)).astype(x.dtype), y
     if is_exact:
         return y
-    nearest = _read(x, points, fill, Sampling("nearest", how.padding))
+    nearest = _read(x, coordinates, fill, Sampling("nearest", how.padding))
     if is_wide_integer:
         copied |= unrounded == nearest.astype(unrounded.dtype)
     return corrected(y, copied, nearest)
 
 
-def _read(x: Array, points: Array, fill: Array | None, how: Sampling) -> Array:
-    coordinates = jnp.unstack(points, axis=-1)[::-1]
+def _read(x: Array, coordinates: Sequence[Array], fill: Array | None, how: Sampling) -> Array:
+    """`interpolate`, with `fill` in place of the zeros outside."""
     y = (RECORDER.value.interpolate if RECORDER.value else interpolate)(x, coordinates, how)
     if fill is None:
         return y
@@ -214,7 +213,7 @@ def _read(x: Array, points: Array, fill: Array | None, how: Sampling) -> Array:
     outside = 1 - math.prod(_weight_inside(c, size, how.mode) for c, size in axes)
     if how.mode == "nearest":
         return jnp.where(outside == 1, fill, y)
-    # A NaN or infinite fill is chosen, never multiplied, so that it stays out of every gradient.
+    # A NaN or infinite fill is selected, never multiplied, so that it stays out of every gradient.
     finite = jnp.isfinite(fill)
     is_inside = outside == 0
     if how.mode == "spline":  # every reading draws on the outside a little

@@ -55,13 +55,33 @@ def test_free_sizes_give_the_same_levels():
 
 
 def test_the_mean_is_continuous_in_the_shrink_and_exact_on_a_ramp():
-    scales = np.geomspace(0.9, 14, 4000, dtype=np.float32)[:, None]
+    growing = np.geomspace(0.9, 14, 4000, dtype=np.float32)
+    scales = np.r_[
+        np.c_[growing, growing], np.c_[np.full_like(growing, 14), growing[::-1]]
+    ]  # square, then oblong
     grid = spatial.affine_grid(0.4, scales, translation=[30.3, 33.1], shape=(3, 3))
     rows, columns = np.indices((64, 61))
     x = np.stack([normal(64, 61), 2 * rows - columns])[None].astype(np.float32)
     noise, ramp = np.asarray(spatial.sample(x, grid, antialias=True))[:, :, 1, 1].T
     assert np.abs(np.diff(noise)).max() < 0.01 < np.ptp(noise) / 30  # a probe that jumped would give 0.1
-    assert_close(ramp, np.full(4000, 2 * 34.1 - 31.3), atol=0.05)
+    assert_close(ramp, np.full(8000, 2 * 34.1 - 31.3), atol=0.05)
+
+
+def test_an_item_s_result_does_not_depend_on_the_passes_that_others_need():
+    x = normal(1, 1, 40, 40)
+    x[..., 5, 3] = np.nan  # which a coarser level spreads further
+    grids = spatial.affine_grid(0.2, [[0.7, 0.7], [2, 2], [3, 3], [12, 1]], center=-0.5, shape=(4, 3))
+    shrink = functools.partial(spatial.sample, x, antialias=True)
+    alone = [shrink(np.stack([grid] * 4))[0] for grid in np.asarray(grids)]
+    assert_close(shrink(grids), np.stack(alone))
+
+
+@pytest.mark.sweep
+def test_vmap_keeps_the_choice_of_passes_and_changes_no_value():
+    x, grids = normal(1, 1, 30), normal(3, 1, 4, 1) * np.float32([0.1, 2, 9])[:, None, None, None] + 15
+    shrink = functools.partial(spatial.sample, x, antialias=True)
+    assert_close(jax.vmap(shrink)(grids)[:, 0], shrink(grids[:, 0]))
+    assert " conditional(" in jax.jit(jax.vmap(shrink)).lower(grids).compile().as_text()
 
 
 def test_a_nan_pixel_spoils_only_what_is_near_it():

@@ -61,6 +61,7 @@ def test_markers_of_weight_zero_and_undecided_items_spoil_no_value_and_no_gradie
     assert_close(gradients[2][0, :5], expected[2][0, :5], 1e-3, 1e-4)
 
 
+@pytest.mark.sweep
 def test_an_item_without_a_spline_spoils_no_gradient():
     @jax.jit
     @jax.grad

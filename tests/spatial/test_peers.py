@@ -91,6 +91,7 @@ def test_a_row_gives_what_was_recorded(name):
     assert_close(np.squeeze(jax.jit(OURS[name])()), np.squeeze(RECORDED[name]), 1e-4, 1e-4)
 
 
+@pytest.mark.sweep
 def test_scipy_s_coordinates_and_matrices_have_their_axes_the_other_way():
     coordinates = np.moveaxis(GRID[0], -1, 0) * 4 + 4
     points = np.moveaxis(coordinates[::-1], 0, -1)[None]

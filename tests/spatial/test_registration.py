@@ -124,6 +124,7 @@ def test_inside_is_where_linear_sampling_reads_no_padding():
     assert_close(spatial.inside(points, shape=(3, 4, 5)), np.isfinite(np.asarray(marked[:, 0])))
 
 
+@pytest.mark.sweep
 def test_boxes_and_splats_take_their_channels_last():
     def both(x, channels_last):
         crops = spatial.crop_and_resize(x, [[[-2, 0, 3, 2.5]]], shape=(2, 3), channels_last=channels_last)
