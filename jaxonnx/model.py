@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from jax.typing import DTypeLike
 
-from jaxonnx._convert.files import Source, writer_to
+from jaxonnx._convert.files import CacheFolder, Source, writer_to
 from jaxonnx._convert.passes import Mode
 from jaxonnx._convert.program import (
     NodeInfo,
@@ -64,6 +64,7 @@ def load(
     stop_gradient: Iterable[str] = (),
     checkpoint_format: Literal[1, 2] | None = None,
     remat: bool | Iterable[str] = False,
+    cache: str | os.PathLike[str] | None = None,
 ) -> "Model":
     """Turn an ONNX model into a JAX one. It needs no sample input.
 
@@ -88,11 +89,14 @@ def load(
             restore a layer's state tree into.
         remat: Save memory in the backward pass, by computing intermediates again. Each module that has
             one of these names or glob patterns is one `jax.checkpoint`. True parts the whole model evenly.
+        cache: A folder of your own for the programs that plain calls compile. A later process runs them
+            without tracing or compiling.
     """
     one_of(weight_names, "weight_names", ("file", "modules"))
     one_of(checkpoint_format, "checkpoint_format", (None, 1, 2))
     require(isinstance(dequantize, bool), f"dequantize={dequantize!r}", "True or False")
     require(isinstance(operators, Mapping | None), f"operators={describe(operators)}", "a dict of functions")
+    require(isinstance(cache, str | os.PathLike | None), f"cache={cache!r}", "the path of a folder")
     options = Options(
         _names(trainable, "trainable"),
         _names(frozen, "frozen"),
@@ -103,6 +107,7 @@ def load(
         _names(stop_gradient, "stop_gradient"),
         checkpoint_format,
         remat if isinstance(remat, bool) else _names(remat, "remat"),
+        cache=None if cache is None else CacheFolder(cache),
     )
     program, params, buffers, messages = load_program(source, options)
     for message in messages:

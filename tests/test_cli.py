@@ -1,15 +1,14 @@
 import json
 from pathlib import Path
 
-import jax
 import numpy as np
 import onnx
 import pytest
 
 import jaxonnx
-from jaxonnx._cli import caching
 from jaxonnx._cli import commands as cli
-from tests.support import assert_close, parse
+from jaxonnx._convert.files import cache_folder
+from tests.support import assert_close, count_compilations, parse
 from tests.test_model import DENSE, UNKNOWN, X, Y
 
 
@@ -64,7 +63,9 @@ def test_check_agrees(report, extra):
 
 
 def test_check_names_the_first_node_that_differs(report, monkeypatch):
-    monkeypatch.setattr(cli, "load", lambda path: jaxonnx.load(path, operators={"Add": lambda a, b: a - b}))
+    monkeypatch.setattr(
+        cli, "load", lambda path, cache: jaxonnx.load(path, operators={"Add": lambda a, b: a - b})
+    )
     code, result = report("check", "dense.onnx", "x.npy")
     assert (code, result["first_difference"]["operator"], result["first_difference"]["output"]) == (
         1,
@@ -99,30 +100,21 @@ RUN = ["run", "dense.onnx", "x.npy", "-o", "y.npz"]
 
 
 def entries():
-    return sorted(Path("cache").rglob("*-cache"))
+    return sorted(Path("cache").rglob("*.jaxonnx"))
 
 
 def test_a_second_run_reads_its_program_from_disk():
-    settings, events = dict(jax.config.values), []
     assert cli.main(RUN) == 0
     kept = entries()
-
-    def listen(event, **details):
-        events.append(event.rpartition("/")[2])
-
-    jax.monitoring.register_event_listener(listen)
-    try:
+    with count_compilations() as count:
         assert cli.main(RUN) == 0
-    finally:
-        jax.monitoring.unregister_event_listener(listen)
-    assert "cache_hits" in events and "cache_misses" not in events
-    assert kept and entries() == kept and jax.config.values == settings
+    assert kept and entries() == kept and count == []
     assert_close(np.load("y.npz")["y"], Y)
 
 
 def test_the_cache_can_be_turned_off_and_is_bounded(monkeypatch):
     assert (cli.main([*RUN, "--no-cache"]), entries()) == (0, [])
-    monkeypatch.setattr(caching, "MOST_BYTES", 10)
+    monkeypatch.setattr(cache_folder, "MOST_BYTES", 10)
     assert (cli.main(RUN), entries()) == (0, [])
 
 
@@ -130,3 +122,10 @@ def test_a_cache_that_cannot_be_written_only_costs_time():
     Path("cache").write_text("not a folder")
     assert cli.main(RUN) == 0
     assert_close(np.load("y.npz")["y"], Y)
+
+
+def test_a_cache_that_others_can_change_is_not_used(capsys):
+    (folder := Path("cache/jaxonnx/compiled")).mkdir(parents=True)
+    folder.chmod(0o777)
+    assert (cli.main(RUN), entries()) == (0, [])
+    assert "others can change" in capsys.readouterr().err

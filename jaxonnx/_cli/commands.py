@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import sys
 import zipfile
 from collections.abc import Sequence
@@ -14,8 +15,7 @@ import numpy as np
 
 import jaxonnx
 from jaxonnx._cli import comparison
-from jaxonnx._cli.caching import persistent_cache
-from jaxonnx._convert.files import file_errors, file_to_write, replacing
+from jaxonnx._convert.files import CacheFolder, file_errors, file_to_write, replacing
 from jaxonnx._convert.passes import Mode, changes
 from jaxonnx._convert.program import inspect_file
 from jaxonnx._convert.run import file_graph
@@ -38,7 +38,7 @@ Outcome = tuple[dict[str, Any], list[str], bool]  # for --json, for people, and 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        with jax.enable_x64(args.x64), persistent_cache(args.cache):
+        with jax.enable_x64(args.x64):
             report, lines, good = args.command(args)
     except Error as error:
         if args.json:
@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (_inspect, _check, _run):
         sub = commands.add_parser(command.__name__[1:], help=command.__doc__, description=command.__doc__)
-        sub.set_defaults(command=command, x64=False, cache=command is not _inspect)
+        sub.set_defaults(command=command, x64=False)
         sub.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
         sub.add_argument("--json", action="store_true", help="print the report as JSON")
         if command is _inspect:
@@ -81,6 +81,16 @@ def _parser() -> argparse.ArgumentParser:
         if command is _run:
             sub.add_argument("-o", "--output", type=Path, required=True, help="the .npz file to write")
     return parser
+
+
+def _cache_folder(args: argparse.Namespace) -> Path | None:
+    """None if the user's own cannot be used: the command then only takes longer."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxonnx", "compiled")
+    try:
+        return CacheFolder(folder).path if args.cache else None
+    except Error as error:
+        print(f"jaxonnx: {printable(str(error))}", file=sys.stderr)
+        return None
 
 
 def _natural(text: str) -> int:
@@ -121,7 +131,7 @@ def _inspect(args: argparse.Namespace) -> Outcome:
 
 def _check(args: argparse.Namespace) -> Outcome:
     """compare with ONNX Runtime on given or random inputs, and name the first node that differs"""
-    model = load(args.model)
+    model = load(args.model, cache=_cache_folder(args))
     inputs = comparison.random_inputs(
         model._program, _read_inputs(model, args.inputs), dict(args.dim), args.seed
     )
@@ -137,7 +147,7 @@ def _check(args: argparse.Namespace) -> Outcome:
 
 def _run(args: argparse.Namespace) -> Outcome:
     """run a model on .npy or .npz inputs, and write its outputs to an .npz file"""
-    model = load(args.model)
+    model = load(args.model, cache=_cache_folder(args))
     results = model.run(_read_inputs(model, args.inputs))
     arrays: dict[str, np.ndarray] = {}
     for (name, value), declared in zip(results.items(), model._program.contents.graph.output_types):

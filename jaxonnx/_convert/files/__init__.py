@@ -1,5 +1,6 @@
 """Bytes on disk: reading and writing ONNX files, and decoding their tensors, types and attributes."""
 
+from jaxonnx._convert.files.cache_folder import CacheFolder
 from jaxonnx._convert.files.protos import (
     ValueType,
     as_tensor,

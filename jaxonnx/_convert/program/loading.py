@@ -9,7 +9,14 @@ import jax
 import numpy as np
 import onnx
 
-from jaxonnx._convert.files import MAX_INLINE_BYTES, Source, clear_data, decode_tensor, read_model
+from jaxonnx._convert.files import (
+    MAX_INLINE_BYTES,
+    CacheFolder,
+    Source,
+    clear_data,
+    decode_tensor,
+    read_model,
+)
 from jaxonnx._convert.graph import (
     Built,
     Custom,
@@ -76,6 +83,7 @@ class Options:
     checkpoint_format: int | None = None
     remat: bool | tuple[str, ...] = False
     settled: Settled | None = None
+    cache: CacheFolder | None = None
 
 
 class Loaded(NamedTuple):
@@ -169,6 +177,7 @@ class _Loader:
             ties=tuple(tie._replace(name=names[tie.name], source=names[tie.source]) for tie in ties),
             reasons=tuple((names[name], reason) for name, (_, reason) in held.items()),
             remat=options.remat,
+            cache=None if options.operators else options.cache,  # no key can cover a user's function
             decoded=None if changed else (self.proto, self.built),
         )
         return program, {names[name]: self.arrays[name] for name in held}, warnings

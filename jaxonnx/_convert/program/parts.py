@@ -42,6 +42,7 @@ def load_part(
         max_loop_iterations=program.max_loop_iterations,
         dequantize=program.dequantized is not None,
         remat=program.remat,
+        cache=program.cache,
         settled=Settled(groups, renamed, in_file(program.dequantized or ()), in_file(sources)),
     )
     part, params, buffers, _ = load_program(proto, options)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from jaxonnx._convert.files import ValueType, decode_tensor, decode_type, has_data
+from jaxonnx._convert.files import CacheFolder, ValueType, decode_tensor, decode_type, has_data
 from jaxonnx._convert.graph import Built, Graph, TensorRecords, build
 from jaxonnx._convert.program.contents import Contents
 from jaxonnx._convert.program.finding_quantised import find_quantised
@@ -39,11 +39,12 @@ class Program:
     ties: tuple[Tie, ...] = ()
     reasons: tuple[tuple[str, str], ...] = ()  # why each weight trains or does not
     remat: bool | tuple[str, ...] = False
+    cache: CacheFolder | None = field(default=None, kw_only=True)  # of this process: no part of the content
     decoded: InitVar[tuple[onnx.ModelProto, Built] | None] = None  # the skeleton, if it is at hand
 
     def __post_init__(self, decoded: tuple[onnx.ModelProto, Built] | None) -> None:
         self.ties = tuple(Tie(*tie) for tie in self.ties)  # a pickle has plain tuples
-        self.fields = tuple(getattr(self, entry.name) for entry in fields(self))
+        self.fields = tuple(getattr(self, entry.name) for entry in fields(self) if entry.name != "cache")
         self.plans: dict[Any, Any] = {}  # the latest ways to run it, by what is fed and what is asked for
         self._warned: set[str] = set()
         self._siblings: dict[str | None, Program] = {}  # by compute type, of which there are four
@@ -164,18 +165,18 @@ class Program:
         )
 
     @functools.cached_property
-    def _identity(self) -> tuple[Any, ...]:
+    def identity(self) -> tuple[Any, ...]:
         return (hashlib.sha256(self.skeleton).digest(), *self.fields[1:])
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash(self._identity[:3])
+        return hash(self.identity[:3])
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Program) and self._identity == other._identity)
+        return self is other or (isinstance(other, Program) and self.identity == other.identity)
 
 
 def without_copies(graph: Graph, copies: Mapping[str, str]) -> Graph:

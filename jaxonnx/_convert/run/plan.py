@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections import Counter
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +32,7 @@ from jaxonnx._convert.run.segments import (
     wrap_known,
 )
 from jaxonnx._convert.run.stack import unstacked
+from jaxonnx._convert.run.stored_programs import jit_with_cache
 from jaxonnx._convert.run.wide_integers import as_output, as_wide
 from jaxonnx._core import (
     InvalidError,
@@ -152,11 +153,16 @@ class Plan:
             name: () if name in self._shapes or mode.in_float64 else types_that_jit_takes(type_)
             for name, type_ in self._types.items()
         }
-        self._first_segment = jax.jit(self._trace_first_segment)
-        self._segments = Segments(self.context, mode.in_float64)
+        self._first_segment = self.jit(self._trace_first_segment, "first segment")
+        self._segments = Segments(self.context, mode.in_float64, self.jit)
         self._watch = ShapeWatch(self._types, functools.partial(program.warn_once, "shapes"))
         self.split: Any = None
         self._cached: frozenset[str] = frozenset()  # values that come with the buffers, and are no weights
+
+    def jit(self, function: Callable[..., Any], *purpose: Any) -> Callable[..., Any]:
+        """Compile a part of this plan, through any cache of the model. `purpose` tells the parts apart."""
+        identity = (sorted(self._types), self._outputs_in_file, self.mode, purpose)
+        return jit_with_cache(function, self.program.cache, lambda: (self.program.identity, identity))
 
     def key_for_plain_call(self, weights: Any, feeds: Weights) -> Any:
         """What a call without a key draws from. Under a transformation that would be the same every time."""
@@ -166,7 +172,7 @@ class Plan:
         """The plan for `graph`, which is this one's without the nodes that compute `cached`."""
         rest = copy.copy(self)
         rest.graph, rest._cached = graph, cached
-        rest._first_segment = jax.jit(rest._trace_first_segment)
+        rest._first_segment = self.jit(rest._trace_first_segment, "first segment", sorted(cached))
         return rest
 
     def run(self, params: Weights, buffers: Weights, feeds: Weights, key: Any = None) -> list[Any]:

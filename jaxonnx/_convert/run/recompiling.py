@@ -64,5 +64,5 @@ class ShapeWatch:
         return (
             f"the model has compiled for {len(streak)} input shapes in a row, which differ in {shown}. "
             f"Pad the inputs to a few sizes{padding}; for a decoder, keep its cache at a fixed size; or keep "
-            "the compiled programs in JAX's persistent cache. See docs/shapes.md"
+            "the compiled programs with load(..., cache=folder). See docs/shapes.md"
         )

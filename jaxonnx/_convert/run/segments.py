@@ -6,7 +6,7 @@ value is fetched, and the next segment starts with it as a static argument. Most
 """
 
 import functools
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -90,8 +90,8 @@ class _Segment(NamedTuple):
 class Segments:
     """Runs the graphs of one plan, and keeps their compiled segments."""
 
-    def __init__(self, context: Context, in_float64: bool) -> None:
-        self._context, self._in_float64 = context, in_float64
+    def __init__(self, context: Context, in_float64: bool, jit: Callable[..., Any]) -> None:
+        self._context, self._in_float64, self._jit = context, in_float64, jit
         self._segment = functools.lru_cache(maxsize=4096)(self._compile)
 
     def run(
@@ -123,7 +123,7 @@ class Segments:
             if index == len(nodes):
                 break
             part = range(index, eager.end_of_segment(nodes, index))
-            for name in scope.keys() - self._segment(graph, part).needed - {""}:
+            for name in scope.keys() - self._segment(graph, part, unchecked).needed - {""}:
                 del scope[name]
             stop, results = self._run_segment(eager, graph, part, scope, {}, unchecked)
             eager.forget(results)
@@ -139,30 +139,26 @@ class Segments:
         part: range,
         scope: Scope,
         given: dict[str, Any],
-        unchecked: Set[str] = frozenset(),
+        unchecked: frozenset[str] = frozenset(),
     ) -> tuple[Stop | None, dict[str, Any]]:
-        context, segment = scope.context, self._segment(graph, part)
+        context, segment = scope.context, self._segment(graph, part, unchecked)
         names = (segment.reads & scope.keys()) - given.keys()
         values = {n: wrap_known(eager.released(n, scope[n])) for n in names if is_numeric(scope[n])}
-        stop, results, errors = segment.run(unchecked, values | given, context.key, context.step)
+        stop, results, errors = segment.run(values | given, context.key, context.step)
         raise_deferred(errors)
         return stop, unwrap_known(results)
 
-    def _compile(self, graph: Graph, part: range) -> _Segment:
-        def nodes(unchecked: frozenset[str], values: dict[str, Any], key: Any, step: Any) -> Outcome:
+    def _compile(self, graph: Graph, part: range, unchecked: frozenset[str]) -> _Segment:
+        def segment(values: dict[str, Any], key: Any, step: Any) -> Outcome:
             context = replace(
                 self._context, key=key, step=step, unchecked_windows=unchecked, deferred_errors={}
             )
             return trace_segment(graph, part, Scope(unwrap_known(values), context))
 
-        def segment(unchecked: frozenset[str], *arguments: Any) -> Outcome:
-            return in_own_width(functools.partial(nodes, unchecked), self._in_float64)(*arguments)
-
-        reads = {name for index in part for name in graph.nodes[index].reads}
-        reads, needed = (
-            {*names, *map(known_copy_of, names)} for names in (reads, _used_from(graph, part.start))
-        )
-        return _Segment(jax.jit(segment, static_argnums=0), reads, needed)
+        reads, needed = {name for i in part for name in graph.nodes[i].reads}, _used_from(graph, part.start)
+        reads, needed = ({*names, *map(known_copy_of, names)} for names in (reads, needed))
+        purpose = [node.outputs for node in graph.nodes], part, sorted(unchecked)
+        return _Segment(self._jit(in_own_width(segment, self._in_float64), *purpose), reads, needed)
 
 
 def _used_from(graph: Graph, start: int) -> set[str]:

@@ -23,7 +23,7 @@ class _SplitPlan:
         types, constants = plan.program.contents.weight_types, plan.context.constants
         self._plan, self._work = plan, WeightsWork(plan.graph, types, constants.keys(), plan.statics.wanted)
         self.is_empty = plan.mode.in_float64 or not self._work.graph.outputs
-        self._ahead = jax.jit(self._trace)
+        self._ahead = plan.jit(self._trace, "work on the weights")
         self._rest = functools.lru_cache(maxsize=2)(lambda kept: plan.given(self._work.rest(kept), kept))
 
     def work_ahead(self, params: Weights, buffers: Weights) -> tuple[Plan, dict[str, jax.Array]]:
@@ -32,8 +32,11 @@ class _SplitPlan:
         if plan.in_type_of(params, buffers) is not plan:  # each node then settles its operands' types
             return plan, {}
         read = {name: weights[name] for name in self._work.graph.captures if name in weights}
-        self.is_empty = not (read and jax.eval_shape(self._ahead, read))
-        results = {} if self.is_empty else self._ahead(read)
+        # An empty program is not worth compiling, but reading a stored one is quicker than tracing.
+        results = (
+            self._ahead(read) if read and (plan.program.cache or jax.eval_shape(self._ahead, read)) else {}
+        )
+        self.is_empty = not results
         return self._rest(frozenset(results)) if results else plan, results
 
     def _trace(self, weights: Weights) -> dict[str, jax.Array]:
