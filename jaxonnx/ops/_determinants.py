@@ -1,7 +1,6 @@
 """Det, with first and second derivatives that hold at singular matrices too."""
 
 from collections.abc import Callable
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +20,16 @@ def det(x: Tensor) -> Array:
     -2.0
     """
     require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], f"x of shape {x.shape}", "square matrices")
+    return (_written_out if x.shape[-1] in (1, 2, 3) else _determinant)(widened(x)).astype(x.dtype)
+
+
+def _written_out(x: Array) -> Array:
+    """As a polynomial, so every derivative is right."""
     if x.shape[-1] == 1:
-        return cast(Array, x[..., 0, 0])
-    is_polynomial = x.shape[-1] <= 3  # JAX writes these out, so every derivative is right
-    return (jnp.linalg.det if is_polynomial else _determinant)(widened(x)).astype(x.dtype)
+        return x[..., 0, 0]
+    if x.shape[-1] == 2:
+        return x[..., 0, 0] * x[..., 1, 1] - x[..., 0, 1] * x[..., 1, 0]
+    return (x[..., 0, :] * jnp.cross(x[..., 1, :], x[..., 2, :])).sum(-1)
 
 
 @jax.custom_jvp

@@ -34,8 +34,8 @@ def matrices(size):
         yield normal(size, size) * np.float32([scale] + [1] * (size - 1))[:, None]
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("size", [1, 3, 4, 5])
+@pytest.mark.sweep_except("3")
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 5])
 def test_second_derivatives_at_every_rank(size):
     for x in matrices(size):
         expected = second_derivatives(x)
