@@ -39,7 +39,6 @@ from jaxonnx._kernels.narrow_floats import to_narrow_float
 from jaxonnx._kernels.quantization import (
     bit_fields,
     centred,
-    fake_quantize,
     float_product,
     in_steps_of,
     merge_last_axes,

@@ -25,34 +25,6 @@ from jaxonnx._core import (
 from jaxonnx._kernels.narrow_floats import to_narrow_float
 
 
-def fake_quantize(
-    x: Tensor,
-    scale: ArrayLike,
-    zero_point: ArrayLike | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: Any = 0,
-    precision: Any = 0,
-    saturate: int = 1,
-) -> Array:
-    """Quantise and dequantise, with derivatives that take the rounding for the identity.
-
-    The derivative in `x` is 1, or 0 where it saturates. The attributes are those of `quantize_linear`.
-    """
-    dtype = quantized_type(zero_point, output_dtype)
-    step, zero = spread(scale, zero_point, x.shape, axis, block_size)
-    ratio = lax.stop_gradient(in_steps_of(x, step, precision))
-    level, info = _level(ratio, zero, dtype), (jnp.finfo if is_float(dtype) else jnp.iinfo)(dtype)
-    inside = (level >= float(info.min)) & (level <= float(info.max))
-    x, step = x.astype(ratio.dtype), step.astype(ratio.dtype)
-    y = centred(saturated(ratio, zero, dtype, saturate), zero, ratio.dtype) * step
-    zero_with_derivative = (
-        x - lax.stop_gradient(x) - jnp.where(inside, ratio, 0) * (step - lax.stop_gradient(step))
-    )
-    return (y + jnp.where(inside, zero_with_derivative, 0)).astype(real_type(0, scale, "the scale"))
-
-
 def straight_through(quantised: Array, x: Array, scale: Array) -> Array:
     """`quantised` as floats, differentiated as if they were `x / scale`, without rounding."""
     x, scale = x.astype(np.float32), lax.stop_gradient(scale).astype(np.float32)

@@ -8,7 +8,6 @@ from onnx import TensorProto
 
 from jaxonnx import ops
 from jaxonnx._kernels.gguf import _FORMATS
-from jaxonnx._kernels.quantization import fake_quantize
 from tests.ops.cases.quantized import f32, random_integers, scales
 from tests.support import assert_close, assert_matches, node_model, normal, run_onnxruntime, run_reference
 
@@ -53,21 +52,6 @@ def test_python_numbers_as_scale_and_zero_point():
 def test_dynamic_quantization_matches_onnxruntime_and_has_no_gradient():
     assert_exact(run_onnxruntime, "DynamicQuantizeLinear", [normal(300, 70)], outputs=3)
     assert not jax.grad(lambda x: ops.dynamic_quantize_linear(x)[1])(normal(5)).any()
-
-
-@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.uint4, ml_dtypes.float8_e4m3fn])
-def test_fake_quantize_equals_the_round_trip(dtype):
-    x, layout = normal(9, 3) * 5, (scales(3), np.ones(3, dtype))
-    x[0] = [np.inf, -np.inf, 0]
-    expected = ops.dequantize_linear(ops.quantize_linear(x, *layout), *layout)
-    assert_close(jax.jit(fake_quantize)(x, *layout), expected, 0, 0)
-
-
-def test_fake_quantize_is_straight_through():
-    x = f32([-np.inf, -0.4, -0.2, 3.1, 127.7, 128])
-    to_x, to_scale = jax.grad(lambda x, s: fake_quantize(x, s).sum(), (0, 1))(x, f32(0.5))
-    assert to_x.tolist() == [0, 0, 1, 1, 1, 0]
-    assert_close(to_scale, f32(0.4 - 0.2 - 0.4 + 255))
 
 
 @pytest.mark.parametrize(

@@ -29,11 +29,8 @@ def _has_no_fallback(match: Match, but_zero: bool = False) -> bool:
     graph, values = match.search.graph, [match["y"]]
     for value in values:
         for node, _ in graph.readers[value]:
-            if node.builtin_type in ("IsNaN", "IsInf") or (node.builtin_type, *node.inputs) == (
-                "Equal",
-                value,
-                value,
-            ):
+            compares_with_itself = (node.builtin_type, *node.inputs) == ("Equal", value, value)
+            if node.builtin_type in ("IsNaN", "IsInf") or compares_with_itself:
                 choices = (reader.outputs[0] for reader, _ in graph.readers[node.outputs[0]])
                 if not (
                     but_zero and all(match.search.find(("Where", ("IsNaN", "x"), 0, "x"), y) for y in choices)

@@ -2,10 +2,11 @@
 
 from jaxonnx._convert.program.checkpoints import adopted
 from jaxonnx._convert.program.cutting import cut_advice
-from jaxonnx._convert.program.loading import Options, load_program
+from jaxonnx._convert.program.loading import load_program
 from jaxonnx._convert.program.mode_variants import switch_to_inference
 from jaxonnx._convert.program.naming import module_names, module_of
 from jaxonnx._convert.program.notes import Notes, write_notes
+from jaxonnx._convert.program.options import Options
 from jaxonnx._convert.program.parts import load_part
 from jaxonnx._convert.program.patterns import best_matches, matching_module
 from jaxonnx._convert.program.precision import require_precise_tables, weights_in_type

@@ -2,24 +2,15 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 import numpy as np
 import onnx
 
-from jaxonnx._convert.files import (
-    MAX_INLINE_BYTES,
-    CacheFolder,
-    Source,
-    clear_data,
-    decode_tensor,
-    read_model,
-)
+from jaxonnx._convert.files import MAX_INLINE_BYTES, Source, clear_data, decode_tensor, read_model
 from jaxonnx._convert.graph import (
     Built,
-    Custom,
     TensorRecords,
     build,
     find_statics,
@@ -29,9 +20,9 @@ from jaxonnx._convert.graph import (
 )
 from jaxonnx._convert.program.finding_quantised import find_quantised
 from jaxonnx._convert.program.naming import module_names
-from jaxonnx._convert.program.notes import read_notes, write_notes
+from jaxonnx._convert.program.notes import Choice, read_notes, write_notes
+from jaxonnx._convert.program.options import Options
 from jaxonnx._convert.program.patterns import (
-    Choice,
     chosen_by_patterns,
     chosen_in_format_2,
     matching,
@@ -59,33 +50,6 @@ MAX_COPIED_ELEMENTS = 2**31  # each Identity of an initializer can be a weight o
 _SMALL_BYTES = 2**14  # such tensors go to the device together, as a call costs more than their copy
 
 
-@dataclass(frozen=True)
-class Settled:
-    """What a part takes over from the model that it is cut from. Names are those in the file."""
-
-    choices: Mapping[str, Choice]
-    renamed: Mapping[str, str]
-    dequantized: Collection[str]
-    tied: Collection[str]
-
-
-@dataclass(frozen=True)
-class Options:
-    """What `load` takes."""
-
-    trainable: Sequence[str] = ()
-    frozen: Sequence[str] = ()
-    operators: Custom = field(default_factory=dict)
-    max_loop_iterations: int | None = None
-    by_modules: bool = False
-    dequantize: bool = False
-    stop_gradient: Sequence[str] = ()
-    checkpoint_format: int | None = None
-    remat: bool | tuple[str, ...] = False
-    settled: Settled | None = None
-    cache: CacheFolder | None = None
-
-
 class Loaded(NamedTuple):
     program: Program
     params: Weights
@@ -94,11 +58,6 @@ class Loaded(NamedTuple):
 
 
 def load_program(source: Source, options: Options) -> Loaded:
-    limit = options.max_loop_iterations
-    valid = limit is None or (isinstance(limit, int | np.integer) and 0 < limit < 2**31)
-    require(valid, f"max_loop_iterations={limit!r}", "None or a positive 32-bit integer")
-    for name, function in options.operators.items():
-        require(isinstance(name, str) and callable(function), f"operators[{name!r}]", "a name and a function")
     program, arrays, warnings = _Loader(read_model(source), options).load()
 
     def to_device(names: tuple[str, ...]) -> Weights:
@@ -161,7 +120,7 @@ class _Loader:
             require_modules(options.remat, self.graph, "remat")
         self._clear_weights()
         write_notes(self.proto, self.notes)
-        held = {name: self.choices[name] for name in names if self.choices[name][0] != "constant"}
+        held = {name: self.choices[name] for name in names if self.choices[name].group != "constant"}
         for tie in ties:
             held.pop(tie.name, None)
         changed = tuple((name, new) for name, new in names.items() if new != name)
@@ -200,7 +159,7 @@ class _Loader:
         for name in choices.keys() & self.choices.keys() - self.statics.needed:
             dtype = self.arrays[name].dtype
             if dtype.kind != "O" and (
-                choices[name][0] in ("buffer", "constant") or (is_float(dtype) and dtype.itemsize > 1)
+                choices[name].group in ("buffer", "constant") or (is_float(dtype) and dtype.itemsize > 1)
             ):
                 self.choices[name] = choices[name]
 
@@ -217,22 +176,25 @@ class _Loader:
         )
         real = {name: weight.decoded(self.arrays) for name, weight in found.items()}
         choices = self._classify(real)
-        self.quantised = {name: q for name, q in found.items() if chosen or choices[name][0] == "param"}
+        self.quantised = {name: q for name, q in found.items() if chosen or choices[name].group == "param"}
         for name, weight in self.quantised.items():
-            self.arrays[name], self.choices[name] = real[name], ("param", "quantised, under dequantize=True")
-            if self.choices[weight.scale][0] == "param":
-                self.choices[weight.scale] = ("buffer", "a quantised weight's scale")
+            self.arrays[name], self.choices[name] = (
+                real[name],
+                Choice("param", "quantised, under dequantize=True"),
+            )
+            if self.choices[weight.scale].group == "param":
+                self.choices[weight.scale] = Choice("buffer", "a quantised weight's scale")
         message = f"dequantize=True cannot read the layout of {listing(left, 3)}, so they will not train"
         return [message] if left else []
 
     @functools.cached_property
     def _module_names(self) -> dict[str, str]:
-        shapes = {name: x.shape for name, x in self.arrays.items() if self.choices[name][0] != "constant"}
+        shapes = {name: x.shape for name, x in self.arrays.items() if self.choices[name].group != "constant"}
         return module_names(self.proto, self.graph, self.records, shapes, self.quantised)
 
     def _ties(self) -> list[Tie]:
         floats = (name for name, x in self.arrays.items() if is_float(x.dtype) and name not in self.quantised)
-        arrays = {name: self.arrays[name] for name in floats if self.choices[name][0] != "constant"}
+        arrays = {name: self.arrays[name] for name in floats if self.choices[name].group != "constant"}
         if self.records.attributes:
             origins = recorded_origins(arrays, self.records)
         elif self.proto.producer_name == "pytorch":
@@ -279,7 +241,7 @@ class _Loader:
         )
         decided |= {tie.name: decided[tie.source] for tie in ties if tie.source in decided}
         notes.groups |= {
-            name: choice for name, choice in decided.items() if choice[0] != self.choices[name][0]
+            name: choice for name, choice in decided.items() if choice.group != self.choices[name].group
         }
         self.choices |= decided
         is_frozen = dict.fromkeys(notes.frozen_statistics, True) | statistics
@@ -296,7 +258,9 @@ class _Loader:
                     f"trainable: {pattern!r} misses the quantised weights {listing(missed, 3)} "
                     "of layers that it names. To reach them, use load(..., dequantize=True)"
                 )
-                if not matching(pattern, {n: called[n] for n in can_train if self.choices[n][0] == "param"}):
+                if not matching(
+                    pattern, {n: called[n] for n in can_train if self.choices[n].group == "param"}
+                ):
                     raise InvalidError(message)
                 return [message]
         return []
@@ -305,7 +269,7 @@ class _Loader:
         """Leave in the file what saving needs: constants, quantised tensors, and float64 in 32-bit mode."""
         kept = {name for q in self.quantised.values() for name in (q.values, q.scale, q.zero_point)}
         for name, array in self.arrays.items():
-            if self.choices[name][0] == "constant" or canonical(array.dtype) != array.dtype:
+            if self.choices[name].group == "constant" or canonical(array.dtype) != array.dtype:
                 kept.add(name)
         for name in self.built.tensors.keys() - {self.copies.get(name, name) for name in kept}:
             clear_data(self.built.tensors[name])

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from onnx import ModelProto
 
@@ -12,6 +12,11 @@ from jaxonnx._core import InvalidError
 Group: TypeAlias = Literal["param", "frozen", "buffer", "constant"]
 
 _KEY = "jaxonnx.training"  # in the model's `metadata_props`, as JSON
+
+
+class Choice(NamedTuple):
+    group: Group
+    reason: str = ""
 
 
 @dataclass
@@ -27,7 +32,7 @@ class Notes:
         training_graph: "stored" if `training_info` holds another graph for training, "lost" after a cut.
     """
 
-    groups: dict[str, tuple[Group, str]] = field(default_factory=dict)
+    groups: dict[str, Choice] = field(default_factory=dict)
     frozen_statistics: list[str] = field(default_factory=list)
     stop_gradient: list[str] = field(default_factory=list)
     restored: dict[str, str] = field(default_factory=dict)
@@ -39,9 +44,9 @@ def read_notes(proto: ModelProto) -> Notes:
     text = next((entry.value for entry in proto.metadata_props if entry.key == _KEY), "{}")
     try:
         given = Notes(**json.loads(text))
-        groups = {name: (group, str(reason)) for name, (group, reason) in given.groups.items()}
+        groups = {name: Choice(group, str(reason)) for name, (group, reason) in given.groups.items()}
         return Notes(
-            {name: choice for name, choice in groups.items() if choice[0] in get_args(Group)},
+            {name: choice for name, choice in groups.items() if choice.group in get_args(Group)},
             list(map(str, given.frozen_statistics)),
             list(map(str, given.stop_gradient)),
             {name: str(source) for name, source in given.restored.items()},

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxonnx._convert.program.cutting import cut_proto
-from jaxonnx._convert.program.loading import Loaded, Options, Settled, load_program
-from jaxonnx._convert.program.notes import read_notes, write_notes
-from jaxonnx._convert.program.patterns import Choice
+from jaxonnx._convert.program.loading import Loaded, load_program
+from jaxonnx._convert.program.notes import Choice, read_notes, write_notes
+from jaxonnx._convert.program.options import Options, Settled
 from jaxonnx._convert.program.program import Program
 from jaxonnx._convert.program.saving import to_proto
 
@@ -26,10 +26,10 @@ def load_part(
         write_notes(proto, notes)
         proto.ClearField("training_info")
     reasons, sources = dict(program.reasons), {tie.name: tie.source for tie in program.ties}
-    groups: dict[str, Choice] = dict.fromkeys(program.contents.constants, ("constant", ""))
+    groups = dict.fromkeys(program.contents.constants, Choice("constant"))
     for name in (*program.param_names, *program.buffer_names, *sources):
         own = sources.get(name, name)
-        groups[old_names.get(name, name)] = (
+        groups[old_names.get(name, name)] = Choice(
             "param" if own in program.param_names else "buffer",
             reasons.get(own, ""),
         )

@@ -7,11 +7,10 @@ from typing import TypeVar
 
 from jaxonnx._convert.graph import Graph
 from jaxonnx._convert.program.naming import module_of
-from jaxonnx._convert.program.notes import Group
+from jaxonnx._convert.program.notes import Choice
 from jaxonnx._core import InvalidError, did_you_mean, listing
 
 Key = TypeVar("Key")
-Choice = tuple[Group, str]  # and the reason
 _EXACT = 2**20  # the score of a name, above that of any pattern
 
 
@@ -40,15 +39,15 @@ def chosen_by_patterns(
         (score, pattern), (frozen_score, frozen_pattern) = (
             found.get(name, (-1, "")) for found in (thawed, fixed)
         )
-        is_parameter = choices[name][0] in ("param", "frozen")
+        is_parameter = choices[name].group in ("param", "frozen")
         if name in running_means:
             statistics[name] = frozen_score >= score
         if score > frozen_score and (is_parameter or score == _EXACT):
-            decided[name] = ("param", f"trainable={pattern!r}")
+            decided[name] = Choice("param", f"trainable={pattern!r}")
         elif frozen_score >= score and is_parameter:
-            decided[name] = ("frozen", f"frozen={frozen_pattern!r}")
+            decided[name] = Choice("frozen", f"frozen={frozen_pattern!r}")
     reachable = [
-        n for n in thawed if n in decided or n in running_means or choices[n][0] in ("param", "frozen")
+        n for n in thawed if n in decided or n in running_means or choices[n].group in ("param", "frozen")
     ]
     for pattern in trainable:
         if not matching(pattern, {name: names[name] for name in reachable}):
@@ -79,9 +78,11 @@ def chosen_in_format_2(
                     scores.get(name, 0), len(pattern.replace("*", "")) + (names[name] == pattern)
                 )
     reason = "as in the checkpoint"
-    decided: dict[str, Choice] = {name: ("frozen", reason) for name in fixed if choices[name][0] == "param"}
-    reached = (name for name, score in thawed.items() if score or choices[name][0] == "param")
-    return decided | {name: ("param", reason) for name in reached if thawed[name] > fixed.get(name, -1)}
+    decided: dict[str, Choice] = {
+        name: Choice("frozen", reason) for name in fixed if choices[name].group == "param"
+    }
+    reached = (name for name, score in thawed.items() if score or choices[name].group == "param")
+    return decided | {name: Choice("param", reason) for name in reached if thawed[name] > fixed.get(name, -1)}
 
 
 def stopped_values(patterns: Sequence[str], graph: Graph, names: Mapping[str, Sequence[str]]) -> list[str]:

@@ -9,8 +9,7 @@ from onnx import ModelProto
 
 from jaxonnx._convert.graph import Graph, Node, TensorRecords, has_folded_norm
 from jaxonnx._convert.program.naming import before_quantising
-from jaxonnx._convert.program.notes import Group
-from jaxonnx._convert.program.patterns import Choice
+from jaxonnx._convert.program.notes import Choice, Group
 from jaxonnx._convert.program.sensitivity import precise_tables
 from jaxonnx._core import element_type, is_float, is_text, listing
 
@@ -21,7 +20,7 @@ LARGE_TABLE = 2**18
 _ATTRIBUTE_PATH = re.compile(r"(?!val_\d|ortshared_|scalar_tensor|_v_\d|const)[A-Za-z_]\w*(\.\w+)*")
 # In the checkpoints of formats 1 and 2, the inputs of a user's own function for these are parameters.
 _ONCE_WITHOUT_ROLES = ("CDist", "ConvTransposeWithDynamicPads", "DynamicQuantizeLSTM")
-_CONSTANT: Choice = ("constant", "")
+_CONSTANT = Choice("constant")
 _FOLDED_NORM = ". The exporter has folded a norm into it, which no longer trains by itself"
 
 
@@ -103,48 +102,51 @@ def classify(
         if marks or (from_torch and (name in from_constant_nodes or "Constant" in name)):
             # PyTorch writes its literals here, and weights only after fusing or freezing them.
             is_fused = name not in from_constant_nodes if marks else is_frozen_export
-            return ("param", assumed) if is_fused and "learned" in roles else _CONSTANT
+            return Choice("param", assumed) if is_fused and "learned" in roles else _CONSTANT
         if "learned" in roles:
-            return "param", assumed + (_FOLDED_NORM if name.startswith("onnx::Conv") else "")
+            return Choice("param", assumed + (_FOLDED_NORM if name.startswith("onnx::Conv") else ""))
         if _is_mask(array) or _is_base_grid(array):
             return _CONSTANT
         if array.size <= 1:
             is_named = from_torch and _ATTRIBUTE_PATH.fullmatch(name)
             trains = ("bias" in roles and array.ndim) or (is_named and roles & {"weight", "bias"})
-            return ("param", assumed) if trains else _CONSTANT
+            return Choice("param", assumed) if trains else _CONSTANT
         if name in frequencies:
-            return "buffer", "assumed a table of frequencies, since it only leads to a sine or a cosine"
+            return Choice(
+                "buffer", "assumed a table of frequencies, since it only leads to a sine or a cosine"
+            )
         if roles & {"weight", "bias"}:
-            return "param", assumed
-        return "buffer", "assumed fixed, like the mean and deviation that an input is normalised by"
+            return Choice("param", assumed)
+        return Choice("buffer", "assumed fixed, like the mean and deviation that an input is normalised by")
 
     def choice(name: str, array: np.ndarray, roles: set[str]) -> Choice:
         if name in static or is_text(array):
             return _CONSTANT
         if name in dequantized and ("learned" in roles or "quantised" not in roles):
-            return marks.get(name, ("param", "")) if array.size > 1 or "learned" in roles else _CONSTANT
+            return marks.get(name, Choice("param", "")) if array.size > 1 or "learned" in roles else _CONSTANT
         if name in dequantized and "Constant" in name:
             return _CONSTANT  # a literal of PyTorch's, which a quantiser has moved out of its node
         can_train = is_float(array.dtype) and array.dtype.itemsize > 1
         if "state" in roles or ("quantised" in roles and not can_train):
             is_statistic = any("Norm" in node.operator.op_type for node, _ in graph.uses(name))
-            return "buffer", "a running statistic" if is_statistic else "a quantised tensor, or its range"
+            return Choice(
+                "buffer", "a running statistic" if is_statistic else "a quantised tensor, or its range"
+            )
         if not can_train or not (roles or name in marks):
             return _CONSTANT
         group, reason = marks.get(name) or by_use(name, array, roles)
         if group == "param" and "block_scales" in roles and checkpoint_format != 1:
-            return "buffer", "a quantised tensor's scales"
+            return Choice("buffer", "a quantised tensor's scales")
         if group == "frozen" and not roles & {"learned", "bias"}:  # it may be a running statistic
-            return "buffer", reason
-        return group, reason + (
-            _FOLDED_NORM if any(has_folded_norm(n) for n, _ in graph.readers[name]) else ""
-        )
+            return Choice("buffer", reason)
+        is_folded = any(has_folded_norm(node) for node, _ in graph.readers[name])
+        return Choice(group, reason + (_FOLDED_NORM if is_folded else ""))
 
     choices = {name: choice(name, array, all_roles.get(name, set())) for name, array in arrays.items()}
     for name, array in arrays.items():
         is_table = array.size >= LARGE_TABLE and name in all_roles and not is_text(array)
-        if choices[name][0] == "constant" and is_table and name not in static and array.dtype != np.int64:
-            choices[name] = "buffer", "a table that is too large to compile in"
+        if choices[name].group == "constant" and is_table and name not in static and array.dtype != np.int64:
+            choices[name] = Choice("buffer", "a table that is too large to compile in")
     return choices
 
 
@@ -154,7 +156,8 @@ def _own_marks(proto: ModelProto) -> dict[str, Choice]:
     tensors = proto.graph.initializer if proto.producer_name == "jaxonnx" else ()
     floats = (tensor for tensor in tensors if is_float(element_type(tensor.data_type)))
     return {
-        tensor.name: (groups.get(tensor.doc_string, "constant"), "as it was exported") for tensor in floats
+        tensor.name: Choice(groups.get(tensor.doc_string, "constant"), "as it was exported")
+        for tensor in floats
     }
 
 
@@ -166,11 +169,11 @@ def _torch_marks(records: TensorRecords, names: Collection[str]) -> dict[str, Ch
         "constant": "a plain tensor in the source",
     }
     kinds = records.attributes
-    marks: dict[str, Choice] = {name: (kind, reasons[kind]) for name, kind in kinds.items()}
+    marks = {name: Choice(kind, reasons[kind]) for name, kind in kinds.items()}
     # A weight that the exporter transposed loses its mark, but lists what it was made from.
     for name, sources in records.folded_from.items() if kinds else ():
         reason = f"computed by the exporter from {listing(sources)}, and assumed to train in its place"
-        marks.setdefault(name, ("param", reason) if "param" in map(kinds.get, sources) else _CONSTANT)
+        marks.setdefault(name, Choice("param", reason) if "param" in map(kinds.get, sources) else _CONSTANT)
     return {name: marks[origin] for name in names if (origin := records.attribute_of(name))} | marks
 
 

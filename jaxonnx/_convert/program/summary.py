@@ -10,7 +10,8 @@ import onnx
 
 from jaxonnx._convert.files import Source, ValueType, read_model
 from jaxonnx._convert.graph import build, in_running_order, qualified
-from jaxonnx._convert.program.loading import Options, load_program
+from jaxonnx._convert.program.loading import load_program
+from jaxonnx._convert.program.options import Options
 from jaxonnx._convert.program.program import Program
 from jaxonnx._core import printable
 

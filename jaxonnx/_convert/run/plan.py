@@ -216,10 +216,8 @@ class Plan:
 
     def scope(self, weights: Weights, values: Weights, key: Any, **settings: Any) -> Scope:
         """Start a call, with each weight and input in the type that the model computes with."""
-        contents, context = (
-            self.program.contents,
-            replace(self.context, key=key, deferred_errors={}, **settings),
-        )
+        contents = self.program.contents
+        context = replace(self.context, key=key, deferred_errors={}, **settings)
         used = {name: as_data(weights[name]) for name in self.graph.captures if name in weights}
         scope = Scope(used | unwrap_known(dict(values)), context)
         has_float64 = jax.enable_x64.value and self.mode.compute_type is None
@@ -271,10 +269,8 @@ class Plan:
         }
 
     def _trace_first_segment(self, params: Weights, buffers: Weights, feeds: Weights, key: Any) -> Outcome:
-        plan, arrays = (
-            self.in_type_of(params, buffers),
-            {n: x for n, x in feeds.items() if isinstance(x, jax.Array)},
-        )
+        plan = self.in_type_of(params, buffers)
+        arrays = {name: x for name, x in feeds.items() if isinstance(x, jax.Array)}
         segment = in_own_width(plan._first_nodes, self.mode.in_float64)
         outcome = with_automatic_axes(
             segment, {**feeds, **plan._checked(arrays)}, plan.weights(params, buffers), key
@@ -287,11 +283,9 @@ class Plan:
         stop, values, errors = trace_segment(self.graph, range(len(self.graph.nodes)), scope)
         if stop is None:
             return None, wrap_known(self._outputs(scope)), errors
-        return (
-            (_NEEDS_FLAGS, {}, {})
-            if self._waits_for_flags(self.graph.nodes[stop.index], feeds)
-            else (stop, values, errors)
-        )
+        if self._waits_for_flags(self.graph.nodes[stop.index], feeds):
+            return _NEEDS_FLAGS, {}, {}
+        return stop, values, errors
 
     def _waits_for_flags(self, node: Node, feeds: Weights) -> bool:
         """Whether making small inputs static could get a segment past this node."""
