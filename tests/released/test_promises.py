@@ -149,6 +149,10 @@ def test_a_pickle_from_a_later_release_says_so(monkeypatch):
         pickle.loads(data)
 
 
+# Each has its upgrade step in CHANGELOG.md.
+CHANGED_DEFAULTS = {("jaxonnx.export", "opset KEYWORD_ONLY 22"): "opset KEYWORD_ONLY None"}
+
+
 @pytest.mark.parametrize("module", make.MODULES)
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 def test_every_released_signature_holds(folder, module):
@@ -157,6 +161,7 @@ def test_every_released_signature_holds(folder, module):
     for name, released in json.loads((folder / "signatures.json").read_text()).items():
         if max((m for m in make.MODULES if name.startswith(f"{m}.")), key=len) != module:
             continue
+        released = [CHANGED_DEFAULTS.get((name, parameter), parameter) for parameter in released]
         positional = [parameter for parameter in released if "POSITIONAL" in parameter]
         assert [p for p in today[name] if "POSITIONAL" in p][: len(positional)] == positional, name
         assert set(released) <= set(today[name]), name
