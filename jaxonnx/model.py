@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, Any, Literal
 
 import jax
@@ -48,6 +49,7 @@ from jaxonnx._core import (
     require,
 )
 from jaxonnx._inspect import NonFinite, Summary, first_non_finite, gradients_of, summary_of
+from jaxonnx._source import write_source
 
 _AS_WRITTEN = Mode()
 
@@ -331,6 +333,13 @@ class Model:
         weights go in a new data file beside it, so such a model needs a path.
         """
         writer_to(path)(self.to_proto())
+
+    def write_source(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the model as a Python file to read and edit, with its weights. Gives the path of `model.py`.
+
+        The file has `load_weights()` and `apply(weights, *inputs)`. No existing file is overwritten.
+        """
+        return write_source(self._program, self.params, self.buffers, folder)
 
     def cut(self, outputs: Sequence[str] | None = None, *, inputs: Sequence[str] = ()) -> "Model":
         """The part of the model that computes `outputs`, as a model with only the weights it needs.

@@ -15,6 +15,7 @@ LAYERS = [
         "_convert",
         "convert",
         "_inspect",
+        "_source",
         "model",
         "_export",
         "_pytorch",

@@ -15,7 +15,7 @@ import numpy as np
 
 import jaxonnx
 from jaxonnx._cli import comparison
-from jaxonnx._convert.files import CacheFolder, file_errors, file_to_write, replacing
+from jaxonnx._convert.files import CacheFolder, file_errors, write_arrays
 from jaxonnx._convert.passes import Mode, changes
 from jaxonnx._convert.program import inspect_file
 from jaxonnx._convert.run import file_graph
@@ -52,12 +52,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jaxonnx",
-        description="Inspect, check and run ONNX models with JAX.",
+        description="Inspect, check and run ONNX models with JAX, or write them as JAX source.",
         epilog="Exit codes: 0 success; 1 unsupported operators or different results; 2 bad input or usage.",
     )
     parser.add_argument("--version", action="version", version=jaxonnx.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (_inspect, _check, _run):
+    for command in (_inspect, _check, _run, _source):
         sub = commands.add_parser(command.__name__[1:], help=command.__doc__, description=command.__doc__)
         sub.set_defaults(command=command, x64=False)
         sub.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
@@ -65,6 +65,9 @@ def _parser() -> argparse.ArgumentParser:
         if command is _inspect:
             sub.add_argument("--nodes", action="store_true", help="list every node, in running order")
             sub.add_argument("--passes", action="store_true", help="show what each pass changes in the graph")
+        elif command is _source:
+            sub.add_argument("folder", type=Path, metavar="FOLDER", help="where model.py and its weights go")
+            sub.add_argument("--x64", action="store_true", help="write a float64 model for JAX's 64-bit mode")
         else:
             text = "an .npz of inputs by name, .npy files in input order, or NAME=FILE.npy"
             sub.add_argument("inputs", nargs="*", metavar="INPUT", help=text)
@@ -159,18 +162,16 @@ def _run(args: argparse.Namespace) -> Outcome:
         arrays |= {
             key: _storable(key, item, declared.dtype) for key, item in parts.items() if item is not None
         }
-    # Not np.savez, whose keyword arguments would clash with an output named "file".
-    with (
-        file_errors(args.output, "write"),
-        replacing(file_to_write(args.output)) as file,
-        zipfile.ZipFile(file, "w") as archive,
-    ):
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array)
+    write_arrays(args.output, arrays)
     outputs = {name: describe(array) for name, array in arrays.items()}
     lines = [*(f"{name}  {type_}" for name, type_ in outputs.items()), f"Wrote {args.output}"]
     return {"outputs": outputs, "file": str(args.output)}, lines, True
+
+
+def _source(args: argparse.Namespace) -> Outcome:
+    """write a model as a Python file to read and edit, with its weights"""
+    path = load(args.model).write_source(args.folder)
+    return {"file": str(path)}, [f"Wrote {path}"], True
 
 
 def _storable(name: str, value: Any, declared: np.dtype | None) -> np.ndarray:

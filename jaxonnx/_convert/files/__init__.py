@@ -13,4 +13,4 @@ from jaxonnx._convert.files.protos import (
     has_data,
 )
 from jaxonnx._convert.files.reading import Source, file_errors, graphs_of, read_model, sparse_tensors_of
-from jaxonnx._convert.files.writing import MAX_INLINE_BYTES, file_to_write, replacing, writer_to
+from jaxonnx._convert.files.writing import MAX_INLINE_BYTES, write_arrays, writer_to

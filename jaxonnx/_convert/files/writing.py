@@ -6,10 +6,12 @@ import io
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 from onnx import ModelProto, TensorProto
 
 from jaxonnx._convert.files.reading import all_tensors, file_errors
@@ -92,6 +94,18 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Write an .npz file. The keyword arguments of `np.savez` would clash with an array named "file"."""
+    with (
+        file_errors(path, "write"),
+        replacing(file_to_write(path)) as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)
 
 
 def _move_data_out(proto: ModelProto, file: IO[bytes], location: str) -> None:

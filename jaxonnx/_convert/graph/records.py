@@ -86,7 +86,8 @@ def source_calls(nodes: Iterable[Node]) -> dict[SourceCall, list[Node]]:
 
 def source_module(node: Node) -> str | None:
     scopes = _quoted(node.metadata.get(_SCOPES, ""))
-    return (scopes[-2] if len(scopes) > 1 else "") if scopes else None  # the last is the operator
+    module = scopes[-2] if len(scopes) > 1 else ""  # the last is the operator
+    return None if not scopes else "" if module.startswith("_empty_nn_module_stack") else module
 
 
 def was_training(norm: Node) -> bool:
