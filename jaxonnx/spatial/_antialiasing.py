@@ -22,7 +22,7 @@ from jaxonnx.spatial._coordinates import central_difference
 from jaxonnx.spatial._pyramid import located, packed, top_level
 
 # Each probe's offset along each side of the footprint. In an oblong footprint each becomes two, at plus and
-# minus `_SPLIT`, and the eight then lie evenly along every side. These had the least error on zone plates.
+# minus `_SPLIT`, and the eight then lie evenly along every side. They were chosen on zone plates.
 _PROBES = np.array([[-5, -3, -5], [5, 3, -3], [-3, 5, 5], [3, -5, 3]]) / 16
 _SPLIT = (1 / 8, -1 / 8, 1 / 8)
 Vector = list[Array]  # one array for each axis, in array order
@@ -64,7 +64,10 @@ def _cost_of_a_row(x: Array, points: Array) -> int:
         return 1
     count = math.prod(points.shape[:-1])
     temporaries = count * x.shape[1] * 4 ** (x.ndim - 1)
-    return max(min(temporaries, 2**24, 2**27 * count // x.size) // points.shape[1], 1)
+    most = min(
+        2**24, 2**27 * count // x.size
+    )  # 16 parts, or fewer if the image is much larger than the output
+    return max(min(temporaries, most) // points.shape[1], 1)
 
 
 def _footprints(
@@ -73,16 +76,13 @@ def _footprints(
     """For some rows of the output: each footprint's centre, its sides, and whether one is over a pixel."""
 
     def at(grid: Array, rows: Array) -> Vector:
-        grid = jnp.broadcast_to(grid, points.shape).astype(points.dtype)
-        return [
-            computed_once(c) for c in jnp.unstack(jnp.take(grid, rows, axis=1, mode="clip"), axis=-1)[::-1]
-        ]
+        some = jnp.take(jnp.broadcast_to(grid, points.shape).astype(points.dtype), rows, axis=1, mode="clip")
+        return [computed_once(c) for c in jnp.unstack(some, axis=-1)[::-1]]
 
     centre = at(points, rows)
     if sides is None:
-        is_edge = lax.expand_dims(
-            (rows == 0) | (rows == points.shape[1] - 1), [0, *range(2, points.ndim - 1)]
-        )
+        is_edge = (rows == 0) | (rows == points.shape[1] - 1)
+        is_edge = lax.expand_dims(is_edge, [0, *range(2, points.ndim - 1)])
         changes = map(jnp.subtract, at(points, rows + 1), at(points, rows - 1))
         steps = [[central_difference(c, axis) for c in centre] for axis in range(points.ndim - 2, 1, -1)]
         steps.append([jnp.where(is_edge, change, change / 2) for change in changes])

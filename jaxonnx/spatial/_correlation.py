@@ -18,7 +18,10 @@ Window = tuple[int, ...]
 
 def squared_correlations(a: Array, b: Array, weights: Array | None, window: Window) -> Array:
     """(N, C, *spatial), from two images of that shape. Pixels of weight 0 do not set their scale."""
-    forward, gradients = (functools.partial(f, window) for f in (_squared_correlations, _gradients))
+    forward, gradients = (
+        functools.partial(_squared_correlations, window),
+        functools.partial(_gradients, window),
+    )
     return with_vjp(forward, gradients, (0,) * 5)(a, b, _scale(a, weights), _scale(b, weights))
 
 

@@ -69,8 +69,8 @@ def _checked_fit(
     source: Numbers,
     target: Numbers,
     weights: Numbers | None,
-    source_rest: Array,
-    target_rest: Array,
+    source_rest: Numbers,
+    target_rest: Numbers,
     *,
     kind: Kind,
 ) -> Array:

@@ -95,7 +95,9 @@ def _first_guess(flow: Array) -> Array:
     places = jnp.where((jnp.abs(2 * landings - last) <= last + 1).all(-1), number_at(landings), count)
     written = jax.vmap(lambda at, own: jnp.zeros_like(own).at[at].max(own, mode="drop"))(places, own)
     jumps = [sign * jump * unit for jump in _JUMPS for unit in np.eye(rank) for sign in (-1, 1)]
-    best, _ = lax.scan(try_neighbour, nearer(own, written), np.array(jumps, flow.dtype)[:, None, None])
+    best, _ = lax.scan(
+        try_neighbour, nearer(own, written), jnp.asarray(np.array(jumps, flow.dtype)[:, None, None])
+    )
     # On the border itself, Newton's method would take the derivatives of what lies outside.
     sources = take(pixels, best)
     return (sources + jnp.clip(last / 2 - sources, -0.25, 0.25) - pixels).reshape(flow.shape)

@@ -66,7 +66,7 @@ def require_spacing(spacing: Any, name: str) -> None:
 @_checking
 def refusing_label_maps(given: dict[str, Any]) -> None:
     for name in ("a", "b"):
-        x = given.get(name)
+        x: Any = given.get(name)
         if hasattr(x, "dtype") and is_integer(x.dtype) and is_readable(x):
             largest = known(x, name).max(initial=0)
             expected = "0 or 1, in a channel for each label: jax.nn.one_hot(labels, count, axis=1)"
@@ -75,7 +75,7 @@ def refusing_label_maps(given: dict[str, Any]) -> None:
 
 @_checking
 def checked_sampling(given: dict[str, Any]) -> None:
-    x = given.get("x")
+    x: Any = given.get("x")
     if isinstance(x, list | tuple):
         with contextlib.suppress(*OPERAND_ERRORS):
             x = as_data(x)

@@ -131,7 +131,8 @@ def bspline_points(displacements: Tensor, points: Numbers, *, shape: Ints) -> Ar
 
 def cubic_bspline(offset: Tensor) -> Tensor:
     """The weight of a control at this many spacings away."""
-    xp, distance = namespace(offset), abs(offset)
+    xp = namespace(offset)
+    distance = xp.abs(offset)
     outer = xp.maximum(2 - distance, 0) ** 3 / 6
     return xp.where(distance < 1, 2 / 3 - offset**2 * (1 - distance / 2), outer)
 

@@ -188,7 +188,8 @@ def _images_and_weights(
     require(fits, found, "(N, C, *spatial) for both, with the same channels and sizes, and none of them 0")
     require("c" not in (a.dtype.kind, b.dtype.kind), f"images of {a.dtype} and {b.dtype}", "real numbers")
     dtype, channels = working_type(a.dtype, b.dtype), -1 if flag(channels_last, "channels_last") else 1
-    images = [jnp.moveaxis(x, channels, 1).astype(dtype) for x in (a, b)]
+    # A fixed image is often a constant, and without the barrier XLA would work on it slowly while compiling.
+    images = [jnp.moveaxis(lax.optimization_barrier(x), channels, 1).astype(dtype) for x in (a, b)]
     weights = None if mask is None else _weights(mask, images[0].shape[2:], dtype)[:, None]
     batch = common_batch(a=a, b=b, **({} if mask is None else {"mask": mask}))
     a, b = (_finite_where_masked(jnp.broadcast_to(x, (batch, *x.shape[1:])), weights) for x in images)
@@ -200,7 +201,7 @@ def _weights(mask: Tensor, sizes: tuple[int, ...], dtype: np.dtype) -> Array:
     require(
         fits, f"mask of shape {jnp.shape(mask)}", f"real numbers of shape (N, {', '.join(map(str, sizes))})"
     )
-    return jnp.asarray(mask, dtype)
+    return lax.optimization_barrier(mask).astype(dtype)
 
 
 def _finite_where_masked(x: Array, weights: Array | None) -> Array:
@@ -229,7 +230,7 @@ def _joint_histogram(bins: int, a: Array, b: Array, weights: Array) -> Array:
     centres = (np.arange(-2, bins + 2) + 0.5).astype(a.dtype)[None, None, None]
 
     def spread(x: Array) -> Array:
-        return cubic_bspline(x[..., None] - centres)
+        return jnp.asarray(cubic_bspline(x[..., None] - centres))
 
     def count(a: Array, b: Array, weights: Array) -> Array:
         return exact_matmul((spread(a) * weights[..., None]).mT, spread(b))

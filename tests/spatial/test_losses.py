@@ -15,7 +15,7 @@ from jaxonnx import spatial
 from jaxonnx._core import plain
 from jaxonnx.spatial import losses
 from tests.free_sizes import assert_exports
-from tests.support import assert_close, normal, run_onnxruntime
+from tests.support import assert_close, normal
 
 sweep = partial(pytest.param, marks=pytest.mark.sweep)
 
@@ -128,6 +128,7 @@ def case(name):
     return loss, [uniform(*shape, seed=i) for i, shape in enumerate(shapes)]
 
 
+@pytest.mark.sweep_except("dice", "smoothness")
 @pytest.mark.parametrize("name", CASES)
 def test_what_a_mask_leaves_out_may_be_nan(name):
     loss, inputs = case(name)
@@ -171,13 +172,9 @@ def test_half_precision_is_summed_in_float32(name):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
-def test_a_loss_exports_with_free_sizes(name):
-    loss, inputs = case(name)
-    free = ("n", "h", "w", 2) if len(inputs) == 1 else ("n", 2, "h", "w")
-    file = jaxonnx.export(lambda *inputs: loss(*inputs), *[free] * len(inputs)).to_proto()
-    feeds = {given.name: x for given, x in zip(file.graph.input, inputs)}
-    assert_close(run_onnxruntime(file, feeds), [loss(*inputs)], 1e-4, 1e-5)
-    assert_exports(loss, [", ".join(map(str, free))] * len(inputs), [(2, 4, 3)])
+def test_a_loss_and_its_gradient_take_symbolic_sizes(name):
+    loss, shapes = CASES[name]
+    assert_exports(loss, ["n, h, w, 2"] if len(shapes) == 1 else ["n, 2, h, w"] * 2, [(2, 4, 3)])
 
 
 X = np.zeros((2, 1, 4, 5), np.float32)

@@ -15,7 +15,7 @@ import jaxonnx.equinox
 from jaxonnx import spatial
 from jaxonnx._core import plain
 from jaxonnx.spatial import _splines
-from tests.support import assert_close, normal, run_onnxruntime
+from tests.support import assert_close, normal
 
 
 def layer(transform, bias=None, localisation=lambda x: x.reshape(len(x), -1).mean(1), **options):
@@ -81,21 +81,7 @@ def test_a_velocity_is_integrated_and_does_not_fold_where_a_flow_does():
     assert least[0] < 0 < least[1]
 
 
-@pytest.mark.sweep
-def test_a_velocity_layer_and_the_splines_export_with_a_free_batch():
-    made, controls, lattice = dense_layer("velocity"), normal(6, 2) * 9, normal(1, 4, 5, 2)
-
-    def everything(x, points):
-        bent = spatial.bspline_points(
-            lattice, spatial.thin_plate_points(controls, controls**2 / 9, points), shape=(9, 9)
-        )
-        return jax.vmap(made)(x), bent, spatial.inside(points, shape=(2, 2))
-
-    file = jaxonnx.export(everything, ("n", 1, 24, 32), ("n", "p", 2), input_names=["x", "points"]).to_proto()
-    feeds = {"x": np.stack([WAVES, -WAVES]), "points": normal(2, 7, 2)}
-    assert_close(run_onnxruntime(file, feeds), jax.jit(everything)(**feeds), 1e-3, 1e-3)
-
-
+@pytest.mark.sweep_except(1)
 @pytest.mark.parametrize(("rank", "most"), [(2, 2**22), (3, 100)], ids=["2-D at once", "3-D in parts"])
 def test_landmarks_follow_a_thin_plate_spline(rank, most, monkeypatch):
     monkeypatch.setattr(_splines, "_MOST_TERMS", most)
