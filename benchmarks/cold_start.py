@@ -76,5 +76,7 @@ def tables(names, against, seconds, runs):
     inferring[ORT] = ("onnx_runtime", _ROOT)
     inputs = {name: ZOO[name].inputs(1) for name in names}
     yield from _table("Load and first call", inferring, inputs, seconds, runs)
+    cached = {US: ("cached_inference", _ROOT), ORT: inferring[ORT]}
+    yield from _table("The same, with an earlier process's cache", cached, inputs, seconds, runs + 1)
     if trained := {name: feeds for name, feeds in INPUTS.items() if name in names}:
         yield from _table("Compiling the training step", training, trained, seconds, runs)

@@ -7,6 +7,7 @@ Imports come before the clock starts, and `jaxonnx` may be any checkout's, so on
 import json
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -39,15 +40,20 @@ def onnx_runtime(path, feeds):
     return time.perf_counter() - start, lambda: session.run(None, feeds)
 
 
-def inference(path, feeds):
+def inference(path, feeds, **options):
     import jax
 
     import jaxonnx
 
     start = time.perf_counter()
-    model = jaxonnx.load(path)
+    model = jaxonnx.load(path, **options)
     jax.block_until_ready(model.run(feeds))
     return time.perf_counter() - start, lambda: jax.block_until_ready(model.run(feeds))
+
+
+def cached_inference(path, feeds):
+    """The cache lies beside the feeds, which all starts of one model share."""
+    return inference(path, feeds, cache=Path(sys.argv[3]).with_name("cache"))
 
 
 def training(path, feeds):
