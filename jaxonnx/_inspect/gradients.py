@@ -48,7 +48,8 @@ def gradients_of(
 
     points: dict[str, jax.Array] = {}  # by the names that they are fed under
     for name in tensors.values():
-        if not (hasattr(x := given.get(name), "dtype") and is_float(x.dtype)):
+        x: Any = given.get(name)
+        if not (hasattr(x, "dtype") and is_float(x.dtype)):
             raise InvalidError(f"wrt: {name!r} is {describe(x)}, and only a float tensor has a gradient")
         if name in inner:
             points[offset_of(name)] = jnp.full(x.shape, -0.0, x.dtype)  # adding it changes no bit

@@ -147,7 +147,7 @@ class _Trail:
             text = f"{node or 'the loss'} gives {what} value{'s' * ((nans or total) > 1)} in {where}"
             text += f", at iteration {', '.join(str(int(i)) for i in step)}" if step else ""
             text += f". Its input {in_file(earlier[0][1])!r} is not finite to begin with" if earlier else ""
-            found = NonFinite(node and node.label, tensor, self.phase, text)
+            found = NonFinite(node.label if node else None, tensor, self.phase, text)
             self.blames[name] = _Blame(not nans, next(self._clock), found)
 
 

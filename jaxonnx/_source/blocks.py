@@ -212,13 +212,13 @@ def _runs(body: list[Statement]) -> Iterator[tuple[float, int, list[int]]]:
 
 
 def _name(spans: list[_Span], taken: set[str]) -> str:
-    paths = Counter(tuple(filter(None, map(identifier, span.module)))[-2:] for span in spans)
-    path = paths.most_common(1)[0][0]
-    is_whole = len({span.module for span in spans}) == len(spans)
-    if not (path and is_whole):
+    """What the modules are called, if they agree but for their numbers."""
+    paths = [[name.rstrip("0123456789_") for name in map(identifier, span.module) if name] for span in spans]
+    shared = _common([path[::-1][:2] for path in paths])
+    if not shared or len({span.module for span in spans}) < len(spans):
         return unused_name("block", taken)
-    is_free = path[-1] not in taken and path[-1] not in RESERVED
-    return unused_name(path[-1] if is_free else "_".join(path), taken)
+    is_free = shared[0] not in taken and shared[0] not in RESERVED
+    return unused_name(shared[0] if is_free else "_".join(reversed(shared)), taken)
 
 
 def _is_weight(hole: str) -> bool:

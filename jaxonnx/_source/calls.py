@@ -28,7 +28,7 @@ class Call(NamedTuple):
     """`function(*leading, *inputs, **attributes)`.
 
     Attributes:
-        count: How many results it gives as a tuple; 0 for one array.
+        results: How many results it gives as a tuple; 0 for one array.
         defaults: The attributes that need not be written.
         then: Gets the result as code, and gives the code of a statement that follows.
     """
@@ -36,7 +36,7 @@ class Call(NamedTuple):
     function: str
     inputs: Sequence[Value | None]
     attributes: Mapping[str, Any]
-    count: int = 0
+    results: int = 0
     leading: tuple[str, ...] = ()
     defaults: frozenset[str] = frozenset()
     then: Callable[[str], str] | None = None
@@ -54,7 +54,8 @@ def call_for(node: Node, inputs: Sequence[Value | None], opsets: Mapping[str, in
         return _internal(node, inputs)
     function = declared.function
     if isinstance(function, functools.partial):
-        function, attributes = function.func, function.keywords | attributes
+        attributes = function.keywords | attributes
+        function = function.func
     if function in _public_names():
         return _public(_public_names()[function], inputs, attributes, count)
     return _by_todays_operators(node, inputs) or _as_model(node, inputs, opsets)
@@ -99,7 +100,7 @@ def _by_todays_operators(node: Node, inputs: Sequence[Value | None]) -> Call | N
             return _public(snake_case(op_type), inputs, {})
         return Call("over_last_axes", inputs, attributes, leading=(f"ops.{snake_case(op_type)}",))
     if op_type == "Squeeze" and (second is None or second.constant is not None):
-        return _public("squeeze", inputs if second and np.size(second.constant) else inputs[:1], {})
+        return _public("squeeze", inputs if second and second.items else inputs[:1], {})
     if op_type == "Split":
         parts = {} if second else {"num_outputs": len(node.outputs)}
         return _public("split", inputs, attributes | parts, len(node.outputs))

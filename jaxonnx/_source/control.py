@@ -80,7 +80,8 @@ def _is_true(x: Value | None) -> bool:
 
 
 def _loop(writer: "Translator", node: Node, inputs: list[Any]) -> Sequence[Value]:
-    (count, going, *first), body = [*inputs, None, None][: max(len(inputs), 2)], node.subgraphs["body"]
+    padded: list[Any] = [*inputs, None, None]
+    (count, going), first, body = padded[:2], inputs[2:], node.subgraphs["body"]
     if count and count.constant is not None and count.constant.item() >= _UNBOUNDED:
         count = None
     index, state, int64 = variable("index"), _carried(first, "state"), np.dtype(np.int64)

@@ -100,7 +100,7 @@ class Sizes:
             return [item for part in inputs for item in part.items]
         if any(other is not None and other.constant is None for other in rest):
             return None
-        settings = [None if other is None else other.constant.tolist() for other in rest] + [None] * 4
+        settings: list[Any] = [other and other.constant.tolist() for other in rest] + [None] * 4
         if op_type == "Gather" and x.form == "list":
             index = settings[0]
             return (

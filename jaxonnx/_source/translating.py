@@ -226,13 +226,14 @@ class Translator:
             seeded = ["seeded=True"] if "seed" in node.attributes else []
             arguments.append(f"key=stream({', '.join([self.key, index, *self.steps, *seeded])})")
         wrapper = "in_64_bits" if is_wide else {"array": "on_host", "setting": "eagerly"}.get(form)
-        function, *arguments = [*([wrapper] if wrapper else []), call.function, *call.leading, *arguments]
+        function = wrapper or call.function
+        arguments[:0] = [call.function, *call.leading] if wrapper else call.leading
         hint = _RESULTS.get(declared.op_type) or identifier(declared.op_type.replace("MatMul", "Matmul"))
         hint = "estimate" if declared.op_type.endswith("OnFloats") else hint
         sources = [x.code for x in call.inputs if x and MARK.fullmatch(x.code) and not x.is_known]
         called = hint_of(sources[0]) if len(sources) == 1 and not self.module else ""
-        names = [variable(name) for name in _result_names(node, call.count)] or [variable(called)]
-        targets = names[0] + "," if call.count == 1 else ", ".join(names)
+        names = [variable(name) for name in _result_names(node, call.results)] or [variable(called)]
+        targets = names[0] + "," if call.results == 1 else ", ".join(names)
         is_tie = node.name in self._ties
         self.body.append(Statement(targets, f"{function}({', '.join(arguments)})", self.module, hint, is_tie))
         if call.then:
@@ -335,8 +336,7 @@ class Translator:
         assert array is not None
         if not 0 < array.size <= LONGEST_LIST or x.dtype.kind not in "biuf" or x.dtype.isbuiltin != 1:
             return self._stored(array, re.split("[./:]", x.name)[-1] or hint)
-        items = np.empty(array.shape, object)
-        items.flat = list(array.flat)
+        items = np.fromiter(array.flat, object).reshape(array.shape)  # NumPy scalars, which print short
         return literal(f"np.array({plain_code(items.tolist())}, {dtype})", hint)
 
     def as_wide(self, x: Value) -> str:

@@ -100,7 +100,11 @@ def plain_code(value: Any, shortens: bool = False) -> str:
 
 def result_type(node: Node, position: int, inputs: Sequence[Value | None]) -> np.dtype | None:
     """The element type of a node's result, as its schema gives it. None if that does not tell."""
-    op_type, attributes, types = node.operator.op_type, node.attributes, [x and x.dtype for x in inputs]
+    op_type, attributes, types = (
+        node.operator.op_type,
+        node.attributes,
+        [x.dtype if x else None for x in inputs],
+    )
     if op_type in ("StopGradient", "WithGradientOf", "ClampGradient", "FirstExtremeGradient"):
         return types[0]
     if op_type == "ConstantOfShape":
@@ -113,7 +117,7 @@ def result_type(node: Node, position: int, inputs: Sequence[Value | None]) -> np
     output = schema.outputs[min(position, len(schema.outputs) - 1)]
     if len(output.types) == 1:
         only = {"tensor(int64)": np.int64, "tensor(bool)": np.bool_}.get(next(iter(output.types)))
-        return only and np.dtype(only)
+        return np.dtype(only) if only else None
     same = (dtype for formal, dtype in zip(schema.inputs, types) if formal.type_str == output.type_str)
     return next((dtype for dtype in same if dtype is not None), None)
 

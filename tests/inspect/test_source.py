@@ -65,6 +65,14 @@ GRAPHS = {
     "quantised product": """a = QuantizeLinear(x, tenth, middle)
         b = QLinearMatMul(a, tenth, middle, q, tenth, middle, one, middle)
         y = DequantizeLinear(b, tenth, middle)""",
+    "guarded functions": """a = Relu(x) b = Sub(a, a) q1 = Div(a, b) t = Atan(q1) low = Less(b, zero)
+        u = Where(low, a, t) s = Sin(a) r = Div(s, a) none = Equal(a, zero) v = Where(none, one, r)
+        l = Log(a) m = Mul(a, l) z = Where(none, zero, m) y = Sum(u, v, z)""",
+    "quantised convolution": """u = Unsqueeze(x, third) a = QuantizeLinear(u, tenth, middle)
+        b = QLinearConv(a, tenth, middle, filters, tenth, middle, one, middle)
+        y = DequantizeLinear(b, tenth, middle)""",
+    "unsigned": """a = Abs(x) b = Cast<to = 12>(a) c = BitwiseNot(b) d = Cast<to = 7>(c) e = Mod(d, i3)
+        y = Gather(w, e)""",
     "fused": "a = com.microsoft.BiasGelu(x, w) y = com.microsoft.QuickGelu(a)",
     "if": """t = ReduceSum(x) c = Greater(t, zero)
         y = If(c) <then_branch = a () => (u) { u = Mul(x, w) }, else_branch = b () => (v) { v = Sin(x) }>""",
@@ -116,6 +124,22 @@ def test_buffers_and_stopped_tensors_pass_no_gradient(tmp_path):
     source, x = written(model, tmp_path), normal(2, 4)
     of_weights, of_x = jax.grad(lambda *a: source.apply(*a).sum(), (0, 1))(source.load_weights(), x)
     assert_close([of_weights["w"], of_x], [np.zeros(4), np.sin(x) * STORED["w"]])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "call", "expected"),
+    [
+        ("y = Clip(x, zero, one)", "clamp.default](args = (%x, 0, 1)", [1, 1, 1, 0]),
+        ("y = Clip(x, zero, one)", "hardtanh.default](args = (%x, 0, 1)", [0, 0, 0, 0]),
+        ("y = ReduceMin(x, second)", "min.dim](args = (%x, 1)", [1, 0, 0, 0]),
+    ],
+)
+def test_bounds_and_ties_have_the_gradient_of_the_recorded_call(nodes, call, expected, tmp_path):
+    proto = model_of(nodes).to_proto()
+    record = f"%y : [num_users=1] = call_function[target=torch.ops.aten.{call}, kwargs = {{}})"
+    proto.graph.node[0].metadata_props.add(key="pkg.torch.onnx.fx_node", value=record)
+    source = written(jaxonnx.load(proto), tmp_path)
+    assert jax.grad(lambda x: source.apply({}, x).sum())(np.float32([[0, 0, 1, 2]])).tolist() == [expected]
 
 
 def test_random_numbers_follow_the_key(tmp_path):
