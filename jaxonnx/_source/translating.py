@@ -7,8 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
-from jaxonnx._convert.graph import REVIEWED, Graph, Node, find_statics, in_file, schema_of, static_inputs
+from jaxonnx._convert.graph import (
+    REVIEWED,
+    Graph,
+    Node,
+    find_statics,
+    in_file,
+    knowable,
+    schema_of,
+    static_inputs,
+)
 from jaxonnx._convert.program import module_of
 from jaxonnx._convert.run import Plan, Scope, evaluate
 from jaxonnx._core import UnsupportedError, is_text
@@ -62,6 +72,17 @@ def _result_names(node: Node, count: int) -> list[str]:
     return (["part"] * count if declared.op_type == "Split" else names + [""] * count)[:count]
 
 
+def _leading_to_doubles(graph: Graph, constants: Mapping[str, Any]) -> set[str]:
+    """Tables are often worked out in float64, which only the host has. So is what they are made of."""
+    doubles = {name for name, x in constants.items() if x is not None and x.dtype == np.float64}
+    nodes = (
+        n for n in graph.all_nodes if n.attributes.get("to") == TensorProto.DOUBLE or doubles & {*n.inputs}
+    )
+    return graph.upstream((name for n in nodes for name in n.values_read), lambda _: True) & knowable(
+        graph, constants
+    )
+
+
 def _may_pass_32_bits(x: Value, is_data: bool) -> bool:
     return is_data if holds_floats(x) else str(x.dtype) in ("uint32", "uint64")
 
@@ -84,7 +105,7 @@ class Translator:
         small = {name: t for name, t in types.items() if len(t.shape or ()) <= 1 and not t.containers}
         self.settings = settings = static_inputs(graph, known, small)[1]
         self.changing: Set[str] = frozenset()
-        self.statics = find_statics(graph, [*known, *settings])
+        self._wanted = find_statics(graph, [*known, *settings]).wanted | _leading_to_doubles(graph, known)
         self.values: dict[str, Value] = {
             name: replace(constant_value(known[name]), name=name)
             for name in graph.captures
@@ -175,7 +196,7 @@ class Translator:
         read = [x for i, x in enumerate(inputs) if x and declared.input_name(i) not in declared.metadata]
         is_known = all(x.is_known for x in read) and "key" not in declared.keywords
         has_doubles = any(t is not None and t == np.float64 for t in (*dtypes, *(x.dtype for x in read)))
-        is_wanted = not self.statics.wanted.isdisjoint(node.outputs)
+        is_wanted = not self._wanted.isdisjoint(node.outputs)
         if is_known and (found := self._folded(node, inputs, is_wanted or has_doubles)):
             return found
         if is_known and op_type in ("Shape", "Size") and inputs[0].form == "array":

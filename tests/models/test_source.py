@@ -2,18 +2,32 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import jaxonnx
+from tests.inspect.test_source import GRAPHS, model_of
 from tests.inspect.written import of_model, value_and_gradients, written
 from tests.models.zoo import ZOO, path_of
 
 MOST_LINES = {"resnet-50": 150, "resnet-50-unfused": 150, "minilm": 200}
-# In these one rounding decides another, so they agree with themselves no better under two compilations.
-COARSE = {"minilm-int8": 5e-2, "minilm-fused-float16": 2e-2}
+TOLERANCES = {"minilm-fused-float16": 5e-3}  # a few roundings of float16
+
+
+def assert_passes_ruff(folder):
+    for rules in (["--isolated"], ["--config", Path(__file__).parents[2] / "pyproject.toml"]):
+        subprocess.run(
+            [sys.executable, "-m", "ruff", "check", "--no-cache", "-q", *rules, folder], check=True
+        )
+
+
+def test_small_graphs_pass_ruff(tmp_path):
+    for i, nodes in enumerate(GRAPHS.values()):
+        model_of(nodes, max_loop_iterations=8).write_source(tmp_path / str(i))
+    assert_passes_ruff(tmp_path)
 
 
 def error(actual, expected):
@@ -28,14 +42,14 @@ def error(actual, expected):
 @pytest.mark.parametrize("name", [name for name in ZOO if name != "piper"])
 def test_source_gives_the_models_outputs_and_gradients(name, tmp_path):
     source = written(jaxonnx.load(path_of(name)), tmp_path)
-    subprocess.run([sys.executable, "-m", "ruff", "check", "--isolated", "-q", tmp_path], check=True)
+    assert_passes_ruff(tmp_path)
     assert len(source.text.splitlines()) < MOST_LINES.get(name, 2000)
     model, weights = jaxonnx.load(path_of(name), weight_names="modules"), source.load_weights()
     small, large = ([feeds[key] for key in model.input_names] for feeds in map(ZOO[name].inputs, (0, 1)))
     errors = [*map(error, value_and_gradients(source.apply, weights, small), of_model(model, small))]
     errors.append(error(jax.jit(lambda weights: source.apply(weights, *large))(weights), model(*large)))
     print(name, len(source.text.splitlines()), "lines; errors", *(f"{e:.0e}" for e in errors))
-    assert max(errors) < COARSE.get(name, 1e-3)
+    assert max(errors) < TOLERANCES.get(name, 1e-3)
 
 
 def test_a_model_whose_shapes_depend_on_values_is_refused(tmp_path):
