@@ -105,8 +105,8 @@ def _dense(builder: Builder, y: Tensor, costly: Tensor, x: Tensor, w: Tensor, b:
 @_fusion(("Div", ("ReduceSum@total", "x"), "count"))
 def _mean(builder: Builder, y: Tensor, total: Tensor, x: Tensor, count: Tensor) -> Tensor | None:
     axes = _attributes(total)["axes"]
-    if number(count) != math.prod(x.shape[axis] for axis in axes):
-        return None
+    if not number(count) or number(count) != math.prod(x.shape[axis] for axis in axes):
+        return None  # the mean of nothing is NaN in JAX, and 0 in ONNX Runtime
     mean = builder.like("ReduceMean", x, builder.sizes.vector(axes), shape=total.shape)
     mean.meaning = Node("ReduceMean", [x], {"axes": axes})
     return mean

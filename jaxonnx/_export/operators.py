@@ -72,7 +72,8 @@ def _emit(invocation: Invocation, plain: Call, translator: Translator, *operands
     if "key" in invocation.operator.keywords and (is_training or op_type != "Dropout"):
         raise UnsupportedError(SAME_DRAW)
     schema = schema_of("", op_type, builder.opset)
-    if schema and keeps_meaning(op_type, REVIEWED[""], builder.opset, len(types)):
+    reduces_nothing = op_type.startswith("Reduce") and 0 in operands[0].shape  # on which runtimes differ
+    if schema and not reduces_nothing and keeps_meaning(op_type, REVIEWED[""], builder.opset, len(types)):
         keeps_layout = op_type in ELEMENTWISE and operands[0].shape and not any(x.shape for x in operands[1:])
         layout = operands[0].full_layout if keeps_layout else None
         tensors = {i: dense(builder, x, layout if x.shape else None) for i, x in given.items()}

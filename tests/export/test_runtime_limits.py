@@ -76,6 +76,10 @@ def test_a_file_fails_for_sizes_that_were_ruled_out(shapes, constraints, right, 
         model(*map(normal, wrong))
 
 
+def test_the_mean_of_nothing_under_a_free_batch():
+    assert_exports(lambda x: (x[:, 2:].mean(1), ops.reduce_mean(x[:, 2:], [1])), ("n", 2), sizes=[3])
+
+
 def test_reflecting_and_wrapping_a_free_axis():
     def function(x):
         return [jnp.pad(x, [(0, 0), (1, 2)], mode) for mode in ("wrap", "reflect", "symmetric")]
