@@ -18,8 +18,8 @@ DEQUANTISERS = ("DequantizeLinear", "com.microsoft::DequantizeLinear")
 # Operators that only pick or move the quantised values at their first input.
 MOVING = {"Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split"}
 MOVING |= {"Identity", "Expand", "Tile"}
-# Their results are quantised again. For each, the position of its bias.
-_INTEGER_LAYERS = {"QLinearConv": 8, "QLinearMatMul": 8, "QGemm": 6}
+# Their results are quantised again. For each, the position of its bias, or 8 if it has none.
+_INTEGER_LAYERS = {"QLinearConv": 8, "QGemm": 6, "QLinearMatMul": 8, "QLinearAdd": 8, "QLinearMul": 8}
 
 
 class _Reading(NamedTuple):
@@ -106,6 +106,8 @@ def _readings(node: Node, graph: Graph, arrays: Arrays) -> Iterator[_Reading]:
         case "QLinearConv" | "QLinearMatMul" | "QGemm" as op_type:
             is_by_row = op_type == "QLinearConv" or node.attributes.get("trans_b")
             yield _Reading(3, given[4], given[5], (0 if is_by_row else -1,))
+        case "QLinearAdd" | "QLinearMul":
+            yield from (_Reading(at, given[at + 1], given[at + 2], (-1,)) for at in (0, 3))
         case "QAttention":
             yield _Reading(1, given[4], given[7], (-1,))
         case "DynamicQuantizeLSTM":
