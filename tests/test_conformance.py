@@ -33,6 +33,8 @@ def first_cases(count):
 def marked(names, reasons, quick):
     """Those with `reasons` must fail, and all but the `quick` ones are sweeps."""
     marks = {name: [] if name in quick else [pytest.mark.sweep] for name in names}
+    for name in (name for name in names if "FNUZ" in name):
+        marks[name].append(pytest.mark.tuned)  # XLA's older code generator rounds -1e-7 to NaN in these types
     for name in marks.keys() & reasons.keys():
         marks[name].append(pytest.mark.xfail(raises=reasons[name][0], reason=reasons[name][1]))
     return [pytest.param(name, marks=marks[name]) for name in names]
@@ -68,7 +70,6 @@ def test_node_case(name):
         assert_as_expected(case, expected, actual)
 
 
-@pytest.mark.filterwarnings("ignore:the model computes in float64:jaxonnx.ModelWarning")
 @pytest.mark.parametrize(
     "name", marked([n for n in NODE_CASES if n not in FAULTY_CASES], NEEDS_64_BITS, first_cases(4))
 )
