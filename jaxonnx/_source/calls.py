@@ -110,6 +110,10 @@ def _by_todays_operators(node: Node, inputs: Sequence[Value | None]) -> Call | N
     if op_type == "Pad" and inputs[0] and (dtype := inputs[0].dtype) is not None:
         fill = [constant_value(np.array(attributes.pop("value"), dtype))] if "value" in attributes else []
         return _public("pad", [*inputs[:2], *fill], attributes)
+    if op_type == "AffineGrid" and inputs[0] and str(inputs[0].dtype) in ("float32", "float64"):
+        return _public("affine_grid", inputs, attributes)
+    if op_type == "QuantizeLinear":
+        return _public("quantize_linear", inputs, attributes | {"precision": Code("np.float32")})
     if op_type == "Attention" and count == 1 and not any(inputs[3:4]):
         return _public("attention", inputs, attributes)
     if (

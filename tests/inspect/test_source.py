@@ -169,6 +169,12 @@ def test_a_block_that_repeats_is_one_function_in_a_loop(tmp_path):
     assert 'up = ops.matmul(x, w["up.weight"])' in source.text
 
 
+def test_the_example_needs_nothing_but_ops(tmp_path):
+    model = jaxonnx.load(FIXTURES.parents[1] / "examples" / "spatial_transformer.onnx")
+    text = written(model, tmp_path).text
+    assert "ops.affine_grid(" in text and "onnx_node" not in text
+
+
 def test_repeats_are_found_without_the_names_of_modules(tmp_path):
     source = assert_same(jaxonnx.load(residual_network(9, named=False)), tmp_path, [normal(3, 4)])
     assert source.text.count("ops.tanh(") == 1

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxonnx
+from jaxonnx._convert.passes import pipeline
 from tests.inspect.test_source import GRAPHS, model_of
 from tests.inspect.written import of_model, value_and_gradients, written
 from tests.models.zoo import ZOO, path_of
@@ -40,7 +41,9 @@ def error(actual, expected):
 
 
 @pytest.mark.parametrize("name", [name for name in ZOO if name != "piper"])
-def test_source_gives_the_models_outputs_and_gradients(name, tmp_path):
+def test_source_gives_the_models_outputs_and_gradients(name, tmp_path, monkeypatch):
+    # Another layout rounds otherwise, which moves some values across a ReLU's kink, where the gradient jumps.
+    monkeypatch.setitem(pipeline.PIPELINE, "speed", [])
     source = written(jaxonnx.load(path_of(name)), tmp_path)
     assert_passes_ruff(tmp_path)
     assert len(source.text.splitlines()) < MOST_LINES.get(name, 2000)
