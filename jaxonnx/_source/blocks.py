@@ -55,9 +55,13 @@ def tidied(function: Function) -> None:
             function.body.append(statement)
     function.result = substituted(function.result)
     # A node that an optimiser added has no module, and joins the one around it.
-    before = itertools.accumulate((s.module for s in function.body), lambda a, b: b or a)
-    after = [*itertools.accumulate((s.module for s in reversed(function.body)), lambda a, b: b or a)][::-1]
+    modules = [statement.module for statement in function.body]
+    before, after = _latest(modules), _latest(modules[::-1])[::-1]
     function.body = [replace(s, module=_common(ends)) for s, *ends in zip(function.body, before, after)]
+
+
+def _latest(modules: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    return list(itertools.accumulate(modules, lambda last, module: module or last))
 
 
 def _in_place(code: str, place: re.Match[str]) -> str:

@@ -182,7 +182,7 @@ def _wrapped(head: str, code: str, tail: str, indent: str) -> list[str]:
     """An expression between two texts. If it is too long, it opens at its last pair of brackets."""
     if len(line := indent + head + code + tail) <= _WIDTH:
         return [line]
-    items, depth, start, opening = [], 0, 0, 0
+    items, depth, start, opening = list[str](), 0, 0, 0
     for token in re.finditer(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[][(),]""", code):
         if token[0] == "," and not depth:  # a bare tuple
             return _wrapped(head, f"({code})", tail, indent)
