@@ -61,7 +61,11 @@ def tidied(function: Function) -> None:
 
 
 def _latest(modules: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    return list(itertools.accumulate(modules, lambda last, module: module or last))
+    """For each statement its own module, or else the last one before it."""
+    found = modules[:1]
+    for module in modules[1:]:
+        found.append(module or found[-1])
+    return found
 
 
 def _in_place(code: str, place: re.Match[str]) -> str:
