@@ -28,10 +28,10 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/train_spatial_transformer.py $(ARGS)
 
 # Short versions, which change no file. To run them in full and store their outputs: ARGS=--write.
-notebooks: $(VENV)/.notebooks
+notebooks: $(VENV)/.notebooks $(VENV)/.peers
 	$(BIN)/python notebooks/run.py $(ARGS)
 
-test-models: $(VENV)/.test $(VENV)/.peers $(VENV)/.packaged-models
+test-models: $(VENV)/.test $(VENV)/.lint $(VENV)/.peers $(VENV)/.packaged-models
 	$(BIN)/python -m pytest -q -s tests/models $(ARGS)
 
 fine-tune: $(VENV)/.demo $(VENV)/.peers

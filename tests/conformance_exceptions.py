@@ -39,8 +39,4 @@ else:
         "counts the overhang of ceil_mode as padding, which ONNX Runtime and PyTorch do not",
     )
 
-NEEDS_64_BITS = {
-    "test_bitcast_float64_to_int64": (NotImplementedError, "reinterprets all 64 bits"),
-    "test_bitcast_int64_to_float64": (ValueError, "its input does not fit 32 bits"),
-    "test_log1p_near_negative_one_float64": (AssertionError, "its input rounds to -1 in float32"),
-}
+NEEDS_64_BITS = {"test_bitcast_float64_to_int64": (ValueError, "its result does not fit 32 bits")}

@@ -30,7 +30,7 @@ def _lower_identity(context: Any, x: Any, *, lowerings: Sequence[Lowering], choi
     return mlir.lower_fun(lowerings[choice], multiple_results=False)(context, x)
 
 
-_identity = Primitive("jaxonnx_computed_once")
+_identity = Primitive("jaxonnx_identity")
 _identity.def_impl(lambda x, lowerings: x)
 _identity.def_abstract_eval(lambda x, lowerings: x)
 for _choice, _platform in enumerate(("cpu", "cuda", None)):

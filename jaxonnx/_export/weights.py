@@ -86,8 +86,8 @@ class Weights(contextlib.ExitStack):
             self.unbuilt += [] if value.built or value.weights else [value]
             yield from ((variable, place) for variable in value.weights)
         elif is_a(value, "keras", "Variable"):  # its path is unique, and already names its layer
-            named = _Place("", tuple(value.path.split("/")), "param" if value.trainable else "buffer")
-            yield self._own_array(value.value, value.assign), named
+            own_place = _Place("", tuple(value.path.split("/")), "param" if value.trainable else "buffer")
+            yield self._own_array(value.value, value.assign), own_place
         elif isinstance(value, Mapping):
             yield from (
                 (x, place.at(key, "buffer" if key == "batch_stats" else None)) for key, x in value.items()
@@ -100,9 +100,8 @@ class Weights(contextlib.ExitStack):
         elif callable(value) or is_a(value, "flax.nnx", "Module"):
             yield from self._attributes(value, place)
             yield type(value).__call__, place
-        elif jax.tree_util.all_leaves(
-            [value]
-        ):  # a plain object: search its arrays and functions, but no further
+        elif jax.tree_util.all_leaves([value]):
+            # a plain object: search its arrays and functions, but no further
             is_own = type(value).__module__.partition(".")[0] not in LIBRARIES
             attributes = getattr(value, "__dict__", {}).items() if is_own else ()
             yield from (
@@ -227,6 +226,6 @@ def _is_found_by_content(array: Any) -> bool:
     return isinstance(array, np.ndarray) and array.dtype == np.float64 and array.ndim > 0
 
 
-def _content(array: np.ndarray) -> Any:
+def _content(array: Any) -> Any:
     with np.errstate(over="ignore"):
         return array.shape, hash(array.astype(canonical(array.dtype)).tobytes())

@@ -9,7 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 
 from jaxonnx._convert.files import graphs_of
 from jaxonnx._convert.graph import NODE_RECORDS
-from jaxonnx._convert.program import switch_to_inference, write_notes
+from jaxonnx._convert.program import Choice, switch_to_inference, write_notes
 from jaxonnx._core import UnsupportedError
 from jaxonnx.model import Model, load
 
@@ -43,7 +43,7 @@ def from_torch(module: Any, *example_inputs: Any, dynamic_shapes: Any = None) ->
     ):
         proto, notes.training_graph = inference, "stored"
         notes.groups |= {
-            name: ("buffer", "the module changes it in training") for name in updated if name not in weights
+            name: Choice("buffer", "the module changes it in training") for name in updated if name not in weights
         }
         _add_training_graph(proto, training.graph, {*weights, *updated}, updated)
     else:

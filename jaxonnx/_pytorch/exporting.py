@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from jaxonnx._convert.program import Notes
+from jaxonnx._convert.program import Choice, Notes
 from jaxonnx._core import UnsupportedError, describe, listing, printable, require
 
 
@@ -87,11 +87,11 @@ def _describe(module: nn.Module) -> tuple[Notes, dict[str, onnx.TensorProto]]:
             notes.aliases.setdefault(first, []).append(name)
         elif x.is_floating_point():
             if name not in parameters:
-                notes.groups[name] = ("buffer", "a buffer of the module")
+                notes.groups[name] = Choice("buffer", "a buffer of the module")
             elif x.requires_grad:
-                notes.groups[name] = ("param", "a parameter with `requires_grad`")
+                notes.groups[name] = Choice("param", "a parameter with `requires_grad`")
             else:
-                notes.groups[name] = ("frozen", "a parameter without `requires_grad`")
+                notes.groups[name] = Choice("frozen", "a parameter without `requires_grad`")
             data = x.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
             weights[name] = onnx.TensorProto(
                 name=name, dims=x.shape, data_type=_ELEMENT_TYPES[x.dtype], raw_data=data

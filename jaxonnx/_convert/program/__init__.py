@@ -5,7 +5,7 @@ from jaxonnx._convert.program.cutting import cut_advice
 from jaxonnx._convert.program.loading import load_program
 from jaxonnx._convert.program.mode_variants import switch_to_inference
 from jaxonnx._convert.program.naming import module_names, module_of
-from jaxonnx._convert.program.notes import Notes, write_notes
+from jaxonnx._convert.program.notes import Choice, Notes, write_notes
 from jaxonnx._convert.program.options import Options
 from jaxonnx._convert.program.parts import load_part
 from jaxonnx._convert.program.patterns import best_matches, matching_module

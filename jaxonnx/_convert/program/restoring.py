@@ -19,7 +19,7 @@ from jaxonnx._convert.graph import (
     source_variables,
 )
 from jaxonnx._convert.program.naming import before_quantising
-from jaxonnx._convert.program.notes import Notes
+from jaxonnx._convert.program.notes import Choice, Notes
 from jaxonnx._core import element_type, is_float, require
 
 MAX_RESTORED_ELEMENTS = 2**28
@@ -110,7 +110,7 @@ class _Restorer:
             self._connect(slots, new)
             if kinds[attribute] == "constant" and (attribute or new != name):
                 # As a buffer it can take the value that a checkpoint has for the merged tensor.
-                self.notes.groups[new] = ("buffer", "a fixed tensor, which the exporter merged with a weight")
+                self.notes.groups[new] = Choice("buffer", "fixed, and merged by the exporter with a weight")
 
     def add_bias(self, node: Node, attribute: str) -> None:
         weight, op_type = self.stored.get(node.inputs[1]), node.builtin_type
