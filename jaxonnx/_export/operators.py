@@ -27,8 +27,9 @@ from jaxonnx._export.graph import Node, Tensor
 from jaxonnx._export.opsets import obstacle
 from jaxonnx._export.recorded import Call
 from jaxonnx._export.revisions import carry, keeps_meaning
-from jaxonnx._export.translating import SAME_DRAW, Translator
+from jaxonnx._export.translating import Translator
 from jaxonnx._export.views import View, dense, in_layout, view
+from jaxonnx._export.weights import TRAINING_REMEDY
 
 # Operators take a number or a list of one for these inputs, and ONNX only one of the two.
 _LISTS = {"axes", "starts", "ends", "steps", "shape", "repeats", "split", "K"}
@@ -70,7 +71,10 @@ def _emit(invocation: Invocation, plain: Call, translator: Translator, *operands
     given = dict(zip(invocation.places, operands))
     is_training = op_type == "Dropout" and 2 in given and not given[2].tensor.holds(False)
     if "key" in invocation.operator.keywords and (is_training or op_type != "Dropout"):
-        raise UnsupportedError(SAME_DRAW)
+        raise UnsupportedError(
+            f"{op_type} takes no key in a file. Draw with `jax.random`, from a key that is an input. "
+            f"If a module is in training mode: {TRAINING_REMEDY}"
+        )
     schema = schema_of("", op_type, builder.opset)
     reduces_nothing = op_type.startswith("Reduce") and 0 in operands[0].shape  # on which runtimes differ
     if schema and not reduces_nothing and keeps_meaning(op_type, REVIEWED[""], builder.opset, len(types)):

@@ -43,7 +43,9 @@ def from_torch(module: Any, *example_inputs: Any, dynamic_shapes: Any = None) ->
     ):
         proto, notes.training_graph = inference, "stored"
         notes.groups |= {
-            name: Choice("buffer", "the module changes it in training") for name in updated if name not in weights
+            name: Choice("buffer", "the module changes it in training")
+            for name in updated
+            if name not in weights
         }
         _add_training_graph(proto, training.graph, {*weights, *updated}, updated)
     else:

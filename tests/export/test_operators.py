@@ -163,3 +163,15 @@ def test_a_warp_is_little_more_than_grid_sample():
     model = assert_exports(spatial.warp, (3, 2, 4, 5), (3, 4, 5, 2))
     assert op_types(model).count("GridSample") == 1 and len(model.nodes) <= 4
     assert_exports(spatial.warp, ("n", 2, "height", "w"), ("n", "height", "w", 2))
+
+
+@pytest.mark.parametrize("mean", [lambda x: ops.mean(x, x), ops.global_average_pool, ops.reduce_mean])
+def test_means_of_large_integers_do_not_wrap(mean):
+    x = np.full((1, 1, 2, 2), 2**31 - 1, np.int32)
+    assert (np.asarray(mean(x)) == 2**31 - 1).all()
+    assert_same(jaxonnx.export(mean, x), [x], mean(x), 0)
+
+
+def test_a_random_operator_is_refused_with_a_remedy():
+    with pytest.raises(jaxonnx.UnsupportedError, match=r"RandomNormalLike takes no key.*`jax\.random`"):
+        jaxonnx.export(lambda x: ops.random_normal_like(x, key=jax.random.key(0)), (2,))

@@ -53,7 +53,9 @@ def _program(
 ) -> Callable[..., Any]:
     if (data := folder.read(key)) is not None:
         code, in_tree, out_tree = pickle.loads(data)
-        return serialize_executable.deserialize_and_load(code, in_tree, out_tree, execution_devices=[_device()])
+        return serialize_executable.deserialize_and_load(
+            code, in_tree, out_tree, execution_devices=[_device()]
+        )
     # Under a new name it cannot come from JAX's own cache, whose programs lose their kernels if stored again.
     renamed = functools.partial(function)
     vars(renamed)["__name__"] = f"stored_{secrets.token_hex(8)}"
