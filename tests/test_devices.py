@@ -184,7 +184,7 @@ PROGRAMS = {
         [codes(1, 1, 20, 20), codes(2, 1, 17, 17)],
         {"convolution": 0},
     ),
-    "Multinomial": (ops.multinomial, [floats(4, 1000)], {}),
+    "Multinomial": (lambda x: ops.multinomial(x, seed=0.0), [floats(4, 1000)], {}),
     "Unpack": (lambda x: ops.unpack(x, 40, radix=3, group_size=5), [codes(8)], {}),
 }
 
