@@ -4,7 +4,7 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnx
@@ -142,7 +142,7 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+        if function == cast(Any, torch.Tensor.data).__get__:
             return args[0].detach()
         if function is functional.batch_norm and args[1] is not None:
             # As one node on its running statistics, which `apply_training` switches.
