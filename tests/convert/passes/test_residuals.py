@@ -31,7 +31,7 @@ def test_a_stream_keeps_its_derivatives(depth, is_stored):
 
     model, x = stream(depth), normal(2, 3, 4)
     assert_close(*(jax.tree.leaves(results(function)) for function in (model.apply, by_hand)), 1e-4, 1e-4)
-    assert ("computed_once" in str(jax.make_jaxpr(model)(x[0]))) == is_stored
+    assert ("jaxonnx_identity" in str(jax.make_jaxpr(model)(x[0]))) == is_stored
 
 
 def test_a_stream_of_integers_stays_exact():
