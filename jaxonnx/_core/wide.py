@@ -120,6 +120,8 @@ def _evaluate_changed(traced: Any, operands: Sequence[Any], changed: dict[int, A
 # Turning the types on while tracing is not enough: JAX's rules for `argmax` and `dot` run later, and narrow.
 _wide_call = Primitive("jaxonnx_64_bit_call")
 _wide_call.multiple_results = True
+# JAX 0.12 would want to expand the composite primitives inside, which `_lower` does with the types on.
+vars(_wide_call)["is_high"] = lambda *operands, traced: False
 _wide_call.def_impl(_evaluate)
 _wide_call.def_abstract_eval(lambda *operands, traced: traced.out_avals)
 mlir.register_lowering(_wide_call, _lower)
