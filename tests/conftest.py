@@ -85,29 +85,43 @@ def pytest_addoption(parser):
     parser.addoption(
         "--operator", help="run only the tests of one operator, such as GridSample or grid_sample"
     )
+    parser.addoption("--one-in", type=int, default=1, help="run one in so many cases of each sweep")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
     _mark_sweeps(items)
+    _thin_sweeps(config.getoption("--one-in"), items)
     if name := config.getoption("--operator"):
         _keep_operator(name, items)
 
 
+def _cases_by_test(items, marker):
+    """Each test's cases are sorted by a hash, so that the first few are spread over every parameter."""
+    cases = defaultdict(list)
+    for item in sorted(items, key=lambda item: hashlib.sha256(item.name.encode()).digest()):
+        if item.get_closest_marker(marker):
+            cases[item.function].append(item)
+    return cases.values()
+
+
 def _mark_sweeps(items):
     """`sweep_except(2)` leaves two cases of a test in `make test`, and `sweep_except("a")` those named so."""
-    cases_by_test = defaultdict(list)
-    for item in items:
-        if item.get_closest_marker("sweep_except"):
-            cases_by_test[item.function].append(item)
-    for cases in cases_by_test.values():
+    for cases in _cases_by_test(items, "sweep_except"):
         wanted = cases[0].get_closest_marker("sweep_except").args
-        if isinstance(wanted[0], int):  # by a hash, so that the choice is spread over every parameter
-            kept = sorted(cases, key=lambda case: hashlib.sha256(case.name.encode()).digest())[: wanted[0]]
+        if isinstance(wanted[0], int):
+            kept = cases[: wanted[0]]
         else:
             kept = [case for case in cases if any(text in case.callspec.id for text in wanted)]
         for case in set(cases) - set(kept):
             case.add_marker("sweep")
+
+
+def _thin_sweeps(one_in, items):
+    left_out = {
+        case for cases in _cases_by_test(items, "sweep") for i, case in enumerate(cases) if i % one_in
+    }
+    items[:] = [item for item in items if item not in left_out]
 
 
 def _keep_operator(name, items):
