@@ -45,10 +45,12 @@ def float_gradients():
 @pytest.mark.parametrize("name", ["minilm", "minilm-int8", "minilm-4bit", "minilm-fused"])
 def test_a_pattern_for_a_layer_of_minilm_catches_all_of_it_or_warns(name):
     patterns = {"frozen": ["*"], "trainable": ["*layer.5.*"]}
-    with pytest.warns(jaxonnx.ModelWarning, match="weight_names='modules'"):
-        jaxonnx.load(path_of(name), **patterns)
-    model = jaxonnx.load(path_of(name), weight_names="modules", dequantize=True, **patterns)
-    assert sum(p.size for p in model.params.values()) == LAYER_SIZE
+    if name in ("minilm-int8", "minilm-4bit"):
+        with pytest.warns(jaxonnx.ModelWarning, match="dequantize=True"):
+            jaxonnx.load(path_of(name), **patterns)
+    for weight_names in ("file", "modules"):
+        model = jaxonnx.load(path_of(name), weight_names=weight_names, dequantize=True, **patterns)
+        assert sum(p.size for p in model.params.values()) == LAYER_SIZE
 
 
 @pytest.mark.parametrize("name", ["resnet-50", "dinov2-small", "magika", "paddle-recogniser"])
