@@ -49,7 +49,7 @@ from jaxonnx._core.errors import (
     printable,
 )
 from jaxonnx._core.exact import divided, opaque, opaque_literal, rounded_to
-from jaxonnx._core.fusion import computed_once, in_call, in_parts, unfused, unfused_squeezed
+from jaxonnx._core.fusion import computed_once, in_call, in_parts, recomputing, unfused, unfused_squeezed
 from jaxonnx._core.growth import require_feasible
 from jaxonnx._core.loops import bounded_loop, largest_of_batch, step_by_step
 from jaxonnx._core.matching import Pattern, Searchable, matches

@@ -13,6 +13,7 @@ from jaxonnx._core.exact import divided, identity, unchanged
 from jaxonnx._core.sharding import varying_like
 from jaxonnx._core.symbolic import is_symbolic
 from jaxonnx._core.values import Array
+from jaxonnx._core.vjp import with_vjp
 
 _MOST_AT_ONCE = 2**20  # elements
 
@@ -72,6 +73,15 @@ def in_parts(function: Callable[..., Any], *operands: Any, axis: int, cost: int 
         return lax.scan(fill, blank, jnp.arange(0, count, step))[0]
 
     return lax.platform_dependent(*operands, cpu=in_steps, default=function)
+
+
+def recomputing(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """`function` of a float array. On a CPU, its reverse pass keeps only that array, and no step's result."""
+
+    def cotangents(x: Array, dy: Array) -> tuple[Array, ...]:
+        return jax.vjp(function, x)[1](dy)
+
+    return with_vjp(function, lambda arguments, _, dy: unfused(cotangents, *arguments, dy), None)
 
 
 def computed_once(x: Array) -> Array:

@@ -36,6 +36,8 @@ from jaxonnx._kernels.layouts import (
 from jaxonnx._kernels.means import integer_mean, mean_over
 from jaxonnx._kernels.moving_crops import Filter, crop_positions, interpolated, pixels_at
 from jaxonnx._kernels.narrow_floats import to_narrow_float
+from jaxonnx._kernels.normalization import centred_moments, softmax_or_nan, softmax_without_nan, standardized
+from jaxonnx._kernels.products import times_transposed
 from jaxonnx._kernels.quantization import (
     bit_fields,
     centred,

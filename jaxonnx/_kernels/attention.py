@@ -18,6 +18,7 @@ from jaxonnx._core import (
     require_rank,
     working_type,
 )
+from jaxonnx._kernels.normalization import softmax_or_zeros
 
 
 def split_heads(x: Tensor, heads: int | None, name: str) -> Array:
@@ -92,10 +93,7 @@ def in_window(scores: Array, offset: Tensor | int, before: int, after: int) -> A
 
 def probabilities(scores: Array) -> Array:
     """Softmax over the keys, in which a row that sees none gives zeros."""
-    peak = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-np.inf)
-    blind = peak == -np.inf
-    weights = jnp.exp(scores - jnp.where(blind, 0, peak))
-    return weights / jnp.where(blind, 1, weights.sum(-1, keepdims=True))
+    return softmax_or_zeros(scores, -1)
 
 
 def mix(weights: Tensor, v: Tensor) -> Array:

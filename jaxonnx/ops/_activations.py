@@ -18,6 +18,7 @@ from jaxonnx._core import (
     one_of,
     operator,
     plain,
+    recomputing,
     register,
     require,
     require_broadcast,
@@ -26,7 +27,7 @@ from jaxonnx._core import (
     widened,
     working_type,
 )
-from jaxonnx._kernels import ELEMENTWISE
+from jaxonnx._kernels import ELEMENTWISE, softmax_or_nan
 from jaxonnx.ops._shapes import flatten
 
 Approximation = Literal["none", "tanh"]
@@ -186,8 +187,7 @@ def mish(x: ArrayLike) -> Array:
 
 
 def _swish(x: ArrayLike, alpha: float) -> Array:
-    x = widened(x)
-    return x * lax.logistic(alpha * x)
+    return recomputing(lambda x: x * lax.logistic(alpha * x))(widened(x))
 
 
 @operator("Swish", since=24, channels_last=ELEMENTWISE)
@@ -201,9 +201,14 @@ def swish(x: ArrayLike, *, alpha: float = 1.0) -> Array:
 
 def _gelu(x: ArrayLike, approximate: Approximation) -> Array:
     one_of(approximate, "approximate", get_args(Approximation))
-    x = widened(x)
-    if approximate == "none":
-        return x * (0.5 + 0.5 * lax.erf(x * math.sqrt(0.5)))
+    return recomputing(_gelu_by_erf if approximate == "none" else _gelu_by_tanh)(widened(x))
+
+
+def _gelu_by_erf(x: Array) -> Array:
+    return x * (0.5 + 0.5 * lax.erf(x * math.sqrt(0.5)))
+
+
+def _gelu_by_tanh(x: Array) -> Array:
     near = jnp.clip(x, -30, 30)  # saturated by then, and the cube cannot overflow
     return x * lax.logistic(math.sqrt(8 / math.pi) * (near + 0.044715 * near**3))
 
@@ -274,10 +279,7 @@ def softmax(x: Tensor, *, axis: int = -1) -> Array:
     >>> softmax(np.array([0.0, 0.0, -np.inf])).tolist()
     [0.5, 0.5, 0.0]
     """
-    shifted, peak = below_peak(widened(x), axis_of(axis, x.ndim))
-    weights = jnp.exp(shifted)
-    shares = weights / weights.sum(axis, keepdims=True)
-    return jnp.where(jnp.isinf(peak), np.nan, shares).astype(x.dtype)
+    return softmax_or_nan(widened(x), axis_of(axis, x.ndim)).astype(x.dtype)
 
 
 @operator("LogSoftmax", since=13)

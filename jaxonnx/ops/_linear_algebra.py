@@ -6,6 +6,7 @@ from collections import Counter
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxonnx._core import (
     Array,
@@ -23,7 +24,7 @@ from jaxonnx._core import (
     require_rank,
     widened,
 )
-from jaxonnx._kernels import WIDENED_WEIGHTS
+from jaxonnx._kernels import WIDENED_WEIGHTS, times_transposed
 
 
 @operator("MatMul", learned=("b",), preparation=WIDENED_WEIGHTS)
@@ -36,6 +37,8 @@ def matmul(a: Tensor, b: Tensor) -> Array:
     >>> matmul(np.array([[1.0, 2.0]]), np.array([[3.0], [4.0]])).tolist()
     [[11.0]]
     """
+    if a.ndim > 2 and b.ndim == 2:  # for the gradient of `b`, XLA would transpose an `a` of more axes
+        return jnp.matmul(lax.collapse(jnp.asarray(a), 0, -1), b).reshape(*a.shape[:-1], b.shape[1])
     return jnp.matmul(a, b)
 
 
@@ -61,9 +64,8 @@ def gemm(
     require_rank(a, "a", 1, or_more=True)
     require_rank(b, "b", 2)
     wide = widened(a).dtype
-    # Given `b.T` and an `a` of one row, XLA would copy `b` at every call.
-    multiply = jnp.inner if trans_b else jnp.matmul
-    product = multiply(a.mT if trans_a and a.ndim > 1 else a, b, preferred_element_type=wide)
+    rows = a.mT if trans_a and a.ndim > 1 else a
+    product = times_transposed(rows, b, wide) if trans_b else jnp.matmul(rows, b, preferred_element_type=wide)
     if not is_float(wide) and not (float(alpha).is_integer() and float(beta).is_integer()):
         wide = canonical(np.float64)
     y = product.astype(wide) * np.array(alpha).astype(wide)

@@ -27,25 +27,12 @@ from jaxonnx._core import (
     widened,
     working_type,
 )
-from jaxonnx._kernels import PER_CHANNEL, mean_over
+from jaxonnx._kernels import PER_CHANNEL, centred_moments, standardized
 from jaxonnx.ops._elementary import safe_sqrt
-from jaxonnx.ops._reductions import Axes, l1_norm, l2_norm
+from jaxonnx.ops._reductions import l1_norm, l2_norm
 from jaxonnx.ops._shapes import flatten
 
 _BATCH = {"state": ("input_mean", "input_var"), "learned": ("scale", "b"), "channels_last": PER_CHANNEL}
-
-
-def _centred(x: Array, axes: Axes) -> tuple[Array, Array, Array]:
-    """`x - mean`, the mean and the population variance, by the corrected two-pass algorithm.
-
-    The first mean has a rounding error. In flat data that would be all that is left, and the division would
-    blow it up. It is the mean of the differences, so the second pass finds it, and takes it out.
-    """
-    mean = x.mean(axes, keepdims=True)
-    differences = x - mean
-    error = mean_over(lax.stop_gradient(differences), axes)
-    variance = jnp.square(differences).mean(axes, keepdims=True) - jnp.square(error)
-    return differences - error, mean + error, jnp.where(variance < 0, 0, variance)
 
 
 def _in_stash_type(x: Tensor, stash_type: ElementType) -> Array:
@@ -65,7 +52,7 @@ def _per_channel(x: Array, **values: Tensor) -> list[Array]:
 
 def batch_moments(x: Tensor) -> tuple[Array, Array]:
     """The mean and variance of each channel."""
-    _, mean, variance = _centred(widened(x), (0, *range(2, x.ndim)))
+    _, mean, variance = centred_moments(widened(x), (0, *range(2, x.ndim)))
     return mean.ravel(), variance.ravel()
 
 
@@ -94,7 +81,7 @@ def batch_normalization(
     wide = widened(x)
     scale, b, mean, var = _per_channel(wide, scale=scale, b=b, input_mean=input_mean, input_var=input_var)
     if flag(training_mode, "training_mode"):
-        centred, _, var = _centred(wide, (0, *range(2, x.ndim)))
+        centred, _, var = centred_moments(wide, (0, *range(2, x.ndim)))
     else:
         centred = wide - mean
     return (centred * (scale * lax.rsqrt(var + epsilon)) + b).astype(x.dtype)
@@ -173,8 +160,7 @@ def instance_normalization(x: Tensor, scale: Tensor, b: Tensor, *, epsilon: floa
     require_rank(x, "x", 2, or_more=True)
     wide = widened(x)
     scale, b = _per_channel(wide, scale=scale, b=b)
-    centred, _, variance = _centred(wide, tuple(range(2, x.ndim)))
-    return (centred * (scale * lax.rsqrt(variance + epsilon)) + b).astype(x.dtype)
+    return (standardized(wide, tuple(range(2, x.ndim)), epsilon)[0] * scale + b).astype(x.dtype)
 
 
 def group_size(x: Tensor, num_groups: int) -> int:
@@ -206,8 +192,7 @@ def group_normalization(
     size, wide = group_size(x, num_groups), _in_stash_type(x, stash_type)
     scale, bias = _per_channel(wide, scale=scale, bias=bias)
     groups = wide.reshape(x.shape[0], num_groups, size, *x.shape[2:])
-    centred, _, variance = _centred(groups, tuple(range(2, groups.ndim)))
-    standard = centred * lax.rsqrt(variance + epsilon)
+    standard = standardized(groups, tuple(range(2, groups.ndim)), epsilon)[0]
     return (standard.reshape(x.shape) * scale + bias).astype(x.dtype)
 
 
@@ -247,9 +232,8 @@ def layer_normalization_with_statistics(
     ([[3.0]], '0.50')
     """
     wide, stash = _in_stash_type(x, stash_type), canonical(element_type(stash_type))
-    centred, mean, variance = _centred(wide, tuple(range(axis_of(axis, x.ndim), x.ndim)))
-    inverse = lax.rsqrt(variance + epsilon)
-    y = _scaled(centred * inverse, scale)
+    standard, mean, inverse = standardized(wide, tuple(range(axis_of(axis, x.ndim), x.ndim)), epsilon)
+    y = _scaled(standard, scale)
     if b is not None:
         require_broadcast(b, "b", x.shape)
         y += b.astype(y.dtype)
@@ -309,7 +293,7 @@ def mean_variance_normalization(x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: f
     >>> mean_variance_normalization(np.array([1.0, 5.0]), axes=[0]).round().tolist()
     [-1.0, 1.0]
     """
-    centred, _, variance = _centred(widened(x), axes_of(axes, x.ndim) or tuple(range(x.ndim)))
+    centred, _, variance = centred_moments(widened(x), axes_of(axes, x.ndim) or tuple(range(x.ndim)))
     return (centred / (safe_sqrt(variance) + epsilon)).astype(x.dtype)
 
 
@@ -320,7 +304,7 @@ def normalization_by_flags(x: Tensor, *, across_channels: int = 0, normalize_var
     axes = (0, 1, 2, 3) if flag(across_channels, "across_channels") else (0, 2, 3)
     if flag(normalize_variance, "normalize_variance"):
         return plain(mean_variance_normalization)(x, axes=axes)
-    return _centred(widened(x), axes)[0].astype(x.dtype)
+    return centred_moments(widened(x), axes)[0].astype(x.dtype)
 
 
 @operator("LpNormalization")

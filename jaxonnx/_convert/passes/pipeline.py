@@ -8,6 +8,7 @@ from jaxonnx._convert.graph import Graph, Node, printed
 from jaxonnx._convert.passes.channels_last import channels_last
 from jaxonnx._convert.passes.contractions import contractions
 from jaxonnx._convert.passes.finite import finite_functions
+from jaxonnx._convert.passes.fusions import fused_layers
 from jaxonnx._convert.passes.gradients import recorded_gradients, stopped_gradients
 from jaxonnx._convert.passes.invariants import loop_invariants
 from jaxonnx._convert.passes.masks import dense_masks
@@ -48,7 +49,7 @@ PIPELINE: dict[str, list[Pass]] = {
     ],
     "precision": [loop_invariants, float32_positions, float32_statistics],
     # These change no result, so each can be left out.
-    "speed": [dense_masks, contractions, stored_residuals, channels_last, host_nodes_late],
+    "speed": [dense_masks, contractions, fused_layers, stored_residuals, channels_last, host_nodes_late],
     "memory": [checkpoints],
 }
 

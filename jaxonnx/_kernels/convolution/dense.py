@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxonnx._core import Array, in_call, with_gradients
-from jaxonnx._kernels import Window, sliding_window
+from jaxonnx._kernels import Window, sliding_window, times_transposed
 from jaxonnx._kernels.convolution import filter_sums, strips
 from jaxonnx._kernels.convolution.footprints import within_footprints
 
@@ -26,8 +26,7 @@ _MOST_SLICES = 8
 def by_patches(x: Array, w: Array, window: Window) -> Array:
     """One matrix product of patches, with no transposing of the filters at each call: 1.6 times faster."""
     patches = window.stacked_taps(window.pad(x, 0, 1), 1, last=True).reshape(-1, w.size // len(w))
-    y = lax.dot_general(patches, lax.collapse(w, 1), (((1,), (1,)), ((), ())))
-    return y.reshape(x.shape[0], *window.output, len(w))
+    return times_transposed(patches, lax.collapse(w, 1)).reshape(x.shape[0], *window.output, len(w))
 
 
 def by_shifts(x: Array, w: Array, window: Window) -> Array:

@@ -71,6 +71,7 @@ STEPS = [
     "c_ = Concat<axis=1>(a, b) l_, r_ = Split<axis=1, num_outputs=2>(c_) y = Max(l_, r_)",
     "m_ = GlobalAveragePool(a) s_ = Sigmoid(m_) y = Mul(b, s_)",
     "t_ = Mul(a, v) y = Relu(t_)",
+    "s_ = Sigmoid(a) y = Mul(s_, a)",
     "u_ = Unsqueeze(a, one) e_ = Mul(basis, v) p_ = Mul(u_, e_) y = ReduceSum<keepdims=0>(p_, two)",
     "p_ = Mul(a, v) s_ = ReduceSum(p_, one) y = Add(b, s_)",
     "s_ = Shape(a) p_ = Mul(s_, two) t_ = ReduceSum(p_) f_ = Cast<to=1>(t_) y = Div(b, f_)",
