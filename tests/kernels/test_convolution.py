@@ -116,9 +116,9 @@ def test_each_formulation_matches_the_definition(forms, name, monkeypatch):
     assert used == set(forms.split())
 
 
-@pytest.mark.parametrize(("images", "convolutions"), [(131, 0), (132, 1)])
+@pytest.mark.parametrize(("images", "convolutions"), [(145, 0), (146, 1)])
 def test_too_many_patches_go_to_the_library(images, convolutions):
-    x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((images, 10, 12, 12), (20, 10, 5, 5)))
+    x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((images, 100, 6, 6), (20, 100, 3, 3)))
     assert jax.jit(ops.conv).lower(x, w).as_text().count("stablehlo.convolution") == convolutions
 
 

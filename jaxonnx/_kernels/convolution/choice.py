@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxonnx._core import Array, is_float, is_symbolic, surely, widened
 from jaxonnx._kernels import MOST_UNROLLED_TAPS, Window
-from jaxonnx._kernels.convolution import bands, dense, depthwise, narrow
+from jaxonnx._kernels.convolution import bands, blocks, dense, depthwise, narrow
 from jaxonnx._kernels.convolution.definition import add_bias, conv_window, convolve_plainly
 from jaxonnx._kernels.convolution.flat_planes import suits_flat_planes
 
@@ -77,6 +77,12 @@ def _with_channels_first(x: Array, w: Array, window: Window, group: int) -> Call
 
 
 def _one_group(x: Array, w: Array, window: Window) -> Array:
+    if blocks.suits_blocks(w, window):
+        return blocks.block_by_block(x, w, window, _pixel_by_pixel)
+    return _pixel_by_pixel(x, w, window)
+
+
+def _pixel_by_pixel(x: Array, w: Array, window: Window) -> Array:
     taps = math.prod(window.kernel)
     if taps > 1 and taps * w.shape[1] <= MOST_UNROLLED_TAPS:
         return dense.by_shifts(x, w, window)

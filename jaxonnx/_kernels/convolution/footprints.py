@@ -1,4 +1,4 @@
-"""Keeping a NaN or infinity from spreading in ConvTranspose, and in a convolution's image gradient.
+"""Keeping a NaN or infinity from spreading in ConvTranspose, and in a convolution and its gradients.
 
 It should reach only its footprint: the pixels that its input contributes to. But the fast formulations
 multiply by zeros that are no part of the sum: between strides, around the border, and in place of missing
@@ -51,7 +51,12 @@ def within_footprints(
             footprint = lax.dynamic_slice_in_dim(footprint, start, image.shape[axis], axis)
         return lax.select(tap == 0, footprint, image + footprint)
 
-    return _bind(_Choice(jax.jit(fast), add_tap, math.prod(window.kernel)), dy, w)
+    return unless_nan(fast, add_tap, window, dy, w)
+
+
+def unless_nan(fast: Product, add_tap: Callable[..., Array], window: Window, a: Array, b: Array) -> Array:
+    """`fast(a, b)`. If that holds a NaN, `add_tap(tap, result, a, b)` for each tap overwrites it."""
+    return _bind(_Choice(jax.jit(fast), add_tap, math.prod(window.kernel)), a, b)
 
 
 def _bind(choice: _Choice, *operands: Array) -> Array:
