@@ -20,19 +20,18 @@ pytestmark = pytest.mark.tuned
 LINEAR = Sampling()
 # The image, the number of points, the sampling, and a CPU's formulation of the image's gradient.
 CASES = {
-    "the widest cheap row": ((2, 1, 5, 6), 35, LINEAR, "by_cell"),
-    "a wider row": ((2, 2, 5, 6), 35, Sampling(padding="border"), "by_tap"),
+    "one channel": ((2, 1, 5, 6), 35, LINEAR, "by_cell"),
+    "too many channels for cells": ((2, 4, 5, 6), 35, Sampling(padding="border"), "by_tap"),
     "two channels on a line": ((2, 2, 7), 35, Sampling(padding="reflection"), "by_cell"),
-    "three pixels a point": ((1, 1, 5, 6), 10, LINEAR, "by_cell"),
-    "more pixels a point": ((1, 1, 5, 6), 9, LINEAR, "by_tap"),
     "one cell": ((1, 1, 2, 2), 15, LINEAR, "by_cell"),
     "no cell": ((1, 1, 1, 4), 15, LINEAR, "by_tap"),
     "cells would wrap": ((1, 1, 3, 4), 15, Sampling(padding="wrap"), "by_tap"),
-    "a spare channel": ((2, 3, 5, 6), 35, Sampling(keeps_level=True), "by_tap"),
+    "a spare channel": ((2, 3, 5, 6), 35, Sampling(keeps_level=True), "by_cell"),
+    "a spare channel, by tap": ((2, 3, 5, 6), 35, Sampling(padding="wrap"), "by_tap"),
     "the most channels in one step": ((2, 4, 4, 4), 3, LINEAR, "by_tap"),
-    "few points, plane by plane": ((2, 5, 4, 4), 2, LINEAR, "by_tap"),
+    "few points, plane by plane": ((2, 5, 4, 4), 2, LINEAR, "by_cell"),
     "steps of three channels": ((2, 9, 4, 3), 35, LINEAR, "by_tap"),
-    "a volume": ((1, 2, 3, 4, 5), 45, LINEAR, "by_tap"),
+    "a volume": ((1, 2, 3, 4, 5), 45, LINEAR, "by_cell"),
     "nearest": ((2, 2, 5, 6), 35, Sampling("nearest"), "by_tap"),
     "the most fused taps": ((2, 1, 5, 6), 35, Sampling("cubic", "reflection", True), "by_tap"),
     "points in parts": ((1, 2, 3, 4, 2), 37, Sampling("cubic"), "by_tap"),
@@ -101,7 +100,7 @@ def used(monkeypatch):
     return names
 
 
-@pytest.mark.sweep_except("the widest cheap row", "a wider row-cpu")
+@pytest.mark.sweep_except("one channel", "too many channels for cells-cpu")
 @pytest.mark.parametrize("platform", ["cpu", "default"])
 @pytest.mark.parametrize("name", CASES)
 def test_each_formulation_matches_the_definition(name, platform, used, monkeypatch):
@@ -113,6 +112,24 @@ def test_each_formulation_matches_the_definition(name, platform, used, monkeypat
     assert_close(actual, by_definition(name), 1e-4, 1e-4)
     on_cpu = {"point_gradients_in_steps", f"scatter_{scatter}", *["in_parts"] * (name == "points in parts")}
     assert used == (on_cpu if platform == "cpu" else {"point_gradients_by_axis", "scatter_at_once"})
+
+
+@pytest.mark.sweep_except("shape0")
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("shape", [(3, 3, 5, 6), (2, 1, 7), (2, 2, 3, 4, 2)])
+def test_cells_take_only_what_their_points_read(shape, devices, monkeypatch):
+    """On one device the whole batch has one table, in which an image's end is next to the following one."""
+    monkeypatch.setattr(jax, "device_count", lambda: devices)
+    x, *points = operands(shape, 40)
+    dy = normal(*shape[:2], 40)
+    for c, size in zip(points, shape[2:]):
+        c[0, :4] = (-2.5, -0.5, size - 0.5, size)
+    dy[0, :, :4] = np.nan
+
+    def image_gradient(sample):
+        return jax.jit(lambda x: jax.vjp(lambda x: after_folding(sample, LINEAR)(x, *points), x)[1](dy))(x)
+
+    assert_close(image_gradient(sample_tuned), image_gradient(sample_plainly))
 
 
 @pytest.mark.sweep_except("the most channels", "too few")

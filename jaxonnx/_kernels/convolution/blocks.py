@@ -144,7 +144,7 @@ class _Blocks:
         return lax.dynamic_slice_in_dim(x, start, self.at_once, 2, allow_negative_indices=False)
 
     def _in_steps(self, update: Callable[[Array, Array], Array], blank: Array) -> Array:
-        starts = np.arange(0, self.count, self.at_once, dtype=np.int32)
+        starts = jnp.arange(0, self.count, self.at_once, dtype=np.int32)
         return lax.scan(lambda total, start: (update(total, start), None), blank, starts)[0]
 
 

@@ -5,7 +5,6 @@ memory within three times the inputs and outputs.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -14,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxonnx._core import Array, is_symbolic, unfused_squeezed, with_others_fixed
+from jaxonnx._core import Array, in_call, is_symbolic, surely, unfused_squeezed, with_others_fixed
 from jaxonnx._kernels.sampler.definition import TAP_COUNT, Sampling, first_tap, take, tap_at, tap_weights
-from jaxonnx._kernels.sampler.forward import blend_cells, cell_taps, cells, loop_over_points
+from jaxonnx._kernels.sampler.forward import blend_cells, cell_start, cells, loop_over_points
 
 Points = Sequence[Array]  # one (N, P) array for each spatial axis
 # How many elements are scattered at a time. Larger temporaries leave the cache, and cost page faults.
@@ -118,23 +117,51 @@ def chosen_tap(
 
 
 def scatter_by_cell(sizes: tuple[int, ...], points: Points, dy: Array) -> Array:
-    """A single scatter: each cell collects the sums for all its corners, which then shift to their pixels."""
-    corners, (batch, channels, _) = list(itertools.product((0, 1), repeat=len(sizes))), dy.shape
-    shape = (batch, math.prod(sizes), len(corners) * channels)
-    add = functools.partial(_add_cells, sizes)
-    total = _in_tiles(add, shape, points, dy, len(corners), 2)  # one tile would set the peak of memory
-    total, zero = total.reshape(batch, *sizes, len(corners), channels), total.dtype.type(0)
-    moved = (lax.pad(total[..., i, :], zero, [(n, -n, 0) for n in (0, *c, 0)]) for i, c in enumerate(corners))
-    return functools.reduce(jnp.add, moved).reshape(*shape[:2], channels)
+    """For few channels: one scatter of all taps, in which two neighbouring pixels are one run of values."""
+    batch, channels, _ = dy.shape
+    width, pixels = channels + (channels == 3), math.prod(sizes)
+    # XLA is slow to add the batch to each index. It must stay apart only if devices may share it.
+    is_flat = jax.device_count() == 1 and surely(lambda: batch * pixels * width < 2**31)
+    tables = () if is_flat else (batch,)
+    corners = np.indices((2,) * (len(sizes) - 1) + (1,)).reshape(len(sizes), -1)
+    offsets = np.array(np.ravel_multi_index(corners, sizes), np.int32)
+
+    def locate(*points: Array) -> Array:
+        cell = cells(points, sizes).astype(np.int32)
+        return cell + lax.broadcasted_iota(np.int32, cell.shape, 0) * pixels if is_flat else cell
+
+    def add(total: Array, dy: Array, *points: Array) -> Array:
+        runs = in_call(functools.partial(_shares, sizes, width), dy, *points)
+        cell = in_call(locate, *points)
+        starts = in_call(lambda cell: (cell[..., None] + offsets[None, None]) * width, cell)
+        scatter = _add_runs if is_flat else jax.vmap(_add_runs)
+        return scatter(total, starts.reshape(*tables, -1, 1), runs.reshape(*tables, -1, 2 * width))
+
+    shape = (batch * pixels * width,) if is_flat else (batch, pixels * width)
+    total = _in_tiles(add, shape, points, dy, len(offsets), 2)  # one tile would set the peak of memory
+    return total.reshape(batch, pixels, width)[..., :channels]
 
 
-def _add_cells(sizes: tuple[int, ...], total: Array, dy: Array, *points: Array) -> Array:
-    rows, corner = dy.mT[:, :, None], lax.broadcasted_iota(np.int32, (1, 1, 2 ** len(sizes), 1), 2)
-    for axis, (c, size) in enumerate(zip(points, sizes)):
-        (near, far), is_far = cell_taps(c[..., None, None], size), corner >> (len(sizes) - 1 - axis) & 1
-        rows = rows * jnp.where(is_far, far.weight, near.weight)
-        rows = jnp.where(jnp.where(is_far, far.inside, near.inside), rows, 0)
-    return add_rows(total, cells(points, sizes), lax.collapse(rows, 2))
+def _add_runs(table: Array, starts: Array, runs: Array) -> Array:
+    axes = lax.ScatterDimensionNumbers((1,), (), (0,))
+    return lax.scatter_add(table, starts, runs, axes, mode="promise_in_bounds")
+
+
+def _shares(sizes: tuple[int, ...], width: int, dy: Array, *points: Array) -> Array:
+    """What each point adds to its cell, (N, P, corners * width). Selections keep that axis one vector."""
+    place = lax.broadcasted_iota(np.int32, (*points[0].shape, 2 ** len(sizes) * width), 2)
+    corner, channel = lax.div(place, np.int32(width)), lax.rem(place, np.int32(width))
+    shares, is_read = dy[:, 0, :, None], jnp.bool_(True)
+    for other in range(1, dy.shape[1]):
+        shares = jnp.where(channel == other, dy[:, other, :, None], shares)
+    for bit, (c, size) in enumerate(zip(points[::-1], sizes[::-1])):
+        position, tap = (c - cell_start(c, size))[..., None], (corner >> bit & 1).astype(c.dtype)
+        rising, falling = position + (1 - tap), (1 + tap) - position
+        shares, is_read = (
+            shares * jnp.where(rising < falling, rising, falling),
+            is_read & (rising >= 0) & (falling > 0),
+        )
+    return jnp.where(is_read, shares, 0)
 
 
 def _in_tiles(

@@ -67,7 +67,9 @@ def blend_cells(
     """
     if not has_cells(how, sizes):
         return blend(read, all_taps(points, sizes, how), sizes, how)
-    taps = [(_cell_taps_inside if how.stays_inside else cell_taps)(c, size) for c, size in zip(points, sizes)]
+    taps = [
+        (_cell_taps_inside if how.stays_inside else _cell_taps)(c, size) for c, size in zip(points, sizes)
+    ]
     # This changes no cell, but proves to the compiler that no tap needs a bounds check.
     cell = jnp.minimum(cell, int(np.ravel_multi_index([size - 2 for size in sizes], sizes)))
     return blend(lambda offset: read(cell + offset), taps, sizes, how)
@@ -83,23 +85,23 @@ def cells(points: Sequence[Array], sizes: tuple[int, ...]) -> Array:
     """The flat index of the first pixel of each point's cell."""
     index = jnp.uint32(0)
     for c, size in zip(points, sizes):
-        index = index * size + _cell_start(c, size).astype(np.int32).astype(np.uint32)
+        index = index * size + cell_start(c, size).astype(np.int32).astype(np.uint32)
     return index
 
 
-def cell_taps(c: Array, size: int) -> list[Tap]:
+def _cell_taps(c: Array, size: int) -> list[Tap]:
     """`axis_taps`, with pixels counted from the start of the cell."""
     base = lax.stop_gradient(jnp.floor(c))
-    shift, fraction = base - _cell_start(c, size), c - base
+    shift, fraction = base - cell_start(c, size), c - base
     weights = (jnp.where(shift == 0, 1 - fraction, fraction), jnp.where(shift == 0, fraction, 1 - fraction))
     return [Tap(jnp.uint32(i), (shift == i) | (shift == i - 1), weight) for i, weight in enumerate(weights)]
 
 
 def _cell_taps_inside(c: Array, size: int) -> list[Tap]:
-    """`cell_taps` for positions that need no padding."""
-    fraction = c - _cell_start(c, size)
+    """`_cell_taps` for positions that need no padding."""
+    fraction = c - cell_start(c, size)
     return [Tap(jnp.uint32(i), jnp.ones(c.shape, bool), w) for i, w in enumerate((1 - fraction, fraction))]
 
 
-def _cell_start(c: Array, size: int) -> Array:
+def cell_start(c: Array, size: int) -> Array:
     return lax.stop_gradient(jnp.clip(jnp.floor(c), 0, size - 2))

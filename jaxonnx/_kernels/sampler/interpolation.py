@@ -19,7 +19,7 @@ _MOST_TAPS = 1024  # for a point; each is a gather of its own in the program
 _MOST_UNROLLED_READS, _MOST_UNROLLED_CHANNELS = 64, 4
 _FEWEST_IN_A_VECTOR = 8  # channels that are worth reading as one vector
 _MOST_COPIES_A_POINT = 4  # pixels for each point, past which copying the image costs more than it saves
-_CHEAP_ROW = 4  # a CPU scatters rows up to this wide as fast as single values
+_MOST_CHANNELS_BY_CELL = 3
 
 
 def require_countable(shape: Sequence[int], what: str) -> None:
@@ -142,6 +142,6 @@ def _scatter_on_cpu(how: Sampling, sizes: tuple[int, ...], points: Sequence[Arra
     if 2 * count * TAP_COUNT[how.mode] ** len(sizes) <= pixels:
         # With so few points, transposing the image costs more than a scatter for each channel.
         points, dy = [jnp.repeat(c, channels, 0) for c in points], dy.reshape(-1, 1, count)
-    if forward.has_cells(how, sizes) and channels * 2 ** len(sizes) <= _CHEAP_ROW and pixels <= 3 * count:
+    if forward.has_cells(how, sizes) and dy.shape[1] <= _MOST_CHANNELS_BY_CELL and pixels < 2**29:
         return backward.scatter_by_cell(sizes, points, dy).mT
     return backward.scatter_by_tap(how, sizes, points, dy).mT
