@@ -1,6 +1,7 @@
 """Bytes on disk: reading and writing ONNX files, and decoding their tensors, types and attributes."""
 
 from jaxonnx._convert.files.cache_folder import CacheFolder
+from jaxonnx._convert.files.large_tensors import LargeTensors
 from jaxonnx._convert.files.protos import (
     ValueType,
     as_tensor,

@@ -1,4 +1,4 @@
-"""From a path, bytes, file or ModelProto to a ModelProto of our own that holds all its data."""
+"""From a path, bytes, file or ModelProto to a ModelProto of our own, and all its data."""
 
 import contextlib
 import math
@@ -12,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, ModelProto, TensorProto
 
+from jaxonnx._convert.files.large_tensors import SMALLEST, LargeTensors
 from jaxonnx._core import FileError, InvalidError, MissingFileError, bit_width, element_type, located
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | ModelProto
@@ -23,9 +24,9 @@ _LFS_POINTER = b"version https://git-lfs"
 _LFS_ADVICE = "is a Git LFS pointer, not the data itself. Fetch the data with `git lfs pull`"
 
 
-def read_model(source: Source) -> ModelProto:
+def read_model(source: Source) -> tuple[ModelProto, LargeTensors]:
     """Parse `source` and bring in any external data. The caller may edit the result."""
-    path = None
+    path, large = None, LargeTensors()
     if isinstance(source, ModelProto):
         proto = ModelProto()
         proto.CopyFrom(source)
@@ -33,8 +34,10 @@ def read_model(source: Source) -> ModelProto:
         proto = _parse(bytes(source), "the data")
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
-        with file_errors(path, "read"):
-            proto = _parse(path.read_bytes(), repr(str(path)))
+        with file_errors(path, "read"), path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # of a pipe, 0
+            proto = _parse(large.skim(file, size) if size >= SMALLEST else file.read(), repr(str(path)))
+            large.read_skipped(proto, file)
     elif hasattr(source, "read") and isinstance(source.read(0), bytes):
         name = getattr(source, "name", None)
         path = Path(name) if isinstance(name, str) else None
@@ -46,8 +49,8 @@ def read_model(source: Source) -> ModelProto:
         )
     if not proto.HasField("graph"):
         raise InvalidError("the model has no graph: it is empty, cut off, or not an ONNX model")
-    _bring_in([t for t in all_tensors(proto) if t.data_location == TensorProto.EXTERNAL], path)
-    return proto
+    _bring_in(proto, path, large)
+    return proto, large
 
 
 @contextlib.contextmanager
@@ -112,9 +115,9 @@ class _Extent(NamedTuple):
     path: Path
 
 
-def _bring_in(tensors: list[TensorProto], model_path: Path | None) -> None:
+def _bring_in(proto: ModelProto, model_path: Path | None, large: LargeTensors) -> None:
     """Read external data into its tensors, once all of it is seen to be there and within the limit."""
-    extents = []
+    tensors, extents = [t for t in all_tensors(proto) if t.data_location == TensorProto.EXTERNAL], []
     for tensor in tensors:
         with _naming(tensor):
             extents.append(_extent(tensor, model_path))
@@ -124,12 +127,16 @@ def _bring_in(tensors: list[TensorProto], model_path: Path | None) -> None:
             f"the model's tensors overlap in its external data: they claim {claimed:,} bytes "
             f"from {held:,}, expected at most twice as many or 2**30 more"
         )
+    initializers = {id(tensor): tensor for tensor in proto.graph.initializer}
     for tensor, extent in zip(tensors, extents):
-        with _naming(tensor), file_errors(extent.path, "read"), extent.path.open("rb") as file:
-            file.seek(extent.offset)
-            tensor.raw_data = file.read(extent.length)
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")
+        with _naming(tensor), file_errors(extent.path, "read"), extent.path.open("rb") as file:
+            if id(tensor) in initializers:
+                large.read(tensor, file, extent.offset, extent.length)
+            else:
+                file.seek(extent.offset)
+                tensor.raw_data = file.read(extent.length)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import onnx
 
-from jaxonnx._convert.files import MAX_INLINE_BYTES, Source, clear_data, decode_tensor, read_model
+from jaxonnx._convert.files import MAX_INLINE_BYTES, LargeTensors, Source, clear_data, read_model
 from jaxonnx._convert.graph import (
     Built,
     TensorRecords,
@@ -58,7 +58,7 @@ class Loaded(NamedTuple):
 
 
 def load_program(source: Source, options: Options) -> Loaded:
-    program, arrays, warnings = _Loader(read_model(source), options).load()
+    program, arrays, warnings = _Loader(*read_model(source), options).load()
 
     def to_device(names: tuple[str, ...]) -> Weights:
         # The parsed file is gone by now, and each host copy goes as its device copy arrives.
@@ -76,15 +76,15 @@ def load_program(source: Source, options: Options) -> Loaded:
 class _Loader:
     """Sorts a file's stored tensors, by the file's names."""
 
-    def __init__(self, proto: onnx.ModelProto, options: Options) -> None:
-        self.proto, self.options = proto, options
+    def __init__(self, proto: onnx.ModelProto, large: LargeTensors, options: Options) -> None:
+        self.proto, self.large, self.options = proto, large, options
         self.notes, self.records = read_notes(proto), TensorRecords(proto)
         built = build(proto, options.operators)
         _require_supported(built)
         is_plain_load = not (options.settled or options.checkpoint_format)
         if is_plain_load and restore_weights(proto, built.graph, self.records, self.notes):
             built = build(proto, options.operators)
-        arrays = {name: decode_tensor(tensor) for name, tensor in built.tensors.items()}
+        arrays = {name: large.decode(tensor) for name, tensor in built.tensors.items()}
         self.copies = merged_copies(
             built.graph, arrays.keys() - built.from_constant_nodes, proto, self.records
         )
@@ -273,6 +273,8 @@ class _Loader:
                 kept.add(name)
         for name in self.built.tensors.keys() - {self.copies.get(name, name) for name in kept}:
             clear_data(self.built.tensors[name])
+            self.large.forget(self.built.tensors[name])
+        self.large.put_back(self.proto)
 
 
 def _require_supported(built: Built) -> None:

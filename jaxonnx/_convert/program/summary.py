@@ -99,7 +99,8 @@ def summarise(program: Program) -> dict[str, Any]:
 
 def inspect_file(source: Source, with_nodes: bool = False) -> tuple[Program, dict[str, Any]]:
     """A file's program and its summary, also for a model that cannot run, with its unsupported operators."""
-    proto = read_model(source)
+    proto, large = read_model(source)
+    large.put_back(proto)
     unsupported = build(proto, {}).unsupported
     # `inspect` never runs the model, so any function lets it load.
     stand_ins = {name.rpartition(" (opset")[0]: print for name in unsupported}

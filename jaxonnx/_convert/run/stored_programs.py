@@ -79,8 +79,12 @@ def _settings() -> list[Any]:
 @functools.cache
 def _environment() -> list[Any]:
     """The code that makes programs, and the hardware that they are made for."""
-    package = Path(__file__).parents[2]
-    sources = sorted((path.name, (s := path.stat()).st_size, s.st_mtime_ns) for path in package.rglob("*.py"))
+    sources = sorted(
+        (name, (status := os.stat(f"{folder}/{name}")).st_size, status.st_mtime_ns)
+        for folder, _, names in os.walk(Path(__file__).parents[2])
+        for name in names
+        if name.endswith(".py")
+    )
     versions = [sys.version, *(module.__version__ for module in (jax, jax.lib, np, onnx))]
     processor = [platform.machine(), os.cpu_count(), np.show_config("dicts")["SIMD Extensions"]]
     if sys.platform == "linux":
