@@ -2,7 +2,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import processes, report
 from benchmarks.recording import ROOT, write_results
 from benchmarks.suites import SUITES, missing_packages
 
@@ -10,12 +10,12 @@ NAMES = [*SUITES, "cold_start"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time jaxonnx against its peers.")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(NAMES)}; by default all")
-parser.add_argument("--seconds", type=float, default=0.6, help="how long to time each contender of a row")
+parser.add_argument("--seconds", type=float, default=0.45, help="how long to time each contender of a row")
 parser.add_argument(
     "--against", type=Path, help="another checkout, which cold_start times too, cold and warm"
 )
 parser.add_argument("--models", nargs="+", metavar="NAME", help="for cold_start; by default all")
-parser.add_argument("--runs", type=int, default=1, help="for cold_start: take the quickest of so many starts")
+parser.add_argument("--runs", type=int, default=3, help="in how many fresh processes to run each contender")
 parser.add_argument("--write", action="store_true", help="put the results in benchmarks/results")
 args = parser.parse_args()
 chosen = args.suites or NAMES
@@ -37,7 +37,10 @@ if times_starts := "cold_start" in chosen and "cold_start" not in lacking:
         parser.error(f"the models are {', '.join(cold_start.ZOO)}")
 
 print(report.hardware())
-rows = list(report.measured([suite for suite in warm if suite not in lacking], args.seconds))
+rows = []
+for suite in (suite for suite in warm if suite not in lacking):
+    rows += (timed := processes.measure_suite(suite, args.seconds, args.runs))
+    print(f"\n{timed[0].group}", *report.table(timed), sep="\n", flush=True)
 if rows:
     print("", *report.summary(rows), sep="\n")
 if rows and args.write:

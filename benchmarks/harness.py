@@ -2,6 +2,7 @@
 
 import functools
 import os
+import resource
 import statistics
 import time
 from collections.abc import Callable
@@ -14,12 +15,16 @@ from benchmarks.fresh import RATE, training_step
 from benchmarks.peers import DEVICE, HAS_ORT, HAS_TORCH, ON_GPU, PROVIDER, THREADS, onnxruntime, torch
 
 US, TORCH, ORT, SCIPY, COPY = "jaxonnx", "PyTorch", "ONNX Runtime", "map_coordinates", "copy"
-OPERATOR = "ops.grid_sample"
+OPERATOR, FLAX = "ops.grid_sample", "Flax"
+_TURNS = 2
 
 
 @dataclass
 class Row:
-    """`contenders` give lists of arrays that must agree, except the plain copy."""
+    """`contenders` give lists of arrays that must agree, except the plain copy and Flax.
+
+    `runs` has each one's median seconds in each run, and `faults` its page faults for a call.
+    """
 
     group: str
     label: str
@@ -27,7 +32,27 @@ class Row:
     tolerance: float = 1e-3
     peak_bytes: int | None = None
     compile_seconds: float = 0.0
-    seconds: dict[str, float] = field(default_factory=dict)
+    runs: dict[str, list[float]] = field(default_factory=dict)
+    faults: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def seconds(self):
+        return {name: statistics.median(times) for name, times in self.runs.items()}
+
+    def ratios(self, peer):
+        """Our time over the peer's, in each run."""
+        return [ours / theirs for ours, theirs in zip(self.runs[US], self.runs[peer])]
+
+
+def lazily(make):
+    """The contender `make()`, which is made only in the process that calls it."""
+    made = functools.cache(make)
+
+    def call():
+        return made()()
+
+    call.made = made
+    return call
 
 
 class Compiled:
@@ -95,6 +120,10 @@ def ort_runner(model, feeds):
     """ONNX Runtime with all its optimisations, or None if it cannot run the model on this device."""
     if not HAS_ORT:
         return None
+    return _ort_runner(model, feeds) if ON_GPU else lazily(lambda: _ort_runner(model, feeds))
+
+
+def _ort_runner(model, feeds):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 3
     options.add_session_config_entry(
@@ -110,29 +139,39 @@ def ort_runner(model, feeds):
     return lambda: session.run_with_ort_values(names, values)
 
 
-def training_row(group, label, model, module, inputs):
-    """One step of gradient descent, the same on both sides."""
-    step = Compiled(training_step(model), model.params, inputs, donate=0)
+class Training(Compiled):
+    """A step in a user's loop: each call donates the parameters that the one before gave."""
 
-    def ours():
-        value, params = step()
-        step.inputs = (params, step.inputs[1])
-        return [value, *params.values()]
+    def __init__(self, step, params, inputs):
+        super().__init__(step, params, inputs, donate=0)
 
-    vars(ours).update(compile_seconds=step.compile_seconds, peak_bytes=step.peak_bytes)
-    if not HAS_TORCH:
-        return Row(group, label, {US: ours})
-    module, tensors = module.to(DEVICE).requires_grad_(), [to_torch(x) for x in inputs]
-    optimiser = torch.optim.SGD(module.parameters(), RATE)
-
-    def theirs():
-        optimiser.zero_grad()
-        value = sum((y**2).mean() for y in jax.tree.leaves(module(*tensors)))
-        value.backward()
-        optimiser.step()
+    def __call__(self):
+        value, params = jax.block_until_ready(super().__call__())
+        self.inputs = (params, self.inputs[1])
         return [value]
 
-    return Row(group, label, {US: ours, TORCH: theirs})
+
+def training_row(group, label, load, make_module, inputs):
+    """One step of gradient descent, the same on both sides."""
+
+    def ours():
+        model = load()
+        return Training(training_step(model), model.params, inputs)
+
+    def theirs():
+        module, tensors = make_module().to(DEVICE).requires_grad_(), [to_torch(x) for x in inputs]
+        optimiser = torch.optim.SGD(module.parameters(), RATE)
+
+        def step():
+            optimiser.zero_grad()
+            value = sum((y**2).mean() for y in jax.tree.leaves(module(*tensors)))
+            value.backward()
+            optimiser.step()
+            return [value]
+
+        return step
+
+    return Row(group, label, {US: lazily(ours), TORCH: HAS_TORCH and lazily(theirs)})
 
 
 def plain_copy(*arrays):
@@ -153,35 +192,54 @@ def _to_numpy(value):
     return value.numpy() if onnxruntime and isinstance(value, onnxruntime.OrtValue) else np.asarray(value)
 
 
-def _check_agreement(row):
-    ours = [_to_numpy(y) for y in _finished(row.contenders[US])]
-    for name, function in row.contenders.items():
-        for a, b in zip(ours, _finished(function)) if name not in (US, COPY) else ():
+def first_call(function):
+    """The results, the seconds of compiling, and the peak of memory if XLA tells it."""
+    function = function.made() if hasattr(function, "made") else function
+    start = time.perf_counter()
+    results = _finished(function)
+    seconds = getattr(function, "compile_seconds", time.perf_counter() - start)
+    return [*map(_to_numpy, jax.tree.leaves(results))], seconds, getattr(function, "peak_bytes", None)
+
+
+def check_agreement(row, first_calls):
+    """Also note what our first call tells."""
+    ours, row.compile_seconds, peak = first_calls[US]
+    row.peak_bytes = peak or row.peak_bytes
+    for name in first_calls.keys() - {US, COPY, FLAX}:
+        for a, b in zip(ours, first_calls[name][0]):
             # By the mean: rounding moves a few points across a pixel's border, where derivatives jump.
-            error = np.abs(a - _to_numpy(b)).mean() / max(np.abs(a).mean(), 1e-12)
+            error = np.abs(a - b).mean() / max(np.abs(a).mean(), 1e-12)
             if not error <= row.tolerance:
                 raise SystemExit(f"{row.group}, {row.label}: {name} differs from us by {error:.1e}")
 
 
+def timed_calls(function, seconds):
+    """The seconds and the page faults of each call."""
+    time.sleep(0.02)  # lets the last contender's threads stop spinning
+    deadline, calls = time.perf_counter() + seconds, []
+    while not calls or time.perf_counter() < deadline:
+        faults, start = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, time.perf_counter()
+        _finished(function)
+        calls.append(
+            (time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults)
+        )
+    return calls[1:] or calls
+
+
+def take_turns(row, time_calls, seconds):
+    """Add one run to the row. Contenders take turns, so that a slow spell hits them alike."""
+    calls = {name: [] for name in row.contenders}
+    for name in [*calls] * _TURNS:
+        calls[name] += time_calls(name, seconds / _TURNS)
+    for name, own in calls.items():
+        for medians, median in zip((row.runs, row.faults), np.median(own, 0).tolist()):
+            medians.setdefault(name, []).append(median)
+
+
 def measure(row, seconds):
-    """Fill in the median times. Contenders take turns, so that a slow spell hits them alike."""
-    row.contenders = {name: function for name, function in row.contenders.items() if function}
-    ours = row.contenders[US]
-    start = time.perf_counter()
-    _finished(ours)
-    row.compile_seconds = getattr(ours, "compile_seconds", time.perf_counter() - start)
-    row.peak_bytes = getattr(ours, "peak_bytes", row.peak_bytes)
-    _check_agreement(row)
-    samples = {name: [] for name in row.contenders}
-    for _ in range(3):
-        for name, function in row.contenders.items():
-            time.sleep(0.02)  # lets the last contender's threads stop spinning
-            deadline, turn = time.perf_counter() + seconds / 3, []
-            while len(turn) < 2 or time.perf_counter() < deadline:
-                start = time.perf_counter()
-                _finished(function)
-                turn.append(time.perf_counter() - start)
-            samples[name] += turn[1:]
-    row.seconds = {name: statistics.median(times) for name, times in samples.items()}
+    """One run in this process, as an accelerator needs it."""
+    row.contenders = functions = {name: function for name, function in row.contenders.items() if function}
+    check_agreement(row, {name: first_call(function) for name, function in functions.items()})
+    take_turns(row, lambda name, seconds: timed_calls(functions[name], seconds), seconds)
     row.contenders = {}
     return row

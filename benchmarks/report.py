@@ -6,9 +6,8 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.harness import COPY, OPERATOR, ORT, SCIPY, TORCH, US, measure
+from benchmarks.harness import COPY, FLAX, OPERATOR, ORT, SCIPY, TORCH, US
 from benchmarks.peers import HAS_ORT, HAS_TORCH, ON_CPU, THREADS, onnxruntime, torch
-from benchmarks.suites import rows_of
 
 COMPARISONS = [
     ("Linear sampling", TORCH),
@@ -24,16 +23,24 @@ COMPARISONS = [
     ("Pad, CumSum, large windows, TopK and LSTM", ORT),
     ("Training step of a spatial transformer", TORCH),
     ("Inference", ORT),
+    ("Inference on small inputs", ORT),
     ("Inference of float16 and quantised files", ORT),
     ("Training step", TORCH),
+    ("Training step", FLAX),
     ("NonMaxSuppression", ORT),
     ("Decoding", ORT),
 ]
-PEERS = (TORCH, ORT, SCIPY, OPERATOR)
+PEERS = (TORCH, ORT, FLAX, SCIPY, OPERATOR)
 
 
 def _ms(seconds):
     return f"{float(f'{seconds * 1e3:.3g}'):g}"
+
+
+def _with_spread(ratios):
+    """The median of the runs' ratios, and their range."""
+    spread = f", {min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else ""
+    return f"{statistics.median(ratios):.2f}{spread}"
 
 
 def table(rows):
@@ -44,14 +51,16 @@ def table(rows):
         return {
             "Work": row.label,
             f"{US} ms": _ms(ours),
-            **{f"{p} ms (ratio)": f"{_ms(row.seconds[p])} ({ours / row.seconds[p]:.2f})" for p in others},
+            **{f"{p} ms (ratio)": f"{_ms(row.seconds[p])} ({_with_spread(row.ratios(p))})" for p in others},
             **({"Copy ms": _ms(row.seconds[COPY])} if COPY in row.seconds else {}),
             **({"Peak MB": f"{row.peak_bytes / 1e6:.1f}"} if row.peak_bytes else {}),
+            "Page faults": " / ".join(f"{max(row.faults[n]):.0f}" for n in (US, TORCH) if n in row.faults),
             "Compile s": f"{row.compile_seconds:.1f}",
         }
 
     filled = [*map(cells, rows)]
-    order = ["Work", f"{US} ms", *(f"{p} ms (ratio)" for p in PEERS), "Copy ms", "Peak MB", "Compile s"]
+    order = ["Work", f"{US} ms", *(f"{p} ms (ratio)" for p in PEERS), "Copy ms", "Peak MB", "Page faults"]
+    order.append("Compile s")
     heads = [head for head in order if any(head in row for row in filled)]
     head, *body = (
         f"| {' | '.join(row.get(h, '') for h in heads)} |" for row in (dict(zip(heads, heads)), *filled)
@@ -59,26 +68,20 @@ def table(rows):
     return [head, "|---" + "|--:" * (len(heads) - 1) + "|", *body]
 
 
-def measured(suites, seconds):
-    """Time each row in full float32, which a GPU would not use by itself, and print each suite."""
-    with jax.default_matmul_precision("highest"):
-        for suite in suites:
-            rows = [measure(row, seconds) for row in rows_of(suite)]
-            print(f"\n{rows[0].group}", *table(rows), sep="\n", flush=True)
-            yield from rows
-
-
 def _groups(rows):
+    """Each comparison, with the ratios of each of its rows."""
     for group, peer in COMPARISONS:
-        timed = [row.seconds for row in rows if row.group == group and peer in row.seconds]
-        if timed:
-            yield group, peer, [seconds[US] / seconds[peer] for seconds in timed]
+        if ratios := [row.ratios(peer) for row in rows if row.group == group and peer in row.runs]:
+            yield group, peer, ratios
 
 
 def summary(rows):
     lines = ["| Work | Peer | Geometric mean | Worst row |", "|---|---|--:|--:|"]
     for group, peer, ratios in _groups(rows):
-        lines.append(f"| {group} | {peer} | {statistics.geometric_mean(ratios):.2f} | {max(ratios):.2f} |")
+        means = [*map(statistics.geometric_mean, zip(*ratios))]
+        lines.append(
+            f"| {group} | {peer} | {_with_spread(means)} | {max(map(statistics.median, ratios)):.2f} |"
+        )
     return lines
 
 
@@ -104,7 +107,7 @@ def tables(rows):
 def chart(rows, path):
     from matplotlib.figure import Figure  # only --write needs it
 
-    groups = list(_groups(rows))
+    groups = [(group, peer, [*map(statistics.median, ratios)]) for group, peer, ratios in _groups(rows)]
     figure = Figure(figsize=(9, 0.45 * len(groups) + 1), layout="constrained")
     axes = figure.subplots()
     for height, (_, _, ratios) in enumerate(groups):

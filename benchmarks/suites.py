@@ -15,6 +15,7 @@ SUITES = {
     "stragglers": "stragglers",
     "transformer": "transformer",
     "inference": "models",
+    "small_inputs": "models",
     "narrow_types": "models",
     "training": "models",
     "suppression": "dynamic",

@@ -33,12 +33,13 @@ def as_photos(digits):
 def train(loss, params, carried, data, steps, rate):
     optimiser = optax.adam(optax.cosine_decay_schedule(rate, steps))
 
-    @jax.jit
+    @jax.jit(donate_argnums=(0, 1))
     def step(params, state, carried, x, y):
         gradients, carried = jax.grad(loss, has_aux=True)(params, carried, x, y)
         updates, state = optimiser.update(gradients, state)
         return optax.apply_updates(params, updates), state, carried
 
+    params = jax.tree.map(jax.numpy.copy, params)  # each step reuses its arguments' memory
     state, rng = optimiser.init(params), np.random.default_rng(0)
     for _ in trange(steps, mininterval=5):
         batch = rng.integers(len(data[0]), size=BATCH)

@@ -71,7 +71,7 @@ def main() -> None:
 
     optimiser = optax.adam(1e-3)
 
-    @jax.jit
+    @jax.jit(donate_argnums=(0, 1))
     def step(factors, state, model, ids):
         updates, state = optimiser.update(jax.grad(loss)(factors, model, ids), state)
         return optax.apply_updates(factors, updates), state

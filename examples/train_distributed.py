@@ -41,7 +41,7 @@ def train(address: str, process: int, steps: int) -> None:
     optimiser = optax.adam(1e-3)
     params, state = jax.device_put(jax.device_get((model.params, optimiser.init(model.params))), everywhere)
 
-    @jax.jit
+    @jax.jit(donate_argnums=(0, 1))
     def step(params, state, x, y):
         # The mean over the whole batch makes the compiler add the one all-reduce.
         loss, gradients = jax.value_and_grad(lambda p: -(model.apply(p, x) * y).sum(1).mean())(params)

@@ -30,7 +30,7 @@ def train(predict: Callable, params: dict, digits: Digits, steps: int, label: st
     def loss(params, x, y):
         return optax.softmax_cross_entropy_with_integer_labels(predict(params, x), y).mean()
 
-    @jax.jit
+    @jax.jit(donate_argnums=(0, 1))
     def step(params, state, index, images, labels):
         choosing, distorting = jax.random.split(jax.random.fold_in(jax.random.key(0), index))
         batch = jax.random.randint(choosing, (BATCH,), 0, len(labels))
@@ -38,6 +38,7 @@ def train(predict: Callable, params: dict, digits: Digits, steps: int, label: st
         updates, state = optimiser.update(gradients, state)
         return optax.apply_updates(params, updates), state, value
 
+    params = jax.tree.map(jax.numpy.copy, params)  # each step reuses its arguments' memory
     state = optimiser.init(params)
     for index in (bar := trange(steps, desc=label, mininterval=1)):
         params, state, value = step(params, state, index, images, labels)

@@ -243,6 +243,16 @@ ZOO = {
         ),
         {"dynamo": False, "opset_version": 13},
     ),
+    "convnext": Entry(
+        exported,
+        floats("pixel_values", (1, 3, 128, 128), (2, 3, 96, 160)),
+        untrained(
+            "ConvNextForImageClassification",
+            lambda: transformers.ConvNextConfig(hidden_sizes=[48, 96, 192, 384], depths=[2, 2, 6, 2]),
+            ["logits"],
+        ),
+        {"dynamo": False, "opset_version": 17},
+    ),
     "dinov2-small": Entry(
         exported,
         PHOTOS,
