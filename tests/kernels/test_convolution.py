@@ -143,7 +143,8 @@ def test_bands_of_two_heights_make_the_whole_image(monkeypatch):
         ((6, 16, 60, 60), (16, 16, 7, 7), {}, 1),  # another library
     ],
 )
-def test_a_narrow_image_runs_as_strips_side_by_side(image, filters, options, count):
+def test_a_narrow_image_runs_as_strips_side_by_side(image, filters, options, count, monkeypatch):
+    monkeypatch.setattr(strips, "_IS_NEEDED", True)
     x, w = normal(*image), normal(*filters) / 20
     window = sliding_window(image[2:], filters[2:], **options)
     assert strips.strip_count(len(x), filters[1], filters[0], window) == count
@@ -162,6 +163,7 @@ def test_a_narrow_image_runs_as_strips_side_by_side(image, filters, options, cou
 )
 def test_a_narrow_images_gradient_runs_as_strips(filters, options, monkeypatch):
     used, side_by_side = [], strips.side_by_side
+    monkeypatch.setattr(strips, "_IS_NEEDED", True)
     monkeypatch.setattr(
         strips, "side_by_side", lambda *args: used.append(args[2].output) or side_by_side(*args)
     )

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxonnx._core import Array, in_call, with_gradients, with_others_fixed
 from jaxonnx._kernels import Window
-from jaxonnx._kernels.convolution import bands, dense
+from jaxonnx._kernels.convolution import bands, blocks, dense
 from jaxonnx._kernels.convolution.flat_planes import FlatPlanes, in_groups, resized
 
 MOST_PRODUCTS = 72  # eight channels under 3x3
@@ -34,7 +34,10 @@ def _gradient_by_shifts(position: int, window: Window, x: Array, w: Array, dy: A
     """One group's patches are made at once, which on small images is 1.7 times faster than in bands."""
 
     def by_shifts(x: Array, w: Array) -> Array:
-        return jnp.moveaxis(dense.by_shifts(jnp.moveaxis(x, 1, -1), w, window), -1, 1)
+        operands = jnp.moveaxis(x, 1, -1), w, window
+        suits = blocks.suits_blocks(w, window)
+        y = blocks.block_by_block(*operands, dense.by_shifts) if suits else dense.by_shifts(*operands)
+        return jnp.moveaxis(y, -1, 1)
 
     return jax.vjp(with_others_fixed(by_shifts, (x, w), [position]), (x, w)[position])[1](dy)[0]
 

@@ -2,19 +2,21 @@
 
 XLA splits the work into tasks by columns and by 64 filters, never by rows or images. So a picture of 56x56
 under 64 filters keeps one core busy, whatever the batch. Cut into horizontal strips laid side by side,
-it is wide enough for several tasks, and 1.7 times faster.
+it is wide enough for several tasks, and 1.5 times faster. From JAX 0.11 on, XLA shares it out itself.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import jax
 import numpy as np
 from jax import lax
 
 from jaxonnx._core import Array, surely
 from jaxonnx._kernels import Window
 
+_IS_NEEDED = jax.__version_info__ < (0, 11)
 # With no more channels and filters than this, or a result larger than the image, XLA calls another library.
 _FEW = 16
 _FILTERS_OF_TASK = 64
@@ -28,7 +30,7 @@ def strip_count(images: int, channels: int, filters: int, window: Window) -> int
     depth = channels * math.prod(window.kernel)
     is_small = surely(lambda: images * math.prod(window.output) * depth * filters < _LEAST_PRODUCTS)
     has_other_library = max(channels, filters) <= _FEW or np.greater(window.output, window.size).any()
-    if window.rank != 2 or filters > _FILTERS_OF_TASK or has_other_library or is_small:
+    if not _IS_NEEDED or window.rank != 2 or filters > _FILTERS_OF_TASK or has_other_library or is_small:
         return 1
     (rows, columns), width = window.output, _width(window)
     task = next(n for n in 2 ** np.arange(6, 17) if (n + filters) * depth >= _TASK)
