@@ -100,7 +100,7 @@ TRIALS = {
     ),
     "along_planes, one group": (
         {f"{_CONV}.choice._with_channels_first": _never},
-        [_conv((64, 1, 28, 28), 10, 5, wanted, last=False) for wanted in (FORWARD, BOTH)],
+        [_conv((64, 1, 28, 28), 10, 5, FORWARD, last=False)],
     ),
     "along_planes, depthwise": (
         {f"{_CONV}.choice._with_channels_first": _never},
