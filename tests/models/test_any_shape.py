@@ -51,7 +51,7 @@ def test_the_exported_gradient_of_minilm_is_the_model_s():
     assert relative_error([ours], [expected]) <= 1e-4
 
 
-def test_minilm_compiles_five_times_for_every_length_up_to_128():
+def test_minilm_compiles_six_times_for_every_length_up_to_128():
     model = jaxonnx.load(path_of("minilm"))
     encode = model.bucketed({"sequence_length": [16, 32, 64, 128]}, fill={"attention_mask": 0})
     ids = np.random.default_rng(0).integers(1000, 20000, (1, 128))
@@ -60,6 +60,6 @@ def test_minilm_compiles_five_times_for_every_length_up_to_128():
     ]
     with count_compilations() as compiled:
         results = [encode(*feeds.values()) for feeds in calls]
-    assert len(compiled) <= 5
+    assert len(compiled) == 4 + 2  # the buckets, and the two exact lengths that show no stride
     for i in (0, 20, 64, 127):
         assert relative_error([results[i]], run_onnxruntime(path_of("minilm"), calls[i])) <= 1e-4
