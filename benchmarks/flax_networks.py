@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from benchmarks.fresh import RATE
+from benchmarks.fresh import training_step
 
 
 class Bert(nn.Module):
@@ -57,11 +57,5 @@ NETWORKS = {"minilm": Bert, "resnet-50": ResNet, "convnext": ConvNeXt}
 
 
 def step_and_params(name, inputs):
-    """Like `fresh.training_step`."""
     network = NETWORKS[name]()
-
-    def step(params, inputs):
-        value, gradients = jax.value_and_grad(lambda p: (network.apply(p, *inputs) ** 2).mean())(params)
-        return [value, jax.tree.map(lambda p, g: p - RATE * g, params, gradients)]
-
-    return step, jax.jit(network.init)(jax.random.key(0), *inputs)
+    return training_step(network), jax.jit(network.init)(jax.random.key(0), *inputs)
